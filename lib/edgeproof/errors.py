@@ -1,0 +1,37 @@
+"""The ways in which a step ends early. Each message names the cause and the way out."""
+
+import importlib
+from types import ModuleType
+
+
+class StepError(Exception):
+    """Bad input, or the step could not run: verdict `error`."""
+
+
+class GateFailure(Exception):
+    """A gate failed so that nothing further can be measured: verdict `fail`."""
+
+
+class Incomplete(Exception):
+    """Work remains, and another run will go on with it: verdict `incomplete`."""
+
+
+def missing_extra(package: str, extra: str) -> StepError:
+    return StepError(
+        f"{package} is not installed for this Python. In a clone of edgeproof, run "
+        f'`python -m pip install ".[{extra}]"`.'
+    )
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional package, or name the extra that brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise missing_extra(error.name or module, extra) from error
+
+
+def first_line(error: BaseException | str, limit: int = 400) -> str:
+    """A library's message, cut to fit inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:limit].rstrip(".") if lines else type(error).__name__

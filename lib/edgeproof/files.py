@@ -1,0 +1,157 @@
+"""Hashing, and writing so that a file or folder appears whole or not at all."""
+
+import hashlib
+import os
+import shutil
+import sqlite3
+import uuid
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path, PureWindowsPath
+from typing import Any, BinaryIO
+
+from edgeproof.console import say
+from edgeproof.errors import StepError
+
+
+def sha256_file(path: Path) -> str:
+    digest = hashlib.sha256()
+    block = memoryview(bytearray(1 << 18))
+    with path.open("rb", buffering=0) as stream:
+        while count := stream.readinto(block):
+            digest.update(block[:count])
+    return digest.hexdigest()
+
+
+def _fingerprint(path: Path) -> tuple[int, ...]:
+    stat = path.stat()
+    return stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+@dataclass(frozen=True)
+class HashedFile:
+    path: Path
+    sha256: str
+    bytes: int
+    fingerprint: tuple[int, ...] = field(repr=False, compare=False)
+
+    @classmethod
+    def of(cls, path: Path) -> "HashedFile":
+        before = _fingerprint(path)
+        return cls(path, sha256_file(path), before[0], before)
+
+    def unchanged(self) -> bool:
+        """Whether the file still has these bytes. Hashes again only if it was touched."""
+        if not self.path.is_file():
+            return False
+        return _fingerprint(self.path) == self.fingerprint or sha256_file(self.path) == self.sha256
+
+    def describe(self, base: Path) -> dict[str, Any]:
+        return {"path": relative(self.path, base), "sha256": self.sha256, "bytes": self.bytes}
+
+
+def relative(path: Path, base: Path = Path()) -> str:
+    """`path` as seen from `base`, with forward slashes; only its name if on another drive."""
+    try:
+        return Path(os.path.relpath(path.parent.resolve() / path.name, base.resolve())).as_posix()
+    except ValueError:
+        return path.name
+
+
+def existing_file(path: Path, remedy: str = "Check the path.") -> Path:
+    if not path.is_file():
+        problem = "is not a file" if path.exists() else "does not exist"
+        raise StepError(f"{path} {problem}. {remedy}")
+    return path
+
+
+def inside(folder: Path, name: str, named_by: Path) -> Path:
+    """The file that another file names, which must not lead out of `folder`, even by a link."""
+    plain = name and not set(name) & set("\\:\0") and not PureWindowsPath(name).root
+    if plain and ".." not in name.split("/"):
+        path = folder / name
+        if Path(os.path.realpath(path)).is_relative_to(folder.resolve()):
+            return path
+    raise StepError(
+        f"{named_by} names {name!r}, which is not a plain relative path inside its folder. "
+        "Put a real copy of that file in the folder."
+    )
+
+
+def _sibling(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path.with_name(f".{uuid.uuid4().hex[:12]}.partial{path.suffix}")
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """A temporary name for a library to write to; it becomes `path` if the block succeeds."""
+    partial = _sibling(path)
+    try:
+        yield partial
+        with partial.open("r+b") as written:
+            os.fsync(written.fileno())
+        os.replace(partial, path)
+    except OSError as error:
+        if error.filename is None or str(error.filename) == str(partial):
+            raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    with atomic_path(path) as partial, partial.open("wb") as stream:
+        yield stream
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with atomic_file(path) as stream:
+        stream.write(content)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """An empty folder that replaces `path`, whole, if the block succeeds."""
+    path = path.resolve()
+    partial = _sibling(path)
+    replaced = path.with_name(f".{path.name}.replaced")
+    if replaced.exists() and not path.exists():  # an earlier run died between the two renames
+        replaced.rename(path)
+    partial.mkdir()
+    try:
+        yield partial
+        shutil.rmtree(replaced, ignore_errors=True)
+        if path.exists():
+            path.rename(replaced)
+        partial.rename(path)
+        shutil.rmtree(replaced, ignore_errors=True)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """Wait until no other run works on `path`. The system frees the lock if its holder dies.
+
+    SQLite supplies the lock, as it does so on every system and a check host installs nothing.
+    """
+    lock = path.with_name(f".{path.name}.lock")
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    lock.touch()
+    with closing(sqlite3.connect(lock, timeout=0.2, isolation_level=None)) as database:
+        announced = False
+        while True:
+            try:
+                database.execute("PRAGMA journal_mode = OFF")
+                database.execute("BEGIN EXCLUSIVE")
+                break
+            except sqlite3.Error as error:
+                if "locked" not in str(error):
+                    raise StepError(f"cannot lock {lock}: {error}. Delete it.") from error
+                if not announced:
+                    say(f"waiting for another run that works on {path}")
+                announced = True
+        yield

@@ -1,0 +1,63 @@
+"""Command-line flags that several scripts share. Nothing heavy is imported: --help is instant."""
+
+import argparse
+import math
+from pathlib import Path
+
+PRECISIONS = ("fp32", "fp16", "int8")
+
+
+def positive(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def finite(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a finite number")
+    return value
+
+
+def seconds(text: str) -> float:
+    if (value := finite(text)) < 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is a negative time")
+    return value
+
+
+def path(text: str) -> Path:
+    """Make passes `~` on as it is."""
+    return Path(text).expanduser() if text.startswith(("~/", "~\\")) else Path(text)
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    """A script's parser, with the --root that every step has."""
+    made = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    made.add_argument(
+        "--root", type=path, default=Path(), help="holds results/, logs/ and cache/ (default: here)"
+    )
+    return made
+
+
+def add_schedule(to: argparse.ArgumentParser) -> None:
+    """The flags of `loop.Schedule.from_flags`, and --threads."""
+    group = to.add_argument_group("running")
+    group.add_argument("--threads", type=positive, help="threads for the runtime")
+    group.add_argument("--deadline-s", type=seconds, help="start no row after this; exit 3")
+    group.add_argument("--time-limit-s", type=seconds, help="for one load or row (default: 1800)")
+    group.add_argument("--cluster", help="a Dask scheduler's address, `local` or `local:N`")
+
+
+def add_gates(to: argparse.ArgumentParser) -> None:
+    """The flags of `judge.Limits.from_flags`, and those that say what the outputs are."""
+    group = to.add_argument_group("gates (the defaults follow the precision)")
+    group.add_argument("--min-row-snr-db", type=finite, help="for the worst token or sample")
+    group.add_argument("--max-relative-error", type=finite, help="for the worst single value")
+    group.add_argument("--max-probability-difference", type=finite, help="for logits")
+    group.add_argument("--tie-margin", type=finite, help="logit gap that excuses a changed label")
+    group.add_argument("--atol", type=finite, help="differences up to this count as none")
+    group.add_argument("--mask-below", type=finite, help="values this low on both sides match")
+    group.add_argument("--logits", nargs="*", metavar="OUTPUT", help="the outputs that are logits")
+    group.add_argument("--exclude", nargs="+", action="extend", default=[], metavar="OUTPUT")

@@ -1,0 +1,23 @@
+"""What a graph file says of itself, read without a runtime session."""
+
+from pathlib import Path
+
+from edgeproof.errors import StepError
+from edgeproof.files import existing_file
+from edgeproof.graphs.info import Graph, Tensor
+
+__all__ = ["Graph", "Tensor", "read_graph"]
+
+
+def read_graph(path: Path, signature: str | None = None) -> Graph:
+    if not existing_file(path).stat().st_size:
+        raise StepError(f"{path} is empty. Export or copy it again.")
+    if path.suffix.lower() == ".tflite":
+        from edgeproof.graphs.tflite_file import read_tflite
+
+        return read_tflite(path, signature)
+    if path.suffix.lower() == ".onnx":
+        from edgeproof.graphs.onnx_file import read_onnx
+
+        return read_onnx(path)
+    raise StepError(f"{path} is not named as a graph. Give an .onnx or a .tflite file.")

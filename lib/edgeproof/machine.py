@@ -1,0 +1,75 @@
+"""Facts about the machine that a result depends on."""
+
+import os
+import platform
+import sys
+from functools import cache
+from importlib import metadata
+from importlib.util import find_spec
+from typing import Any
+
+# The instruction sets by which the runtimes choose kernels, and so round differently.
+_KERNEL_FEATURES = (
+    "SSE41", "AVX", "AVX2", "FMA3", "F16C", "AVX512F", "AVX512BW", "AVX512VNNI", "AVX512FP16",
+    "ASIMD", "ASIMDHP", "ASIMDDP", "ASIMDFHM", "SVE",
+)  # fmt: skip
+_REPORTED_PACKAGES = ("numpy", "torch", "transformers", "onnx", "onnxruntime", "litert_torch")
+
+
+@cache
+def package_version(name: str) -> str | None:
+    """The installed version of a distribution, found without importing it."""
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def cpu() -> dict[str, Any]:
+    from numpy._core._multiarray_umath import __cpu_features__ as present
+
+    return {
+        "os": platform.system(),
+        "machine": platform.machine(),
+        "features": [name for name in _KERNEL_FEATURES if present.get(name)],
+    }
+
+
+def default_threads(most: int) -> int:
+    return min(most, os.cpu_count() or 1)
+
+
+def environment() -> dict[str, Any]:
+    """The `env` of a report. It names the packages that this process has used."""
+    from edgeproof import __version__
+
+    used = {name: package_version(name) for name in _REPORTED_PACKAGES if name in sys.modules}
+    return {
+        "os": f"{platform.system()} {platform.release()}",
+        "cpu": cpu(),
+        "python": platform.python_version(),
+        "packages": {"edgeproof": __version__, **used},
+        "threads": None,
+    }
+
+
+def memory() -> dict[str, int | None]:
+    """This process's memory in bytes; null without psutil."""
+    usage: dict[str, int | None] = {"rss": None}
+    if find_spec("psutil"):
+        import psutil
+
+        usage["rss"] = psutil.Process().memory_info().rss
+    if sys.platform == "darwin":
+        usage["phys_footprint"] = _phys_footprint()
+    return usage
+
+
+def _phys_footprint() -> int | None:
+    """What Activity Monitor shows. Unlike RSS, it counts compressed pages."""
+    import ctypes
+
+    # rusage_info_v0: a 16-byte uuid, then ten counters, of which the footprint is the eighth.
+    info = (ctypes.c_uint64 * 12)()
+    failed = ctypes.CDLL("/usr/lib/libSystem.B.dylib").proc_pid_rusage(os.getpid(), 0, info)
+    return None if failed else int(info[9])

@@ -1,0 +1,60 @@
+"""Measures of agreement, in float64. The signal is always the reference, and NaN is the worst."""
+
+import math
+
+import numpy as np
+
+_LOWEST = -1e300  # stands in for a masked -inf, so that a fully masked row is no NaN
+
+
+def _pair(reference: np.ndarray, output: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if np.shape(reference) != np.shape(output):
+        raise ValueError(f"shapes {np.shape(reference)} and {np.shape(output)} never broadcast")
+    return np.asarray(reference, np.float64), np.asarray(output, np.float64)
+
+
+def decibels(signal_power: np.ndarray, noise_power: np.ndarray) -> np.ndarray:
+    """+inf for no noise; -inf for noise on no signal, and for anything that is not a number."""
+    with np.errstate(all="ignore"):
+        ratio = np.where(noise_power == 0, np.inf, 10 * np.log10(signal_power / noise_power))
+    return np.where(np.isnan(ratio) | np.isnan(signal_power), -np.inf, ratio)
+
+
+def row_snr_db(reference: np.ndarray, output: np.ndarray) -> np.ndarray:
+    """The SNR of each vector along the last axis: of each token, or each sample."""
+    reference, output = _pair(reference, output)
+    with np.errstate(all="ignore"):
+        return decibels(np.square(reference).sum(-1), np.square(reference - output).sum(-1))
+
+
+def snr_db(reference: np.ndarray, output: np.ndarray) -> float:
+    reference, output = _pair(reference, output)
+    return float(row_snr_db(reference.ravel(), output.ravel()))
+
+
+def relative_l2(reference: np.ndarray, output: np.ndarray) -> float:
+    return 10 ** (-snr_db(reference, output) / 20)
+
+
+def max_abs_difference(reference: np.ndarray, output: np.ndarray) -> float:
+    """Places that hold -inf on both sides count as equal."""
+    reference, output = _pair(reference, output)
+    differing = ~(np.isneginf(reference) & np.isneginf(output))
+    with np.errstate(all="ignore"):
+        largest = float(np.abs(reference - output).max(initial=0.0, where=differing))
+    return math.inf if math.isnan(largest) else largest
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    values = np.maximum(np.asarray(logits, np.float64), _LOWEST)
+    with np.errstate(all="ignore"):
+        weights = np.exp(values - values.max(-1, keepdims=True))
+        return weights / weights.sum(-1, keepdims=True)
+
+
+def top_label_gap(reference: np.ndarray, output: np.ndarray) -> np.ndarray:
+    """Per row, how far the reference puts the output's top label below its own. 0 is agreement."""
+    reference, output = _pair(reference, output)
+    reference = np.maximum(reference, _LOWEST)
+    chosen = np.take_along_axis(reference, output.argmax(-1)[..., None], -1)[..., 0]
+    return np.where(np.isnan(output).any(-1), np.inf, reference.max(-1) - chosen)

@@ -1,0 +1,172 @@
+"""Run a graph in a child process, since runtimes segfault on bad files and compilers hang."""
+
+import os
+import pickle
+import queue
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from edgeproof import machine
+from edgeproof.errors import StepError, missing_extra
+from edgeproof.graphs import Graph
+from edgeproof.reference import Arrays
+
+DEFAULT_TIME_LIMIT_S = 1800.0
+CPU_PROVIDER = "CPUExecutionProvider"
+_ONNX_BUILDS = ("", "-vitisai", "-openvino", "-gpu", "-directml", "-qnn", "-rocm", "-migraphx")
+_FATAL_LINE = re.compile(r"Assertion failed|Check failed|Fatal|FATAL|terminate called")
+
+
+class RunRefused(StepError):
+    """The runtime raised an error for one feed. The child lives on."""
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """Everything beside the graph that can change its outputs."""
+
+    threads: int = 1
+    provider: str = CPU_PROVIDER  # this and the rest: ONNX Runtime only
+    provider_library: str | None = None  # a plugin, or its folder, on the host that runs it
+    device_type: str | None = None  # of a plugin's devices, use only NPU, GPU or CPU ones
+    optimize: bool = True
+    profile: bool = False  # count node events by provider; always on for a provider but the CPU
+    session_config: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Result:
+    outputs: Arrays
+    seconds: float  # inside the runtime's own call
+    seconds_with_copies: float
+
+
+def runtime_identity(graph_format: str) -> dict[str, Any]:
+    """The runtime and processor of this machine. Rows of unlike identities never merge."""
+    onnx = graph_format == "onnx"
+    names = [f"onnxruntime{build}" for build in _ONNX_BUILDS] if onnx else ["ai-edge-litert"]
+    for name in names:
+        if version := machine.package_version(name):
+            return {"runtime": name, "version": version, "cpu": machine.cpu()}
+    raise missing_extra(names[0], "onnx" if onnx else "litert")
+
+
+class Runner:
+    """One loaded graph. All that the runtime prints goes to `log`.
+
+    `facts` describes the load: seconds, tensors, memory, and for LiteRT the placement.
+    `end_profile()` adds ONNX Runtime's placement for the runs so far, and `finish()` the footprint.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        options: RunOptions,
+        log: Path,
+        time_limit_s: float = DEFAULT_TIME_LIMIT_S,
+    ) -> None:
+        self._graph, self._log, self._time_limit_s = graph, log, time_limit_s
+        self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._temp = tempfile.TemporaryDirectory(prefix="edgeproof-", ignore_cleanup_errors=True)
+        env = {**os.environ, **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), self._temp.name)}
+        env["OPENBLAS_NUM_THREADS"] = "1"  # the child does no algebra, and idle threads spin
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("wb") as stream:
+            self._child = subprocess.Popen(
+                [sys.executable, str(Path(__file__).parent / "runtimes" / "child.py")],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=stream,
+                env=env,
+            )
+        threading.Thread(target=self._receive, daemon=True).start()
+        try:
+            self.facts: dict[str, Any] = self._ask("load", graph, options, log)
+        except BaseException:
+            self.close()
+            raise
+
+    def run(self, feed: Arrays) -> Result:
+        return Result(*self._ask("run", feed))
+
+    def end_profile(self) -> dict[str, Any]:
+        self.facts.update(self._ask("end_profile"))
+        return self.facts
+
+    def finish(self) -> dict[str, Any]:
+        self.facts.update(self._ask("finish"))
+        return self.facts
+
+    def close(self) -> None:
+        self._child.kill()
+        self._child.wait()
+        with suppress(OSError):
+            assert self._child.stdin
+            self._child.stdin.close()
+        self._temp.cleanup()
+
+    def __enter__(self) -> "Runner":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # The pickles pass only between this process and the child that it started.
+    def _receive(self) -> None:
+        assert self._child.stdout
+        with self._child.stdout as stream, suppress(EOFError, OSError, pickle.UnpicklingError):
+            while True:
+                self._replies.put(pickle.load(stream))
+        self._replies.put(None)
+
+    def _ask(self, action: str, *arguments: Any) -> Any:
+        assert self._child.stdin
+        with suppress(OSError):  # a child that has died is reported below
+            pickle.dump((action, arguments), self._child.stdin, protocol=5)
+            self._child.stdin.flush()
+        reply = self._await(action)
+        if reply is None:
+            code = self._child.wait()
+            how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
+            raise StepError(
+                f"the runtime crashed ({how}) as it tried to {action} {self._graph.path}"
+                f"{self._last_words()}. See {self._log}; check the file and the free memory."
+            )
+        succeeded, value = reply
+        if not succeeded:
+            kind = RunRefused if action == "run" else StepError
+            raise kind(f"cannot {action} {self._graph.path}: {value}. See {self._log}.")
+        return value
+
+    def _await(self, action: str) -> Any:
+        deadline = time.monotonic() + self._time_limit_s
+        while time.monotonic() < deadline:
+            with suppress(queue.Empty):  # short waits, as Windows cannot interrupt a long one
+                return self._replies.get(timeout=0.2)
+        self._child.kill()
+        raise StepError(
+            f"the runtime did not {action} {self._graph.path} within {self._time_limit_s:g} s"
+            f"{self._last_words()}. See {self._log}, or raise --time-limit-s."
+        )
+
+    def _last_words(self) -> str:
+        line = fatal_line(self._log.read_text(encoding="utf-8", errors="replace"))
+        return f": {line}" if line else ""
+
+
+def fatal_line(log: str) -> str | None:
+    """The line in which native code gave up, if it wrote one."""
+    for line in log.splitlines():
+        if found := _FATAL_LINE.search(line):
+            return line[found.start() :].strip()[:300]
+    return None

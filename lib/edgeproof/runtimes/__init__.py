@@ -1,0 +1,1 @@
+"""The runtimes, as they are driven inside the runner's child process, and their logs."""

@@ -1,0 +1,95 @@
+"""The runner's child: loads one graph, and answers its parent until the parent is gone."""
+
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any, BinaryIO
+
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).resolve().parents[2])
+
+from edgeproof import machine
+from edgeproof.errors import first_line
+from edgeproof.graphs import Graph
+from edgeproof.reference import Arrays
+from edgeproof.runner import RunOptions
+
+
+def _listing(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.iterdir())
+
+
+class Session:
+    """Adds to either runtime what both report: time, memory and the files that appeared."""
+
+    def load(self, graph: Graph, options: RunOptions, log: Path) -> dict[str, Any]:
+        backend: Any
+        if graph.format == "onnx":
+            from edgeproof.runtimes import onnx_runtime as backend
+        else:
+            from edgeproof.runtimes import litert as backend
+
+        self._folder, self._temp = graph.path.parent, Path(os.environ["TMPDIR"])
+        before = {
+            "memory_before_compile": machine.memory(),
+            "files_next_to_model_before": _listing(self._folder),
+            "tmpdir": self._temp.name,
+            "tmpdir_before": _listing(self._temp),
+        }
+        self._model = backend.Model(graph, options, log)
+        return {**before, **self._model.facts, "memory_after_compile": machine.memory()}
+
+    def run(self, feed: Arrays) -> tuple[Arrays, float, float]:
+        started = time.perf_counter()
+        outputs, seconds = self._model.run(feed)
+        return outputs, seconds, time.perf_counter() - started
+
+    def end_profile(self) -> dict[str, Any]:
+        return self._model.end_profile()
+
+    def finish(self) -> dict[str, Any]:
+        memory = machine.memory()
+        self._model.close()
+        return {
+            "memory_end": memory,
+            "files_next_to_model_after": _listing(self._folder),
+            "tmpdir_after": _listing(self._temp),
+        }
+
+
+def _listen(stream: BinaryIO, requests: queue.SimpleQueue[Any]) -> None:
+    try:
+        while True:
+            requests.put(pickle.load(stream))
+    finally:
+        os._exit(0)  # the parent is gone, perhaps killed: stop even in the middle of a row
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    # Move the pipes away from the standard descriptors, which native code also uses.
+    incoming, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(incoming, requests), daemon=True).start()
+    session = Session()
+    while True:
+        action, arguments = requests.get()
+        try:
+            reply = True, getattr(session, action)(*arguments)
+        except Exception as error:
+            traceback.print_exc()
+            reply = False, first_line(error)
+        pickle.dump(reply, replies, protocol=5)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    main()

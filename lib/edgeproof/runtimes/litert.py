@@ -1,0 +1,107 @@
+"""LiteRT's CompiledModel on XNNPACK, inside the runner's child."""
+
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgeproof.errors import StepError, require
+from edgeproof.graphs import Graph
+from edgeproof.reference import Arrays
+from edgeproof.runner import RunOptions
+from edgeproof.runtimes.litert_log import parse_log
+from edgeproof.runtimes.litert_verbose import enable_verbose_logging
+
+litert = require("ai_edge_litert.compiled_model", "litert")
+
+
+def _compile(graph: Graph, **options: Any) -> Any:
+    # No XNNPACK weight cache is named: a stale one makes a wrong graph give right numbers.
+    settings = litert.Options(
+        hardware_accelerators=litert.HardwareAccelerator.CPU,
+        cpu_options=litert.CpuOptions(**options),
+    )
+    return litert.CompiledModel.from_file(str(graph.path), options=settings)
+
+
+class Model:
+    def __init__(self, graph: Graph, options: RunOptions, log: Path) -> None:
+        verbose = enable_verbose_logging()
+        started = time.perf_counter()
+        self._model = _compile(graph, num_threads=options.threads)
+        seconds = time.perf_counter() - started
+        compile_log = log.read_text(encoding="utf-8", errors="replace")
+        self._graph = graph
+        self._signature = graph.signature or next(iter(self._model.get_signature_list()))
+        self._buffers: tuple[dict[str, Any], dict[str, Any]] = {}, {}
+        self._shapes: dict[str, tuple[int, ...]] | None = None
+        self.facts = {
+            "load_seconds": seconds,
+            "inputs": self._model.get_input_tensor_details(self._signature),
+            "outputs": self._model.get_output_tensor_details(self._signature),
+            "logger": verbose,
+            "placement": _placement(self._model, compile_log),
+            "placement_control": self._placement_control(log, len(compile_log)),
+        }
+
+    def _placement_control(self, log: Path, logged: int) -> dict[str, Any]:
+        """The same evidence for a compilation that XNNPACK is kept out of."""
+        with _compile(self._graph, kernel_mode=litert.CpuKernelMode.BUILTIN) as model:
+            return _placement(model, log.read_text(encoding="utf-8", errors="replace")[logged:])
+
+    def run(self, feed: Arrays) -> tuple[Arrays, float]:
+        shapes = {name: array.shape for name, array in feed.items()}
+        if shapes != self._shapes:
+            self._allocate(shapes)
+        inputs, outputs = self._buffers
+        for name, array in feed.items():
+            if array.dtype != self._graph.inputs[name].dtype:
+                raise StepError(f"{name} is {array.dtype}, not {self._graph.inputs[name].dtype}")
+            # As bytes, because the binding knows only some of the types that graphs use.
+            inputs[name].write(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+        started = time.perf_counter()
+        self._model.run_by_name(self._signature, inputs, outputs)
+        seconds = time.perf_counter() - started
+        return {name: self._read(name, buffer) for name, buffer in outputs.items()}, seconds
+
+    def end_profile(self) -> dict[str, Any]:
+        return {}  # placement is known from the compilation
+
+    def close(self) -> None:
+        self._release()
+        self._model.close()
+
+    def _allocate(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        """LiteRT itself accepts a missing input or a short array, and computes on garbage."""
+        if shapes.keys() != self._graph.inputs.keys():
+            raise StepError(f"it takes {sorted(self._graph.inputs)}, not {sorted(shapes)}")
+        self._release()
+        for name, shape in shapes.items():
+            declared = self._graph.inputs[name].shape or ()
+            if "?" in declared:
+                self._model.resize_input_tensor_by_name(self._signature, name, list(shape))
+            elif shape != declared:
+                raise StepError(f"{name} has the shape {list(shape)}, not {list(declared)}")
+        model, signature = self._model, self._signature
+        self._buffers = (
+            {n: model.create_input_buffer_by_name(signature, n) for n in self._graph.inputs},
+            {n: model.create_output_buffer_by_name(signature, n) for n in self._graph.outputs},
+        )
+        self._shapes = shapes
+
+    def _read(self, name: str, buffer: Any) -> np.ndarray:
+        dtype = np.dtype(self._graph.outputs[name].dtype)
+        shape = buffer.get_tensor_details()["shape"]
+        return buffer.read(math.prod(shape) * dtype.itemsize, np.uint8).view(dtype).reshape(shape)
+
+    def _release(self) -> None:
+        for buffers in self._buffers:
+            for buffer in buffers.values():
+                buffer.destroy()
+        self._buffers, self._shapes = ({}, {}), None
+
+
+def _placement(model: Any, log: str) -> dict[str, Any]:
+    return {**parse_log(log), "is_fully_accelerated": bool(model.is_fully_accelerated())}

@@ -1,0 +1,89 @@
+"""ONNX Runtime, inside the runner's child."""
+
+import ctypes
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgeproof import strict_json
+from edgeproof.errors import require
+from edgeproof.graphs import Graph
+from edgeproof.reference import Arrays
+from edgeproof.runner import CPU_PROVIDER, RunOptions
+from edgeproof.runtimes.onnx_profile import summarize_profile
+from edgeproof.runtimes.onnx_providers import attach_provider
+
+ort = require("onnxruntime", "onnx")
+_BFLOAT16 = 16  # its code in onnx.proto; NumPy has no such type
+
+
+class Model:
+    def __init__(self, graph: Graph, options: RunOptions, log: Path) -> None:
+        settings = ort.SessionOptions()
+        settings.intra_op_num_threads, settings.inter_op_num_threads = options.threads, 1
+        settings.execution_mode = ort.ExecutionMode.ORT_SEQUENTIAL
+        # Between rows the parent needs the cores. This changes no result.
+        settings.add_session_config_entry("session.force_spinning_stop", "1")
+        if not options.optimize:
+            settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        for name, value in options.session_config.items():
+            settings.add_session_config_entry(name, value)
+        self._profiled = options.profile or options.provider != CPU_PROVIDER
+        settings.enable_profiling = self._profiled
+        settings.profile_file_prefix = os.path.join(os.environ["TMPDIR"], "profile")
+
+        providers, self.facts = attach_provider(ort, settings, options)
+        started = time.perf_counter()
+        # With the fallback on, a provider that fails is replaced by the CPU, with only a warning.
+        self._session = ort.InferenceSession(
+            str(graph.path), settings, providers=providers, enable_fallback=0
+        )
+        self.facts["load_seconds"] = time.perf_counter() - started
+        self.facts["session_providers"] = self._session.get_providers()
+        self._graph, self._log = graph, log
+        self._outputs = [name for name, t in graph.outputs.items() if t.dtype != "not a tensor"]
+        tensors = [*graph.inputs.values(), *graph.outputs.values()]
+        self._has_bfloat16 = any(tensor.dtype == "bfloat16" for tensor in tensors)
+
+    def run(self, feed: Arrays) -> tuple[Arrays, float]:
+        started = time.perf_counter()
+        if self._has_bfloat16:
+            wrapped = {name: self._wrap(name, array) for name, array in feed.items()}
+            values = map(_unwrap, self._session.run_with_ort_values(self._outputs, wrapped))
+        else:
+            values = self._session.run(self._outputs, feed)
+        seconds = time.perf_counter() - started
+        arrays = [value.astype(str) if value.dtype == object else value for value in values]
+        return dict(zip(self._outputs, arrays, strict=True)), seconds
+
+    def close(self) -> None:
+        del self._session
+
+    def end_profile(self) -> dict[str, Any]:
+        if not self._profiled:
+            return {}
+        self._profiled = False
+        written = Path(self._session.end_profiling())
+        events = strict_json.read(written)
+        kept = self._log.with_suffix(".profile.json")
+        strict_json.write(kept, events)
+        written.unlink()
+        return {"profile": summarize_profile(events, kept), "profile_file": kept.name}
+
+    def _wrap(self, name: str, array: np.ndarray) -> Any:
+        if self._graph.inputs[name].dtype != "bfloat16":
+            return ort.OrtValue.ortvalue_from_numpy(array)
+        bits = array.astype(np.float32).view(np.uint32)
+        rounded = np.asarray((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, np.uint16)
+        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(rounded, _BFLOAT16)
+
+
+def _unwrap(value: Any) -> np.ndarray:
+    if value.element_type() != _BFLOAT16:
+        return value.numpy()
+    raw = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    bits = np.frombuffer(raw, np.uint16).astype(np.uint32) << 16
+    return bits.view(np.float32).reshape(value.shape())

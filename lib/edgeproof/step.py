@@ -1,0 +1,243 @@
+"""The frame around every step: one lock, one verdict, one report, one summary."""
+
+import errno
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from types import TracebackType
+from typing import Any, TypeVar
+
+from edgeproof import machine, strict_json
+from edgeproof.console import say
+from edgeproof.errors import GateFailure, Incomplete, StepError, first_line
+from edgeproof.files import HashedFile, exclusive, existing_file, relative
+from edgeproof.gates import Check, Control
+
+SCHEMA = 1
+EXIT_CODES = {"pass": 0, "fail": 1, "error": 2, "incomplete": 3}
+
+T = TypeVar("T")
+
+
+@dataclass
+class Rows:
+    expected: int
+    done: int
+    skipped: list[str] = field(default_factory=list)  # not among the expected, and never checked
+
+
+class Step:
+    """Collects a step's evidence, and on leaving the block writes its report, whatever happened.
+
+    The verdict is derived, never set. No exception escapes: read `exit_code` afterwards.
+    Paths in the report's block are relative to the report's own folder.
+    """
+
+    def __init__(self, name: str, report: Path | None, root: Path = Path()) -> None:
+        self.name = name
+        self.report = report  # None for a step that must write nothing
+        self.root = root
+        self.key: str | None = None
+        self.subject: dict[str, Any] = {}  # model, precision and the like: what was judged
+        self.env: dict[str, Any] = {}  # overrides, where the work ran elsewhere or in a child
+        self.fields: dict[str, Any] = {}  # the report's top-level keys
+        self.closing_fields: Callable[[Step], dict[str, Any]] = lambda _: {}
+        self.checks: list[Check] = []
+        self.controls: list[Control] = []
+        self.placement: dict[str, Any] | None = None
+        self.rows: Rows | None = None
+        self.notes: list[str] = []  # what a pass leaves open
+        self.next_on_failure = ""
+        self.report_when_incomplete = True
+        self.verdict = "incomplete"
+        self.message = ""
+        self.traceback: str | None = None
+        self._inputs: dict[Path, HashedFile] = {}
+        self._outputs: dict[Path, HashedFile] = {}
+        self._cleanup = ExitStack()
+        self._entry_error: BaseException | None = None
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_CODES[self.verdict]
+
+    def log(self, name: str | None = None) -> Path:
+        return self.root / "logs" / (name or f"{self.name}.log")
+
+    def input(self, path: Path, remedy: str = "Check the path.") -> HashedFile:
+        """Hash a file before it is read. If it changes before the end, the step is an error."""
+        if self._entry_error:
+            raise self._entry_error
+        if path not in self._inputs:
+            self._inputs[path] = HashedFile.of(existing_file(path, remedy))
+        return self._inputs[path]
+
+    def output(self, path: Path) -> HashedFile:
+        self._outputs[path] = HashedFile.of(path)
+        return self._outputs[path]
+
+    def cached(self, key: str, build: Callable[[], tuple[Iterable[Path], Any]]) -> Any:
+        """Call `build` for (files written, facts), unless this key's files are still intact.
+
+        Returns the facts as JSON holds them. Keep verdicts out of them: judge afresh each time.
+        `key` must cover the names of the outputs too, if the caller can choose them.
+        """
+        if self._entry_error:
+            raise self._entry_error
+        self.key = key
+        stamp = self.root / "cache" / "steps" / f"{self.name}-{key[:32]}.json"
+        with suppress(StepError, OSError, LookupError, TypeError):
+            made = strict_json.read(stamp)
+            found = [HashedFile.of(self.root / name) for name in made["files"]]
+            if made["key"] == key and [f.sha256 for f in found] == list(made["files"].values()):
+                facts = made["facts"]
+                self._outputs.update({file.path: file for file in found})
+                say(f"{self.name}: nothing has changed, so the stored result is used")
+                return facts
+        paths, facts = build()
+        self._confirm_inputs()
+        files = {relative(path, self.root): self.output(path).sha256 for path in paths}
+        strict_json.write(stamp, {"key": key, "files": files, "facts": facts})
+        return strict_json.plain(facts)
+
+    def hold(self, resource: AbstractContextManager[T]) -> T:
+        """Keep a lock, a file or a child process open until the step ends."""
+        return self._cleanup.enter_context(resource)
+
+    def block(self) -> dict[str, Any]:
+        """The part of a report that is the same for every step."""
+        base = self.report.parent if self.report else self.root
+        env = machine.environment()
+        packages = {**env["packages"], **self.env.get("packages", {})}
+        return {
+            "schema": SCHEMA,
+            "step": self.name,
+            "verdict": self.verdict,
+            "message": self.message,
+            "key": self.key,
+            "subject": self.subject,
+            "inputs": [file.describe(base) for file in self._inputs.values()],
+            "outputs": [file.describe(base) for file in self._outputs.values()],
+            "env": {**env, **self.env, "packages": packages},
+            "rows": asdict(self.rows) if self.rows else None,
+            "checks": [check.describe() for check in self.checks],
+            "placement": self.placement,
+            "controls": [asdict(control) for control in self.controls],
+            "notes": self.notes,
+        }
+
+    def document(self) -> dict[str, Any]:
+        return {**self.fields, **self.closing_fields(self), "edgeproof": self.block()}
+
+    def __enter__(self) -> "Step":
+        self._started = time.monotonic()
+        if threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            self._cleanup.callback(signal.signal, signal.SIGTERM, before)
+        if self.report:
+            try:
+                self._cleanup.enter_context(exclusive(self.report))
+                _refuse_foreign_file(self.report)
+                self.set_aside(self.report)
+            except (OSError, StepError, KeyboardInterrupt) as error:
+                # The block cannot be skipped from here; its first use of the step raises this.
+                self._entry_error, self.report = error, None
+        return self
+
+    def set_aside(self, report: Path) -> None:
+        """Take the old verdict away first, so that not even kill -9 can leave it standing."""
+        report.unlink(missing_ok=True)
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> bool:
+        with self._cleanup:
+            try:
+                if error := self._entry_error or error:
+                    raise error
+                self._confirm_inputs()
+                self.verdict, self.message = self._judge()
+            except BaseException as stop:
+                self.verdict, self.message = self._explain(stop)
+            self._write_report()
+            self._summarize()
+        return True
+
+    def _confirm_inputs(self) -> None:
+        for file in self._inputs.values():
+            if not file.unchanged():
+                raise StepError(f"{file.path} changed while the step ran. Run it again.")
+
+    def _judge(self) -> tuple[str, str]:
+        if failed := [check for check in self.checks if not check.passed]:
+            return "fail", str(failed[0])
+        if self.rows and self.rows.done != self.rows.expected:
+            done = f"{self.rows.done} of {self.rows.expected}"
+            return "incomplete", f"{done} rows are done. Run it again to go on."
+        if not self.checks or (self.rows and not self.rows.done):
+            return "error", "nothing was compared. Give the step at least one row with values."
+        if missed := [control for control in self.controls if not control.rejected]:
+            return "fail", f"the control {missed[0].name} was not rejected: {missed[0].detail}"
+        return "pass", f"{self.rows.done} rows, every gate held" if self.rows else "every gate held"
+
+    def _explain(self, stop: BaseException) -> tuple[str, str]:
+        if isinstance(stop, KeyboardInterrupt):
+            return "incomplete", "stopped by a signal. Run it again to go on."
+        if isinstance(stop, Incomplete):
+            return "incomplete", str(stop)
+        self.traceback = "".join(traceback.format_exception(stop))
+        if isinstance(stop, GateFailure):
+            return "fail", str(stop)
+        if isinstance(stop, StepError):
+            return "error", str(stop)
+        if isinstance(stop, OSError):
+            return "error", _explain_os_error(stop)
+        message = f"{type(stop).__name__}: {first_line(stop)}."
+        log = self.log(f"{self.name}.traceback.log")
+        with suppress(OSError):
+            log.parent.mkdir(parents=True, exist_ok=True)
+            log.write_text(self.traceback, encoding="utf-8", errors="backslashreplace")
+            message += f" The details are in {log}."
+        return "error", message
+
+    def _write_report(self) -> None:
+        if self.verdict == "incomplete" and not self.report_when_incomplete:
+            self.report = None
+        if self.report:
+            try:
+                strict_json.write(self.report, self.document())
+            except OSError as error:
+                self.verdict, self.message, self.report = "error", _explain_os_error(error), None
+
+    def _summarize(self) -> None:
+        if self.verdict in ("pass", "fail"):
+            for check in self.checks:
+                say(f"  {'ok  ' if check.passed else 'FAIL'}  {check}")
+            for control in self.controls:
+                outcome = "ok    control rejected" if control.rejected else "FAIL  control accepted"
+                say(f"  {outcome}: {control.name}")
+            if self.rows and self.rows.skipped:
+                say(f"  skipped, not checked: {', '.join(self.rows.skipped)}")
+            for note in self.notes:
+                say(f"  note: {note}")
+        if self.verdict == "fail" and self.next_on_failure:
+            say(f"  next: {self.next_on_failure}")
+        where = f" [{self.report}, {time.monotonic() - self._started:.1f} s]" if self.report else ""
+        say(f"{self.verdict}: {self.name}: {self.message}{where}")
+
+
+def _refuse_foreign_file(report: Path) -> None:
+    """A mistyped --report must not cost the user a graph or a reference."""
+    if report.suffix.lower() in (".onnx", ".tflite", ".npz", ".safetensors", ".data", ".jsonl"):
+        raise StepError(f"{report} is not a name for a report. Give a .json file.")
+
+
+def _explain_os_error(error: OSError) -> str:
+    remedy = "Free some space" if error.errno == errno.ENOSPC else "Mend that"
+    cause = f"{error.filename}: {error.strerror}" if error.filename else first_line(error)
+    return f"{cause}. {remedy}, then run it again."

@@ -1,0 +1,133 @@
+"""Finished rows on disk, under the key of the graph, the runtime and its options.
+
+    <key>/store.json        what the key stands for
+    <key>/rows/<id>.npy     a row's first output; further ones are <id>@1.npy and so on
+    <key>/controls/...      the same for runs that are wrong on purpose
+    <key>/entries/...       per row: its input's key, its outputs' hashes, its session and times
+    <key>/sessions/<n>.json per load of the graph: placement, time and memory
+
+An entry is written last, so it commits the row. Nothing here is a verdict.
+"""
+
+import hashlib
+import re
+import unicodedata
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgeproof import strict_json
+from edgeproof.errors import StepError
+from edgeproof.files import atomic_file, sha256_file
+from edgeproof.reference import Arrays, read_npy
+
+_UNSAFE = re.compile(
+    r'[\x00-\x1f<>:"/\\|?*%@]|^\.|^(?=(?:con|prn|aux|nul|com\d|lpt\d)(?:\.|$))', re.I
+)
+_UNUSABLE = (StepError, OSError, LookupError, TypeError, AttributeError)
+
+
+def file_stem(name: str) -> str:
+    """A user's id as one file name that every system accepts; plain ids stay as they are."""
+    stem = _UNSAFE.sub(lambda found: "%" + found[0].encode().hex(), name)
+    raw = stem.encode(errors="backslashreplace")
+    if len(raw) > 180:
+        return f"{raw[:120].decode(errors='ignore')}%{hashlib.sha256(raw).hexdigest()[:32]}"
+    return raw.decode()
+
+
+def refuse_repeated_ids(ids: Iterable[str], source: object) -> None:
+    """Ids name files, and macOS and Windows take `A` and `a` for one name."""
+    seen: set[str] = set()
+    for name in ids:
+        folded = unicodedata.normalize("NFC", name).casefold()
+        if folded in seen:
+            raise StepError(
+                f"{source}: the id {name!r} occurs twice (letter case aside). "
+                "Give each row its own id."
+            )
+        seen.add(folded)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One result to be had. It counts as stored only if it came from inputs with this key."""
+
+    id: str
+    input_key: str
+    control: bool = False
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.rows_folder = folder / "rows"
+        self._sessions: dict[int, dict[str, Any]] = {}
+
+    @classmethod
+    def under(cls, root: Path, key: str) -> "Store":
+        return cls(root / "cache" / "rows" / key[:20])
+
+    def header(self) -> dict[str, Any]:
+        return strict_json.read(self.folder / "store.json", "Run the check first.")
+
+    def write_header(self, header: dict[str, Any]) -> None:
+        strict_json.write(self.folder / "store.json", header)
+
+    def entry(self, row: Row) -> dict[str, Any] | None:
+        """What was stored with a row; None unless it is whole, and its session's evidence too."""
+        with suppress(*_UNUSABLE):
+            entry = strict_json.read(self._entry_path(row))
+            hashes = list(entry["outputs"].values())
+            if (
+                (entry["id"], entry["input_key"]) == (row.id, row.input_key)
+                and hashes == [sha256_file(self._output_path(row, n)) for n in range(len(hashes))]
+                and "load_seconds" in self.session(entry["session"])
+            ):
+                return entry
+        return None
+
+    def outputs(self, row: Row, entry: dict[str, Any]) -> Arrays:
+        names = entry["outputs"]
+        return {name: read_npy(self._output_path(row, n)) for n, name in enumerate(names)}
+
+    def commit(self, row: Row, outputs: Arrays, facts: dict[str, Any]) -> None:
+        hashes = {}
+        for index, (name, array) in enumerate(outputs.items()):
+            path = self._output_path(row, index)
+            with atomic_file(path) as stream:
+                np.save(stream, array, allow_pickle=False)
+            hashes[name] = sha256_file(path)
+        entry = {"id": row.id, "input_key": row.input_key, "outputs": hashes, **facts}
+        strict_json.write(self._entry_path(row), entry)
+
+    def session_numbers(self) -> list[int]:
+        names = [path.stem for path in (self.folder / "sessions").glob("[0-9]*.json")]
+        return sorted(int(name) for name in names if name.isdecimal())
+
+    def session(self, number: int) -> dict[str, Any]:
+        if number not in self._sessions:
+            self._sessions[number] = strict_json.read(self._session_path(number))
+        return self._sessions[number]
+
+    def write_session(self, number: int, facts: dict[str, Any]) -> None:
+        strict_json.write(self._session_path(number), facts)
+        self._sessions[number] = strict_json.plain(facts)
+
+    def _session_path(self, number: int) -> Path:
+        return self.folder / "sessions" / f"{number:d}.json"
+
+    def _entry_path(self, row: Row) -> Path:
+        return self.folder / "entries" / self._kind(row) / f"{file_stem(row.id)}.json"
+
+    def _output_path(self, row: Row, index: int) -> Path:
+        suffix = f"@{index}" if index else ""
+        return self.folder / self._kind(row) / f"{file_stem(row.id)}{suffix}.npy"
+
+    @staticmethod
+    def _kind(row: Row) -> str:
+        return "controls" if row.control else "rows"

@@ -1,0 +1,81 @@
+"""Where the check loop's runs are computed: here, or with `cluster.py` on other hosts."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from edgeproof.graphs import Graph
+from edgeproof.reference import Arrays
+from edgeproof.runner import Result, Runner, RunOptions, RunRefused, runtime_identity
+from edgeproof.store import Row
+
+
+@dataclass(frozen=True)
+class Run:
+    """One call of the graph. `split` cuts its outputs into those of each row."""
+
+    rows: list[Row]
+    feed: Callable[[], Arrays]
+    split: Callable[[Arrays], list[Arrays]] = lambda outputs: [outputs]
+
+
+@dataclass
+class Session:
+    """One load of the graph. Whoever runs it fills in `facts` before its first result."""
+
+    number: int
+    log: Path
+    facts: dict[str, Any]
+
+
+Outcome = tuple[Run, Result | RunRefused, Session]
+
+
+class Workers(Protocol):
+    identity: dict[str, Any]
+
+    def compute(self, runs: Iterable[Run], begin: Callable[[], Session]) -> Iterator[Outcome]:
+        """Yield each run's outcome, in any order. `runs` is drawn from only as work can start."""
+
+    def finish(self) -> None:
+        """Add to each session's facts what is known only at its end."""
+
+    def close(self) -> None: ...
+
+
+class LocalWorker:
+    def __init__(self, graph: Graph, options: RunOptions, time_limit_s: float) -> None:
+        self.identity = runtime_identity(graph.format)
+        self._load = lambda log: Runner(graph, options, log, time_limit_s)
+        self._loaded: tuple[Runner, Session] | None = None
+
+    def compute(self, runs: Iterable[Run], begin: Callable[[], Session]) -> Iterator[Outcome]:
+        for run in runs:
+            feed = run.feed()
+            if self._loaded is None:
+                session = begin()
+                self._loaded = self._load(session.log), session
+            runner, session = self._loaded
+            yield run, run_once(runner, feed, session.facts), session
+
+    def finish(self) -> None:
+        if self._loaded:
+            runner, session = self._loaded
+            session.facts.update(runner.finish())
+
+    def close(self) -> None:
+        if self._loaded:
+            self._loaded[0].close()
+
+
+def run_once(runner: Runner, feed: Arrays, facts: dict[str, Any]) -> Result | RunRefused:
+    """Run a feed. After a session's first run, `facts` holds its placement: a row is never
+    stored without the evidence of where it ran."""
+    try:
+        result = runner.run(feed)
+    except RunRefused as refusal:
+        return refusal
+    if "load_seconds" not in facts:
+        facts.update(runner.end_profile())
+    return result

@@ -1,0 +1,49 @@
+#!/usr/bin/env python3
+"""Compare every output of an .onnx or .tflite graph with a recorded reference.
+
+The reference is an .npz of <case>_<tensor> arrays, or of bare tensor names for one case.
+"""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
+
+from edgeproof import flags, machine
+from edgeproof.graph_check import run_check
+from edgeproof.judge import Limits
+from edgeproof.loop import Schedule
+from edgeproof.runner import CPU_PROVIDER, RunOptions
+from edgeproof.step import Step
+
+
+def main() -> int:
+    parser = flags.parser(__doc__)
+    parser.add_argument("--graph", type=flags.path, required=True)
+    parser.add_argument("--reference", type=flags.path, required=True)
+    parser.add_argument("--report", type=flags.path, required=True)
+    parser.add_argument("--precision", choices=flags.PRECISIONS, default="fp32")
+    parser.add_argument("--provider", default=CPU_PROVIDER, help="an ONNX execution provider")
+    parser.add_argument("--ep-dir", help="the provider's plugin library, or its folder")
+    parser.add_argument("--signature", help="of a .tflite that has several")
+    flags.add_gates(parser)
+    flags.add_schedule(parser)
+    args = parser.parse_args()
+
+    with Step("check_graph", args.report, args.root) as step:
+        run_check(
+            step,
+            args.graph,
+            args.reference,
+            Limits.from_flags(args.precision, args),
+            RunOptions(args.threads or machine.default_threads(4), args.provider, args.ep_dir),
+            Schedule.from_flags(args),
+            logits=args.logits,
+            exclude=args.exclude,
+            signature=args.signature,
+        )
+    return step.exit_code
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

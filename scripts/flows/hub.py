@@ -1,0 +1,71 @@
+"""Find a model's folder from a hub id or a path. Once a model is cached, no network is used."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from edgeproof.errors import StepError, first_line, require
+
+TOKENIZER_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
+MODEL_FILES = (*TOKENIZER_FILES, "*.safetensors")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # the hub id, or the folder's own name: never a path of this machine
+    folder: Path
+    revision: str | None  # the hub's commit; None for a folder
+
+    def files(self, patterns: Sequence[str] = MODEL_FILES) -> list[Path]:
+        return sorted({path for pattern in patterns for path in self.folder.glob(pattern)})
+
+
+def resolve(model: str, weights: bool = True) -> Source:
+    """`model` is a folder, a hub id, or `id@revision`."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        source = Source(folder.resolve().name, folder, None)
+    elif _HUB_ID.fullmatch(model) and not folder.exists():
+        source = _from_hub(model, weights)
+    else:
+        raise StepError(f"{model} is neither a folder nor a hub id. Give the model's folder.")
+    if weights and not (source.files(["config.json"]) and source.files(["*.safetensors"])):
+        raise StepError(
+            f"{model} needs a config.json and .safetensors weights (pickled weights are never "
+            "loaded). Write them with the model's save_pretrained()."
+        )
+    return source
+
+
+def _from_hub(model: str, weights: bool) -> Source:
+    hub = require("huggingface_hub", "litert")
+    name, _, revision = model.partition("@")
+    cached = hub.try_to_load_from_cache(
+        name, "config.json" if weights else "tokenizer_config.json", revision=revision or None
+    )
+    if isinstance(cached, str) and _is_whole(folder := Path(cached).parent, weights):
+        return Source(name, folder, folder.name)
+    try:
+        downloaded = hub.snapshot_download(
+            name,
+            revision=revision or None,
+            allow_patterns=list(MODEL_FILES if weights else TOKENIZER_FILES),
+            ignore_patterns=["*/*"],
+        )
+    except Exception as error:  # the hub's and the HTTP client's errors share no base class
+        raise StepError(
+            f"{model} is not a folder, and the hub did not give it ({first_line(error)}). "
+            "Check the name and the network, or give a folder."
+        ) from error
+    return Source(name, Path(downloaded), Path(downloaded).name)
+
+
+def _is_whole(folder: Path, weights: bool) -> bool:
+    """Whether a cached snapshot can serve: a download may have been cut, or for less."""
+    if not weights:
+        return any(folder.glob("tokenizer.*")) or any(folder.glob("vocab.*"))
+    shards = [path.name for path in folder.glob("*.safetensors")]
+    totals = [int(m[1]) for name in shards if (m := re.search(r"-of-(\d+)\.safetensors$", name))]
+    return len(shards) >= max(totals, default=1)

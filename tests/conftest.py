@@ -1,0 +1,28 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from support.steps import PUBLIC_DATA
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def own_working_folder(tmp_path, monkeypatch):
+    """Steps write results/, logs/ and cache/ into the working folder."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    """Look up a public sample, or skip the test where the samples are absent."""
+
+    def find(name):
+        if not (PUBLIC_DATA / name).exists():
+            pytest.skip(f"the public sample {name} is absent; set EDGEPROOF_TEST_DATA")
+        return PUBLIC_DATA / name
+
+    return find

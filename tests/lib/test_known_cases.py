@@ -1,0 +1,19 @@
+import json
+
+import pytest
+
+from support.steps import PUBLIC_DATA, run_script
+
+CASES = sorted(path.name for path in (PUBLIC_DATA / "cases/check").glob("*")) or ["any"]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_known_case_gives_its_exit_code(name, public_data):
+    case = public_data(f"cases/check/{name}")
+    expect = json.loads((case / "expect.json").read_text())
+    result = run_script(
+        "check_graph.py",
+        *("--graph", case / "model.onnx", "--reference", case / "reference.npz"),
+        *("--report", "report.json", "--precision", expect["precision"]),
+    )
+    assert result.returncode == expect["exit"]
