@@ -49,6 +49,7 @@ check = $(call on,$(CHECK_ON),$(1)) $(call opt,--cluster,CLUSTER) $(call opt,--t
     $(if $(call get,$(CHECK_ON)_HOST),$(call opt,--threads,$(CHECK_ON)_THREADS))
 probe = $(call on,$(PROBE_ON),probe_placement) $(call opt,--provider,PROVIDER) \
     $(call opt,--ep-dir,$(PROBE_ON)_EP_DIR)
+accelerator_asked = $(call get,$(PROBE_ON)_HOST)$(call get,$(PROBE_ON)_EP_DIR)$(call get,PROVIDER)
 # The folder into which a host's reports come back.
 fetched = results$(if $(call get,$(1)_HOST),/$(call get,$(1)_HOST))
 
@@ -102,7 +103,7 @@ encoder-check: ## Export a fixed-shape image encoder and check it: [MODEL= ENCOD
 	$(call here,export_encoder) --encoder=$(model) $(call opt,--source,ENCODER_SOURCE) \
 	    --output=$(call in_folder,/encoder.onnx) --fixtures=$(call in_folder,/encoder_fixtures.npz) \
 	    --report=$(call in_folder,/encoder_report.json)
-	$(if $(call get,$(PROBE_ON)_HOST)$(call get,$(PROBE_ON)_EP_DIR)$(call get,PROVIDER),$(probe) \
+	$(if $(accelerator_asked),$(probe) \
 	    --graph=$(call in_folder,/encoder.onnx) --reference=$(call in_folder,/encoder_fixtures.npz) \
 	    --report=$(call in_folder,/encoder_placement.json) $(ARGS))
 
@@ -122,7 +123,7 @@ npu-probe: $(if $(call get,GRAPH),,head) ## Prove where the head, or GRAPH= with
 	    --report=results/placement.json,$(call probe_head,placement)) $(ARGS)
 
 bundle: head ## Export an A16W8 output head, probe it and bundle it: [MODEL= RECIPE= PROVIDER=]
-	$(call probe_head,validation) --cpu-if-no-npu $(ARGS)
+	$(call probe_head,validation) $(if $(accelerator_asked),,--cpu-if-no-npu) $(ARGS)
 	$(call here,bundle_head) --graph=$(call in_folder,/head/head.onnx) \
 	    --validation-report=$(call quote,$(call fetched,$(PROBE_ON))/$(name)/head/validation.json) \
 	    --activations=$(call in_folder,/head/held_out.npz) --output-dir=$(call in_folder,/bundle)
