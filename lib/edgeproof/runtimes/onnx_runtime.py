@@ -13,11 +13,12 @@ from edgeproof.errors import require
 from edgeproof.graphs import Graph
 from edgeproof.reference import Arrays
 from edgeproof.runner import CPU_PROVIDER, RunOptions
-from edgeproof.runtimes.onnx_profile import summarize_profile
+from edgeproof.runtimes.onnx_profile import CPU, short_name, summarize_profile
 from edgeproof.runtimes.onnx_providers import attach_provider
 
 ort = require("onnxruntime", "onnx")
 _BFLOAT16 = 16  # its code in onnx.proto; NumPy has no such type
+_PROFILED_RUNS = 4  # at least: a warm-up, and enough after it for a median
 
 
 class Model:
@@ -31,7 +32,7 @@ class Model:
             settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         for name, value in options.session_config.items():
             settings.add_session_config_entry(name, value)
-        self._profiled = options.profile or options.provider != CPU_PROVIDER
+        self._profiled = options.profile or short_name(options.provider) != CPU
         settings.enable_profiling = self._profiled
         settings.profile_file_prefix = os.path.join(os.environ["TMPDIR"], "profile")
 
@@ -43,7 +44,10 @@ class Model:
         )
         self.facts["load_seconds"] = time.perf_counter() - started
         self.facts["session_providers"] = self._session.get_providers()
+        if note := self._session.get_modelmeta().custom_metadata_map.get("edgeproof"):
+            self.facts["exporter_note"] = note
         self._graph, self._log = graph, log
+        self._runs, self._last_feed = 0, Arrays()
         self._outputs = [name for name, t in graph.outputs.items() if t.dtype != "not a tensor"]
         tensors = [*graph.inputs.values(), *graph.outputs.values()]
         self._has_bfloat16 = any(tensor.dtype == "bfloat16" for tensor in tensors)
@@ -56,6 +60,7 @@ class Model:
         else:
             values = self._session.run(self._outputs, feed)
         seconds = time.perf_counter() - started
+        self._runs, self._last_feed = self._runs + 1, feed
         arrays = [value.astype(str) if value.dtype == object else value for value in values]
         return dict(zip(self._outputs, arrays, strict=True)), seconds
 
@@ -65,13 +70,16 @@ class Model:
     def end_profile(self) -> dict[str, Any]:
         if not self._profiled:
             return {}
+        while self.facts["provider"] != CPU_PROVIDER and 0 < self._runs < _PROFILED_RUNS:
+            self.run(self._last_feed)
         self._profiled = False
         written = Path(self._session.end_profiling())
         events = strict_json.read(written)
         kept = self._log.with_suffix(".profile.json")
         strict_json.write(kept, events)
         written.unlink()
-        return {"profile": summarize_profile(events, kept), "profile_file": kept.name}
+        profile = summarize_profile(events, kept, sum(self._graph.weights.values()))
+        return {"profile": profile, "profile_file": kept.name}
 
     def _wrap(self, name: str, array: np.ndarray) -> Any:
         if self._graph.inputs[name].dtype != "bfloat16":

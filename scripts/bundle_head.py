@@ -1,0 +1,52 @@
+#!/usr/bin/env python3
+"""Bundle an output head, or any other graph, whose validation report passes.
+
+The report must prove placement on the NPU, unless a flag names another target. Prints
+{bundle, files} as JSON. This step's own report is OUTPUT_DIR's name with .bundling.json.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
+
+from edgeproof import flags
+from edgeproof.runtimes.onnx_profile import CPU, NPU, short_name
+from edgeproof.step import Step
+from flows.head.bundling import Request, make_bundle
+
+
+def main() -> int:
+    parser = flags.parser(__doc__)
+    parser.add_argument("--graph", type=flags.path, required=True)
+    parser.add_argument("--validation-report", type=flags.path, required=True)
+    parser.add_argument("--activations", type=flags.path, required=True, help="or the reference")
+    parser.add_argument("--output-dir", type=flags.path, required=True)
+    parser.add_argument("--checkpoint-revision", help="default: the one that the export recorded")
+    parser.add_argument("--component", help="the bundle's name (default: from the report)")
+    parser.add_argument("--provider", help="the report's target, if it is not vitisai")
+    parser.add_argument("--cpu-if-no-npu", action="store_true", help="take a CPU report too")
+    args = parser.parse_args()
+
+    targets = [NPU, CPU] if args.cpu_if_no_npu else [NPU]
+    request = Request(
+        args.graph,
+        args.validation_report,
+        args.activations,
+        args.output_dir,
+        [short_name(args.provider)] if args.provider else targets,
+        args.checkpoint_revision,
+        (args.component or "").strip(),
+    )
+    folder = args.output_dir.resolve() if args.output_dir.name in ("", "..") else args.output_dir
+    manifest = None
+    with Step("bundle_head", folder.parent / f"{folder.name}.bundling.json", args.root) as step:
+        manifest = make_bundle(step, request)
+    if manifest and step.verdict == "pass":
+        print(json.dumps({"bundle": str(args.output_dir), "files": manifest.files}))
+    return step.exit_code
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""A language model's output head: captured, quantized, judged and bundled."""

@@ -1,0 +1,136 @@
+"""Run a transformers model on texts, and keep its hidden states before the final norm."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgeproof import machine
+from edgeproof.console import chatter_to, progress, say
+from edgeproof.errors import StepError, first_line, require
+from edgeproof.gates import Check
+from edgeproof.keys import content_key
+from edgeproof.step import Rows, Step
+from flows import hub
+from flows.head.activations import Activations
+from flows.head.gates import MIN_ROWS
+from flows.texts import read_texts
+
+DEFAULT_TEXTS = Path(__file__).resolve().parents[2] / "samples" / "head_texts.jsonl"
+MAX_TEXTS = 128
+MAX_TOKENS = 128
+_FINAL_NORMS = ("norm", "final_layernorm", "final_norm", "ln_f")
+
+Picks = list[tuple[list[int], list[int]]]  # a text's tokens, and the positions to keep
+
+
+def capture(step: Step, model: str, texts_path: Path, folder: Path, rows: int) -> None:
+    texts_file = step.input(texts_path)
+    texts = _spread(list(dict.fromkeys(text.text for text in read_texts(texts_path))), MAX_TEXTS)
+    if len(texts) < 2:
+        raise StepError(f"{texts_path} has one distinct text, so none can be held out. Add more.")
+    source = hub.resolve(model)
+    step.subject = {"model": source.name, "precision": "fp32"}
+    paths = [folder / "calibration.npz", folder / "held_out.npz"]
+    key = content_key(
+        model={path.name: step.input(path) for path in source.files()},
+        texts=texts_file,
+        rows=rows,
+        paths=[str(path) for path in paths],
+        code=Path(__file__),
+        versions=[machine.package_version(name) for name in ("torch", "transformers")],
+    )
+    step.cached(key, lambda: (paths, _record(step, source, texts, paths, rows)))
+
+    calibration, held_out = (Activations.read(path) for path in paths)
+    shared = set(calibration.digests()) & set(held_out.digests())
+    step.rows = Rows(len(held_out.x), len(held_out.x))
+    step.checks += [
+        Check("held_out_rows", len(held_out.x), ">=", MIN_ROWS),
+        Check("rows_in_both_sets", len(shared), "==", 0),
+    ]
+    step.fields.update(calibration_rows=len(calibration.x), held_out_rows=len(held_out.x))
+    if len(held_out.x) < rows:
+        step.notes.append(f"The texts gave {len(held_out.x)} held-out rows, not {rows}. Add texts.")
+
+
+def _spread(items: Sequence[Any], most: int) -> list[Any]:
+    count = min(most, len(items))
+    return [items[place * len(items) // count] for place in range(count)]
+
+
+def pick_positions(sets: Sequence[Sequence[list[int]]], rows: int) -> list[Picks]:
+    """Spread `rows` positions over each set of texts.
+
+    Texts that open alike give the same rows, so each run of opening tokens counts only once.
+    """
+    seen: set[tuple[int, ...]] = set()
+    picks = []
+    for texts in sets:
+        fresh = []
+        for number, tokens in enumerate(texts):
+            for position in range(len(tokens)):
+                if (opening := tuple(tokens[: position + 1])) not in seen:
+                    seen.add(opening)
+                    fresh.append((number, position))
+        kept: dict[int, list[int]] = {}
+        for number, position in _spread(fresh, rows):
+            kept.setdefault(number, []).append(position)
+        picks.append([(texts[number][: at[-1] + 1], at) for number, at in kept.items()])
+    return picks
+
+
+def _record(step: Step, source: hub.Source, texts: list[str], paths: list[Path], rows: int) -> None:
+    say(f"loading {source.name}")
+    with chatter_to(step.log()):
+        torch = require("torch", "torch")
+        tokenizer, model = _load(source, torch)
+        limit = min(MAX_TOKENS, getattr(model.config, "max_position_embeddings", MAX_TOKENS))
+        tokens = [tokenizer(text[: 64 * limit])["input_ids"][:limit] for text in texts]
+    picks = pick_positions([tokens[0::2], tokens[1::2]], rows)
+    if min(sum(len(at) for _, at in chosen) for chosen in picks) < MIN_ROWS:
+        raise StepError(f"the texts give under {MIN_ROWS} tokens for a set. Give longer texts.")
+    norms = [getattr(model.base_model, name, None) for name in _FINAL_NORMS]
+    norm = next((module for module in norms if module is not None), None)
+    if norm is None:
+        raise StepError(
+            f"{source.name} has no final norm named {' or '.join(_FINAL_NORMS)}. Record its "
+            "activations yourself, in the format of docs/npu.md."
+        )
+    seen: list[Any] = []
+    norm.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+
+    with progress("texts", sum(map(len, picks))) as advance, torch.inference_mode():
+        for path, chosen in zip(paths, picks, strict=True):
+            x, logits = [], []
+            for ids, positions in chosen:
+                with chatter_to(step.log()):
+                    output = model(input_ids=torch.tensor([ids]), use_cache=False)
+                x.append(seen.pop()[0, positions].numpy())
+                logits.append(output.logits[0, positions].numpy())
+                advance(1)
+            Activations(path, np.concatenate(x)[:, None, None], np.concatenate(logits)).write()
+
+
+def _load(source: hub.Source, torch: Any) -> tuple[Any, Any]:
+    transformers = require("transformers", "torch")
+    safely = {"local_files_only": True, "trust_remote_code": False}
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, **safely)
+        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+            source.folder,
+            dtype=torch.float32,
+            use_safetensors=True,
+            output_loading_info=True,
+            **safely,
+        )
+    except Exception as error:  # transformers raises many kinds for one cause
+        raise StepError(
+            f"transformers cannot load {source.name} as a causal language model with a tokenizer "
+            f"({first_line(error)}). If it needs code of its own, record its activations "
+            "yourself, in the format of docs/npu.md."
+        ) from error
+    if missing := sorted(loading["missing_keys"]):  # these would be random, with only a warning
+        raise StepError(f"{source.name} has no weights for {missing[0]}. Give a whole checkpoint.")
+    return tokenizer, model.eval()

@@ -1,0 +1,1 @@
+"""Run any ONNX graph on a provider, and prove where it ran."""

@@ -1,0 +1,61 @@
+"""A sample of the outputs for a probe's first row, by which a bundle can be replayed anywhere."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgeproof import machine, metrics
+from edgeproof.errors import StepError
+from edgeproof.feeds import feed_for
+from edgeproof.gates import Check
+from edgeproof.graphs import Graph
+from edgeproof.reference import ONLY_CASE, ArrayFile, Arrays, Reference
+from edgeproof.runner import Runner, RunOptions
+from edgeproof.strict_json import field
+
+_SAMPLE = 256
+
+
+def _sample(values: np.ndarray) -> np.ndarray:
+    count = min(values.size, _SAMPLE)
+    return values.ravel()[np.arange(count) * values.size // max(count, 1)].astype(np.float64)
+
+
+def describe_outputs(outputs: Arrays) -> dict[str, Any]:
+    numbers = {name: values for name, values in outputs.items() if values.dtype.kind in "biuf"}
+    return {name: {"shape": v.shape, "sample": _sample(v)} for name, v in numbers.items()}
+
+
+def replay(graph: Graph, inputs: Path, example: Any, source: Path, log: Path) -> list[Check]:
+    """Run `inputs` on this host's CPU. With no `example`, the outputs need only be numbers."""
+    config = field(example, "session_config", dict, source) if example else {}
+    with ArrayFile(inputs) as arrays:
+        names = [name for name, t in graph.inputs.items() if not t.optional or name in arrays.names]
+        if set(arrays.names) != set(names):
+            raise StepError(f"{inputs} must hold just {', '.join(names)}. Make the bundle again.")
+        feed = feed_for(graph, Reference(arrays, names, []), ONLY_CASE)
+    options = RunOptions(machine.default_threads(4), session_config=config)
+    with Runner(graph, options, log) as runner:
+        outputs = runner.run(feed).outputs
+    floats = [values for values in outputs.values() if values.dtype.kind == "f"]
+    broken = sum(int((np.isnan(values) | np.isposinf(values)).sum()) for values in floats)
+    checks = [Check("replay_nonfinite_values", broken, "==", 0)]
+    for name, recorded in field(example, "outputs", dict, source).items() if example else ():
+        shape = list(outputs[name].shape) if name in outputs else None
+        checks.append(Check("replay_shape", shape, "==", field(recorded, "shape", list, source)))
+        if checks[-1].passed:
+            expected, got = _recorded_sample(recorded, source), _sample(outputs[name])
+            masked = np.isnan(expected) & np.isneginf(got)  # JSON holds -inf as null
+            snr = metrics.snr_db(expected[~masked], got[~masked])
+            limit = field(example, "min_snr_db", float, source)
+            checks.append(Check("replay_snr_db", snr, ">=", limit, f"output {name}"))
+    return checks
+
+
+def _recorded_sample(recorded: dict[str, Any], source: Path) -> np.ndarray:
+    values = field(recorded, "sample", list, source)
+    count = min(int(np.prod(recorded["shape"])), _SAMPLE)
+    if len(values) != count or not all(v is None or type(v) is float for v in values):
+        raise StepError(f"{source}: the example's sample is damaged. Run the probe again.")
+    return np.array(values, np.float64)

@@ -1,0 +1,61 @@
+#!/usr/bin/env python3
+"""Prove where an ONNX graph runs: judge its numbers, and count its nodes by provider.
+
+A provider that falls back to the CPU still gives good numbers, so that is a failure here.
+It needs only numpy and onnxruntime.
+"""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
+
+from edgeproof import flags, machine
+from edgeproof.errors import StepError
+from edgeproof.loop import open_graph
+from edgeproof.runner import RunOptions
+from edgeproof.runtimes.onnx_profile import NPU
+from edgeproof.runtimes.onnx_providers import DEVICE_TYPES
+from edgeproof.step import Step
+from flows.probe.run import choose_target, probe
+from flows.probe.workloads import HeadRows, ReferenceCases, Workload
+
+
+def main() -> int:
+    parser = flags.parser(__doc__)
+    parser.add_argument("--graph", type=flags.path, required=True)
+    rows = parser.add_mutually_exclusive_group(required=True)
+    rows.add_argument("--activations", type=flags.path, help="for an output head")
+    rows.add_argument("--reference", type=flags.path, help="for any graph, or encoder fixtures")
+    parser.add_argument("--report", type=flags.path, required=True)
+    parser.add_argument("--provider", help="vitisai (the default), cpu, or any other by name")
+    parser.add_argument("--ep-dir", help="the provider's plugin library, or its folder")
+    parser.add_argument("--device-type", type=str.upper, choices=DEVICE_TYPES, help="of a plugin")
+    parser.add_argument(
+        "--cpu-if-no-npu", action="store_true", help="if no provider is named, and none is there"
+    )
+    parser.add_argument("--precision", choices=flags.PRECISIONS, help="default: the file's")
+    parser.add_argument("--threads", type=flags.positive, default=machine.default_threads(4))
+    parser.add_argument("--time-limit-s", type=flags.seconds, default=600, help="a load or a row")
+    args = parser.parse_args()
+    if args.precision and args.activations:
+        parser.error("a head's gates are fixed: --precision goes with --reference")
+
+    with Step("probe_placement", args.report, args.root) as step:
+        graph = open_graph(step, args.graph)
+        if graph.format != "onnx":
+            raise StepError(f"{args.graph} is no ONNX graph. Check it with check_graph.py.")
+        step.subject["model"] = args.graph.name
+        work: Workload
+        if args.activations:
+            work = HeadRows(step, graph, args.activations)
+        else:
+            work = ReferenceCases(step, graph, args.reference, args.precision)
+        asked = RunOptions(args.threads, args.provider or NPU, args.ep_dir, args.device_type)
+        target = choose_target(asked, args.cpu_if_no_npu and not args.provider)
+        probe(step, graph, work, target, args.time_limit_s)
+    return step.exit_code
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
