@@ -16,6 +16,7 @@ GRAPH =
 REFERENCE =
 BASELINE =
 PROVIDER =
+TARGET =
 VARIANT = fp32 fp16 int8
 TEXTS =
 ENCODER_SOURCE =
@@ -47,9 +48,10 @@ host = --host=$(call arg,$(1)_HOST) $(call opt,--python,$(1)_PYTHON) $(call opt,
 on = $(if $(call get,$(1)_HOST),$(call here,run_remote) $(call host,$(1)) -- $(2).py,$(call here,$(2)))
 check = $(call on,$(CHECK_ON),$(1)) $(call opt,--cluster,CLUSTER) $(call opt,--threads,THREADS) \
     $(if $(call get,$(CHECK_ON)_HOST),$(call opt,--threads,$(CHECK_ON)_THREADS))
-probe = $(call on,$(PROBE_ON),probe_placement) $(call opt,--provider,PROVIDER) \
-    $(call opt,--ep-dir,$(PROBE_ON)_EP_DIR)
-accelerator_asked = $(call get,$(PROBE_ON)_HOST)$(call get,$(PROBE_ON)_EP_DIR)$(call get,PROVIDER)
+provider = $(or $(call opt,--provider,PROVIDER),$(call opt,--provider,TARGET))
+probe = $(call on,$(PROBE_ON),probe_placement) $(provider) $(call opt,--ep-dir,$(PROBE_ON)_EP_DIR)
+accelerator_asked = $(call get,$(PROBE_ON)_HOST)$(call get,$(PROBE_ON)_EP_DIR)$(provider)
+cpu_will_do = $(if $(accelerator_asked),,--cpu-if-no-npu)
 # The folder into which a host's reports come back.
 fetched = results$(if $(call get,$(1)_HOST),/$(call get,$(1)_HOST))
 
@@ -122,24 +124,28 @@ npu-probe: $(if $(call get,GRAPH),,head) ## Prove where the head, or GRAPH= with
 	$(if $(call get,GRAPH),$(probe) $(call opt,--graph,GRAPH) $(call opt,--reference,REFERENCE) \
 	    --report=results/placement.json,$(call probe_head,placement)) $(ARGS)
 
-bundle: head ## Export an A16W8 output head, probe it and bundle it: [MODEL= RECIPE= PROVIDER=]
-	$(call probe_head,validation) $(if $(accelerator_asked),,--cpu-if-no-npu) $(ARGS)
+bundle: head ## Export an A16W8 output head, probe it and bundle it: [MODEL= RECIPE= TARGET=]
+	$(call probe_head,validation) $(cpu_will_do) $(ARGS)
 	$(call here,bundle_head) --graph=$(call in_folder,/head/head.onnx) \
 	    --validation-report=$(call quote,$(call fetched,$(PROBE_ON))/$(name)/head/validation.json) \
-	    --activations=$(call in_folder,/head/held_out.npz) --output-dir=$(call in_folder,/bundle)
+	    --activations=$(call in_folder,/head/held_out.npz) --output-dir=$(call in_folder,/bundle) \
+	    $(provider) $(cpu_will_do)
 
 verify: ## Verify a bundle against its manifest: [BUNDLE=]
 	$(call setup,)
-	$(call here,verify_bundle) $(if $(call get,BUNDLE),$(call arg,BUNDLE),$(call in_folder,/bundle))
+	$(call here,verify_bundle) $(if $(call get,BUNDLE),$(call arg,BUNDLE),$(call in_folder,/bundle)) $(ARGS)
 
 frontier = --private-root=cache/frontier $(call opt,--tokenizer,TOKENIZER)
+cells = $(words $(filter --cell --cell=%,$(ARGS)))
 fixtures: ## Prepare prompt-free Frontier fixtures: [TRACE= FORMAT= TOKENIZER=]
 	$(call setup,fixtures)
+	@rm -f results/frontier/manifest.json
 	$(call here,plan_pilot) $(frontier) $(if $(call get,TRACE),$(call opt,--trace,TRACE),--sample) \
 	    $(call opt,--format,FORMAT) $(ARGS)
 	$(call here,prepare_fixtures) $(frontier) --pilot-manifest=cache/frontier/pilot_manifest.json \
 	    --source-windows=cache/frontier/source_windows.json --source-window-id=w0 \
-	    --output=results/frontier --public-manifest=results/frontier/manifest.json
+	    --output=results/frontier --public-manifest=results/frontier/manifest.json \
+	    $(if $(filter-out 0,$(cells)),--expect-cells=$(cells))
 
 locate: ## Name the node or layer at fault: GRAPH= [BASELINE= REFERENCE=]; alone, for the failed row check
 	$(call setup,$(if $(call get,BASELINE),onnx-tools,litert))

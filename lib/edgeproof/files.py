@@ -132,6 +132,16 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+def move_aside(path: Path, label: str) -> None:
+    """Keep an outdated report or log, in the folder `earlier` beside it."""
+    kept = path.parent / "earlier" / f"{path.stem}.{label}{path.suffix}"
+    try:
+        kept.parent.mkdir(exist_ok=True)
+        os.replace(path, kept)
+    except OSError:  # a full disk: an outdated pass that stays in place is the greater harm
+        path.unlink()
+
+
 @contextmanager
 def exclusive(path: Path) -> Iterator[None]:
     """Wait until no other run works on `path`. The system frees the lock if its holder dies.

@@ -83,10 +83,8 @@ def check_graph(
 
     with CheckLoop(step, graph, options, schedule or Schedule()) as loop:
         runs = [Run([row], partial(feed, row.id)) for row in loop.missing(rows)]
-        refused = loop.run(runs, "cases")
+        loop.run(runs, "cases")
         checked = _judge_cases(step, judge, loop, rows)
-        if refused:
-            raise StepError(f"case {refused[0][0].rows[0].id!r}: {refused[0][1]}")
         if len(checked.cases) == len(rows) and all(check.passed for check in step.checks):
             step.controls += _controls(judge, loop, rows)
     if checked.sessions and graph.format == "onnx":
@@ -121,9 +119,10 @@ def _controls(judge: Judge, loop: CheckLoop, rows: list[Row]) -> list[Control]:
     for case in judge.reference.cases[:: max(len(rows) // _CASES_TRIED_AS_CONTROL, 1)]:
         for name, feed in wrong_feeds(feed_for(judge.graph, judge.reference, case)):
             row = Row(f"{case} {name}", content_key(feed=feed), control=True)
-            loop.run([Run([row], feed.copy) for _ in loop.missing([row])], "control")
-            if entry := loop.store.entry(row):
-                comparison = judge.compare(case, loop.store.outputs(row, entry))
+            runs = [Run([row], feed.copy) for _ in loop.missing([row])]
+            loop.run(runs, "control", skip_refused=True)
+            if outputs := loop.store.read(row):
+                comparison = judge.compare(case, outputs)
                 tried = Control.judged(f"wrong inputs ({name}, case {case})", comparison.checks)
                 if tried.rejected:
                     return [*spoiled, tried]

@@ -95,15 +95,15 @@ class CheckLoop:
     def missing(self, rows: Sequence[Row]) -> list[Row]:
         return [row for row in rows if self.store.entry(row) is None]
 
-    def run(self, runs: Sequence[Run], label: str = "rows") -> list[tuple[Run, RunRefused]]:
-        """Run and commit until the deadline. Returns the runs that the runtime refused."""
-        refused = []
+    def run(self, runs: Sequence[Run], label: str = "rows", skip_refused: bool = False) -> None:
+        """Run and commit until the deadline. A feed that the runtime refuses is an error."""
         with progress(label, len(runs)) as advance:
             for run, result, session in self._workers.compute(self._in_time(runs), self._begin):
                 advance(1)
                 if isinstance(result, RunRefused):
-                    refused.append((run, result))
-                    continue
+                    if skip_refused:
+                        continue
+                    raise StepError(f"row {run.rows[0].id!r}: {result}")
                 self._confirm_graph()
                 if session.number not in self._saved:
                     self.store.write_session(session.number, session.facts)
@@ -113,10 +113,10 @@ class CheckLoop:
                     "seconds": result.seconds,
                     "seconds_with_copies": result.seconds_with_copies,
                     "rows_in_run": len(run.rows),
+                    **run.measure(result.outputs),
                 }
                 for row, outputs in zip(run.rows, run.split(result.outputs), strict=True):
                     self.store.commit(row, outputs, facts)
-        return refused
 
     def _confirm_graph(self) -> None:
         """Runtimes map the file, so a row computed after it changed belongs to no key."""

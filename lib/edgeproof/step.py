@@ -109,9 +109,15 @@ class Step:
         """Keep a lock, a file or a child process open until the step ends."""
         return self._cleanup.enter_context(resource)
 
-    def block(self) -> dict[str, Any]:
-        """The part of a report that is the same for every step."""
-        base = self.report.parent if self.report else self.root
+    def print_summary(self, *keys: str) -> None:
+        """One line of JSON for programs: the verdict, the report's path and some of its keys."""
+        told = {key: self.fields[key] for key in keys if key in self.fields}
+        summary = {"verdict": self.verdict, "report": self.report, **told}
+        print(strict_json.encode(summary, indent=None).decode(), end="", flush=True)
+
+    def block(self, folder: Path | None = None) -> dict[str, Any]:
+        """The part of a report that is the same for every step, for a report in `folder`."""
+        base = folder or (self.report.parent if self.report else self.root)
         env = machine.environment()
         packages = {**env["packages"], **self.env.get("packages", {})}
         return {

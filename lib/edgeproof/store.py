@@ -95,6 +95,10 @@ class Store:
         names = entry["outputs"]
         return {name: read_npy(self._output_path(row, n)) for n, name in enumerate(names)}
 
+    def read(self, row: Row) -> Arrays | None:
+        entry = self.entry(row)
+        return self.outputs(row, entry) if entry else None
+
     def commit(self, row: Row, outputs: Arrays, facts: dict[str, Any]) -> None:
         hashes = {}
         for index, (name, array) in enumerate(outputs.items()):
@@ -108,6 +112,14 @@ class Store:
     def session_numbers(self) -> list[int]:
         names = [path.stem for path in (self.folder / "sessions").glob("[0-9]*.json")]
         return sorted(int(name) for name in names if name.isdecimal())
+
+    def sessions(self) -> dict[int, dict[str, Any]]:
+        """Those that can still be read; the rows of any other count as missing."""
+        readable = {}
+        for number in self.session_numbers():
+            with suppress(*_UNUSABLE):
+                readable[number] = self.session(number)
+        return readable
 
     def session(self, number: int) -> dict[str, Any]:
         if number not in self._sessions:

@@ -18,6 +18,7 @@ class Run:
     rows: list[Row]
     feed: Callable[[], Arrays]
     split: Callable[[Arrays], list[Arrays]] = lambda outputs: [outputs]
+    measure: Callable[[Arrays], dict[str, Any]] = lambda outputs: {}  # kept with each row
 
 
 @dataclass

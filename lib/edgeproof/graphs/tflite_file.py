@@ -12,6 +12,10 @@ from edgeproof.errors import StepError, require
 from edgeproof.graphs.info import Graph, Tensor
 
 DEFAULT_SIGNATURE = "serving_default"
+_WITH_WEIGHTS = {
+    "FULLY_CONNECTED", "BATCH_MATMUL", "CONV_2D", "CONV_3D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV",
+    "DEQUANTIZE", "GATHER", "EMBEDDING_LOOKUP",
+}  # fmt: skip
 
 
 def _names(enumeration: type) -> dict[int, str]:
@@ -55,32 +59,40 @@ def _describe(schema: Any, model: Any, size: int, path: Path, wanted: str | None
             return {item.Name().decode(): tensor(item.TensorIndex()) for item in items}
         return {subgraph.Tensors(index).Name().decode(): tensor(index) for index in items}
 
-    weights: dict[int, tuple[str, int]] = {}  # by buffer, as tensors can share one
-    for index in range(subgraph.TensorsLength()):
-        stored = subgraph.Tensors(index)
-        buffer = model.Buffers(stored.Buffer())
+    for index in range(model.BuffersLength()):
+        buffer = model.Buffers(index)
         if buffer.Offset() + buffer.Size() > size:
             raise ValueError
         if buffer.DataLength():
             buffer.Data(buffer.DataLength() - 1)  # raises if the file ends before it
-        if buffer.DataLength() or buffer.Size():
-            count = math.prod(stored.Shape(i) for i in range(stored.ShapeLength()))
-            weights[stored.Buffer()] = types[stored.Type()], count
-    totals: Counter[str] = Counter()
-    for dtype, count in weights.values():
-        totals[dtype] += count
-
-    builtins = _names(schema.BuiltinOperator)
-    used = Counter(subgraph.Operators(i).OpcodeIndex() for i in range(subgraph.OperatorsLength()))
-    operators: Counter[str] = Counter()
-    for index, count in used.items():
-        code = model.OperatorCodes(index)
-        operators[builtins.get(max(code.BuiltinCode(), code.DeprecatedBuiltinCode()), "?")] += count
+    weights, operators = _count(schema, model, subgraph, types)
     key = signature.SignatureKey().decode() if signature else None
     return Graph(
-        path, "tflite", side("Inputs"), side("Outputs"), dict(totals), dict(operators),
+        path, "tflite", side("Inputs"), side("Outputs"), dict(weights), dict(operators),
         signature=key,
     )  # fmt: skip
+
+
+def _count(
+    schema: Any, model: Any, subgraph: Any, types: dict[int, str]
+) -> tuple[Counter[str], Counter[str]]:
+    """The weights by type, and the operators. Masks and shapes are constants, but no weights."""
+    builtins = _names(schema.BuiltinOperator)
+    codes = [model.OperatorCodes(index) for index in range(model.OperatorCodesLength())]
+    names = [builtins.get(max(c.BuiltinCode(), c.DeprecatedBuiltinCode()), "?") for c in codes]
+    weights: Counter[str] = Counter()
+    operators: Counter[str] = Counter()
+    counted = set()  # buffers, as tensors can share one
+    for operator in map(subgraph.Operators, range(subgraph.OperatorsLength())):
+        operators[name := names[operator.OpcodeIndex()]] += 1
+        inputs = map(operator.Inputs, range(operator.InputsLength()))
+        for stored in (subgraph.Tensors(i) for i in inputs if i >= 0 and name in _WITH_WEIGHTS):
+            buffer = model.Buffers(stored.Buffer())
+            if (buffer.DataLength() or buffer.Size()) and stored.Buffer() not in counted:
+                counted.add(stored.Buffer())
+                sizes = map(stored.Shape, range(stored.ShapeLength()))
+                weights[types[stored.Type()]] += math.prod(sizes)
+    return weights, operators
 
 
 def _signature(model: Any, path: Path, wanted: str | None) -> Any:

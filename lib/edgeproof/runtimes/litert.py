@@ -42,6 +42,7 @@ class Model:
             "inputs": self._model.get_input_tensor_details(self._signature),
             "outputs": self._model.get_output_tensor_details(self._signature),
             "logger": verbose,
+            "runtime_log_lines": len(compile_log.splitlines()),
             "placement": _placement(self._model, compile_log),
             "placement_control": self._placement_control(log, len(compile_log)),
         }

@@ -1,0 +1,41 @@
+#!/usr/bin/env python3
+"""Run a row graph on XNNPACK over the records in ROOT/ref, and judge it against PyTorch.
+
+Each run that works writes results/cpu_check_L<L>_part<k>.json, and the one that ends the work
+writes results/cpu_check_L<L>.json. Run it again to go on after a deadline or a kill.
+"""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
+
+from edgeproof import flags, machine
+from edgeproof.loop import Schedule
+from flows.row import reports
+from flows.row.checking import check_row
+from flows.row.subject import Subject
+
+
+def main() -> int:
+    parser = flags.parser(__doc__)
+    parser.add_argument("--tflite", type=flags.path, required=True, help="relative to ROOT")
+    parser.add_argument("--model", help="a hub id or a folder (default: the reference's)")
+    parser.add_argument(
+        "--precision", choices=flags.PRECISIONS, help="default: as in the file's name, or fp32"
+    )
+    parser.add_argument("--pack", choices=("0", "1"), default="1", help="0: one record a row")
+    flags.add_schedule(parser)
+    args = parser.parse_args()
+
+    graph = args.root / args.tflite
+    with reports.MergedStep("check_row", args.root, reports.length_of(graph, args.root)) as step:
+        subject = Subject.open(step, graph, args.model, args.precision)
+        threads = args.threads or machine.default_threads(8)
+        check_row(step, subject, threads, Schedule.from_flags(args), args.pack == "1")
+    step.print_summary(*reports.SUMMARY_KEYS)
+    return step.exit_code
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,36 @@
+#!/usr/bin/env python3
+"""Export a language model's decoder as a LiteRT row graph of one fixed length."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
+
+from edgeproof import flags
+from edgeproof.step import Step
+from flows.row.exporting import export_row, preflight
+from flows.row.families import DEFAULT_MODEL
+
+
+def main() -> int:
+    parser = flags.parser(__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub id or a folder")
+    parser.add_argument("--length", type=flags.positive, default=1024, help="L, in tokens")
+    parser.add_argument("--precision", choices=flags.PRECISIONS, default="fp32")
+    parser.add_argument("--output", type=flags.path, help="default: under ROOT/cache/graphs/")
+    parser.add_argument("--preflight", action="store_true", help="only say whether it can be done")
+    args = parser.parse_args()
+
+    if args.preflight:
+        with Step("preflight", None, args.root) as step:
+            preflight(step, args.model, args.length)
+        return step.exit_code
+    report = args.root / "results" / f"export_row_L{args.length}.json"
+    with Step("export_row", report, args.root) as step:
+        export_row(step, args.model, args.length, args.precision, args.output)
+    step.print_summary("tflite", "tflite_bytes", "L", "precision")
+    return step.exit_code
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Row graphs: a language model's decoder at one fixed length, on LiteRT."""

@@ -1,0 +1,107 @@
+"""The three ways into a row verdict: run the check, merge its parts, or score a folder."""
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgeproof.errors import GateFailure, Incomplete, StepError
+from edgeproof.files import exclusive, relative
+from edgeproof.gates import Check
+from edgeproof.loop import CheckLoop, Schedule
+from edgeproof.reference import read_npy
+from edgeproof.runner import RunOptions
+from edgeproof.step import Step
+from edgeproof.store import Store, file_stem
+from edgeproof.strict_json import field
+from flows.row import parts, reports
+from flows.row.records import Record, read_records
+from flows.row.running import run_records
+from flows.row.scoring import score_records
+from flows.row.subject import Subject, open_host
+from flows.row.verdict import judge_store
+
+
+def check_row(step: Step, subject: Subject, threads: int, schedule: Schedule, pack: bool) -> None:
+    length = subject.shape.length
+
+    def log_name(part: int) -> str:
+        return f"{parts.stem(length)}_part{part}.runtime.log"
+
+    loop = CheckLoop(step, subject.graph, RunOptions(threads), schedule, log_name)
+    store = None
+    try:
+        with loop:
+            store = loop.store
+            store.write_header({**store.header(), "opened_with": _opened_with(step, subject)})
+            reports.move_other_parts_aside(step.root, length, store)
+            run_records(loop, subject, pack)
+    except (Exception, KeyboardInterrupt):
+        if store:  # the part that failed, or was interrupted, gets its report too
+            with suppress(Incomplete, StepError, OSError):
+                judge_store(step, subject, store)
+        raise
+    judge_store(step, subject, loop.store)
+
+
+def _opened_with(step: Step, subject: Subject) -> dict[str, str]:
+    """What `merge_parts` and `score_row` need to find the same graph and model again."""
+    source = subject.source
+    hub_id = f"{source.name}@{source.revision}"
+    return {
+        "tflite": relative(subject.graph.path, step.root),
+        "model": hub_id if source.revision else relative(source.folder, step.root),
+        "precision": subject.precision,
+    }
+
+
+def reopen(step: Step, store: Store, model: str | None, precision: str | None) -> Subject:
+    """The subject of an earlier check, whose graph must still be the one that gave the rows."""
+    header = store.header()
+    opened = field(header, "opened_with", dict, store.folder / "store.json")
+    recorded = step.root / opened["model"]
+    # Rows fetched from a lab host name that host's copy of the model; the reference names ours.
+    model = model or (str(recorded) if recorded.is_dir() else None)
+    model = model or (opened["model"] if "@" in opened["model"] else None)
+    path = step.root / opened["tflite"]
+    subject = Subject.open(step, path, model, precision or opened["precision"])
+    if [step.input(path).sha256] != header["graph_sha256"]:
+        raise GateFailure(f"{path} is not the graph that gave these rows. Run check_row.py again.")
+    return subject
+
+
+def store_of(root: Path, found: list[dict[str, Any]]) -> Store:
+    """The store behind the newest of `reports.row_reports`."""
+    if not found:
+        raise StepError(f"{root / 'results'} holds no row check. Run check_row.py first.")
+    return Store((root / found[0]["hidden_dir"]).parent)
+
+
+def judge_again(step: Step, store: Store, model: str | None, precision: str | None) -> None:
+    subject = reopen(step, store, model, precision)
+    step.hold(exclusive(store.folder))
+    reports.move_other_parts_aside(step.root, subject.shape.length, store)
+    judge_store(step, subject, store)
+
+
+def score_folder(
+    step: Step, folder: Path, model: str | None, precision: str | None, length: int | None
+) -> None:
+    """Hidden states that check_row stored get its whole verdict; any others, that on numbers."""
+    if folder.name == "rows" and (folder.parent / "store.json").exists():
+        judge_again(step, Store(folder.parent), model, precision)
+        return
+    records = read_records(step, length or sys.maxsize)
+    source, host = open_host(step, model, records)
+    step.subject = {"model": source.name, "precision": precision or "fp32", "length": length}
+
+    def hidden_of(record: Record) -> np.ndarray:
+        remedy = f"If the graph could not take its {len(record.ids)} tokens, give --length."
+        return read_npy(step.input(folder / f"{file_stem(record.name)}.npy", remedy).path)
+
+    rows = score_records(step, records, host, precision or "fp32", hidden_of)
+    step.fields["rows"] = list(rows.values())
+    step.checks.append(Check("red_arms", len(records.red_arms), ">=", 1))
+    step.notes.append("Only numbers were judged: nothing shows which graph or processor gave them.")

@@ -1,0 +1,118 @@
+"""The reports that users' tools read: one part for each load of the graph, and the merged keys.
+
+Parts are views of the store and are never read back, so a lost or empty one blocks nothing.
+"""
+
+import statistics
+from typing import Any
+
+from edgeproof import strict_json
+from edgeproof.files import relative
+from edgeproof.step import Step
+from edgeproof.store import Store
+from flows.row.subject import Subject
+
+WHAT = "a row graph on LiteRT's CompiledModel, CPU (XNNPACK), against PyTorch"
+_AS_RECORDED = (
+    "inputs", "outputs", "logger", "started_at", "finished_at", "seconds_wall",
+    "stopped_at_deadline", "memory_before_compile", "memory_after_compile", "memory_end",
+    "files_next_to_model_before", "files_next_to_model_after", "tmpdir", "tmpdir_before",
+    "tmpdir_after", "runtime_log_lines", "worker",
+)  # fmt: skip
+_Row = dict[str, Any]
+
+
+def stem(length: int | str) -> str:
+    return f"cpu_check_L{length}"
+
+
+def _about(step: Step, subject: Subject, store: Store) -> dict[str, Any]:
+    header = store.header()
+    threads = header["options"]["threads"]
+    return {
+        "what": WHAT,
+        "tflite": relative(subject.graph.path, step.root),
+        "tflite_bytes": step.input(subject.graph.path).bytes,
+        "L": subject.shape.length,
+        "precision": subject.precision,
+        "revision": subject.source.revision,
+        "threads": threads,
+        "ai_edge_litert": header["identity"]["version"],
+        "cpu_options": {"num_threads": threads, "xnnpack_weight_cache_path": ""},
+        "hidden_dir": relative(store.rows_folder, step.root),
+        "runs_total": len(subject.records.fitting),
+        "runs_skipped_longer_than_L": subject.records.skipped,
+    }
+
+
+def _part(number: int, session: dict[str, Any], rows: list[_Row]) -> dict[str, Any]:
+    evidence = session.get("placement", {})
+    times = [row["ms_run"] for row in rows if not row["packed"]]
+    before = session.get("files_next_to_model_before", [])
+    known = evidence.get("replacing") or not evidence.get("xnnpack_created", True)
+    return {
+        "status": "FAIL" if session.get("error") else "OK",
+        **({"error": session["error"]} if session.get("error") else {}),
+        "part": number,
+        **{key: session.get(key) for key in _AS_RECORDED},
+        "compile_seconds": session.get("load_seconds"),
+        "is_fully_accelerated": evidence.get("is_fully_accelerated"),
+        "delegation": {
+            "counts": "known" if known else "unknown",
+            **{key: evidence.get(key, []) for key in ("replacing", "partitioned")},
+        },
+        "runtime_log": f"logs/{session['log']}",
+        "runtime_log_key_lines": evidence.get("key_lines", []),
+        "new_files_next_to_model": sorted(
+            set(session.get("files_next_to_model_after", [])) - set(before)
+        ),
+        "runs_this_part": len(rows),
+        "ms_run_this_part": {
+            name: measure(times) if times else None
+            for name, measure in (("median", statistics.median), ("min", min), ("max", max))
+        },
+        "rows": rows,
+    }
+
+
+def write_parts(step: Step, subject: Subject, store: Store, rows: list[_Row]) -> list[_Row]:
+    name, about, parts = stem(subject.shape.length), _about(step, subject, store), []
+    folder = step.root / "results"
+    for number, session in store.sessions().items():
+        own = [row for row in rows if row["part"] == number]
+        part = {**about, **_part(number, session, own)}
+        # A part never says pass: gates over all rows are still to come, or are judged again.
+        block = {
+            **step.block(folder),
+            "step": "check_row_part",
+            "verdict": "error" if part["status"] == "FAIL" else "incomplete",
+            "message": part.get("error") or f"the verdict is in {name}.json once all rows are done",
+            "rows": {"expected": about["runs_total"], "done": len(own), "skipped": []},
+            "checks": [],
+            "controls": [],
+        }
+        strict_json.write(folder / f"{name}_part{number}.json", {**part, "edgeproof": block})
+        parts.append(part)
+    return parts
+
+
+def merged_fields(
+    step: Step, subject: Subject, store: Store, parts: list[_Row], rows: list[_Row]
+) -> dict[str, Any]:
+    def largest(key: str) -> float | None:
+        return max((row[key] for row in rows if row.get(key) is not None), default=None)
+
+    listed = "compile_seconds", "delegation", "is_fully_accelerated", "memory_after_compile"
+    differences = "hidden_max_abs_vs_reference", "hidden_max_abs_vs_torch_check"
+    return {
+        **_about(step, subject, store),
+        "parts": len(parts),
+        "runs": len(rows),
+        "all_finite": bool(rows) and not any(row["nonfinite_real"] for row in rows),
+        **{key: largest(key) for key in differences},
+        **{key: [part[key] for part in parts] for key in listed},
+        "new_files_next_to_model": sorted(
+            {name for part in parts for name in part["new_files_next_to_model"]}
+        ),
+        "rows": rows,
+    }

@@ -1,0 +1,211 @@
+"""Write a ref/ folder: PyTorch's hidden states and answers for each record, and red arms."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgeproof import machine, metrics, strict_json
+from edgeproof.console import chatter_to, progress
+from edgeproof.errors import StepError
+from edgeproof.files import atomic_folder, relative
+from edgeproof.gates import Check
+from edgeproof.keys import content_key
+from edgeproof.reference import write_arrays
+from edgeproof.step import Rows, Step
+from edgeproof.store import file_stem
+from flows import hub
+from flows.row import records
+from flows.row.gates import NEAR_TIE, RED_ARM_MOVES
+from flows.texts import Text, read_texts
+
+SAMPLES = Path(__file__).resolve().parents[2] / "samples" / "records.jsonl"
+QUESTION = "next_token"
+OPTIONS = 5
+RED_ARMS = 3
+ROWS_WITH_LAYERS = 2
+_OURS = ".recorded-by-edgeproof"
+_CLEAR_MOVE = 0.2  # a red arm that moves a probability so far needs no better one
+
+
+@dataclass(frozen=True)
+class _Row:
+    id: str
+    source: str
+    ids: list[int]
+
+
+def record_rows(step: Step, model: str, texts_path: Path | None, length: int) -> None:
+    step.input(texts_path or SAMPLES)
+    texts = read_texts(texts_path or SAMPLES)
+    source = hub.resolve(model)
+    _refuse_foreign_reference(step.root)
+    versions = {name: machine.package_version(name) for name in ("torch", "transformers")}
+    origin = {"name": source.name, "revision": source.revision}
+    if not source.revision:
+        origin["folder"] = relative(source.folder, step.root)
+    key = content_key(
+        model=[step.input(path) for path in source.files()],
+        texts=[(text.id, text.text) for text in texts],
+        settings=[length, texts_path is None, origin, versions, machine.cpu()],
+        code=[Path(__file__), Path(__file__).with_name("torch_model.py")],
+    )
+    step.subject = {"model": source.name, "precision": "fp32", "length": length}
+    header = {"versions": versions, "edgeproof_model": origin, "dtype": "float32"}
+    step.cached(key, lambda: _Recorder(step, source, length).write(texts, not texts_path, header))
+    written = records.read_records(step, length)
+    count = len(written.fitting)
+    step.rows = Rows(count, count, written.skipped)
+    step.checks.append(Check("red_arms", len(written.red_arms), ">=", 1))
+    step.fields.update(model=source.name, revision=source.revision, records=count)
+
+
+def _refuse_foreign_reference(root: Path) -> None:
+    """A reference made elsewhere may have taken hours, and cannot be rebuilt here."""
+    arms = root / records.RED_ARMS
+    foreign = [] if (root / "ref" / _OURS).exists() else list((root / "ref").glob("*"))
+    if arms.exists() and b'"edgeproof_model"' not in arms.read_bytes():
+        foreign.append(arms)
+    if foreign:
+        raise StepError(
+            f"{foreign[0]} was not recorded by edgeproof, and would be replaced. Move it away, or "
+            "check against it with check_row.py."
+        )
+
+
+class _Recorder:
+    def __init__(self, step: Step, source: hub.Source, length: int) -> None:
+        self._root, self._length, self._log = step.root, length, step.log()
+        with chatter_to(self._log):
+            from flows.row import torch_model
+
+            self._tokenizer = torch_model.load_tokenizer(source.folder)
+            self._model = torch_model.load_model(source.folder)
+        self._torch_model = torch_model
+
+    def write(
+        self, texts: list[Text], edges: bool, header: dict[str, Any]
+    ) -> tuple[list[Path], None]:
+        rows = [self._tokenized(text) for text in texts]
+        rows += _edge_rows(rows, self._length) if edges else []
+        fitting = [row for row in rows if len(row.ids) <= self._length]
+        if not fitting:
+            raise StepError(f"no record has at most {self._length} tokens. Raise L, or add some.")
+        telling = [row for row in fitting if 8 <= len(row.ids) <= 128] or fitting
+        arms = self._red_arms(telling, {row.id.casefold() for row in rows})
+        with atomic_folder(self._root / "ref") as folder:
+            (folder / _OURS).touch()
+            reds = [red for red, _ in arms]
+            with progress("reference", len(rows) + len(reds)) as advance:
+                for name, group in ((records.RECORDS, rows), (records.RED_RECORDS, reds)):
+                    listed = []
+                    for row in group:
+                        listed.append(self._record(row, folder, row in telling[:ROWS_WITH_LAYERS]))
+                        advance(1)
+                    document = {**header, "complete": True, "n_runs": len(listed), "rows": listed}
+                    strict_json.write(folder / Path(name).name, document)
+        pairs = {"edgeproof_model": header["edgeproof_model"], "arms": [arm for _, arm in arms]}
+        strict_json.write(self._root / records.RED_ARMS, pairs)
+        files = sorted(path for path in (self._root / "ref").rglob("*") if path.is_file())
+        return [*files, self._root / records.RED_ARMS], None
+
+    def _tokenized(self, text: Text) -> _Row:
+        ids = self._tokenizer(text.text, verbose=False)["input_ids"]
+        if not ids or max(ids) >= self._model.get_input_embeddings().num_embeddings:
+            raise StepError(
+                f"the record {text.id!r} gives no tokens, or ones that the model lacks. "
+                "Remove it, or mend the model's tokenizer."
+            )
+        return _Row(text.id, "text", ids)
+
+    def _compute(self, ids: list[int], with_layers: bool = False) -> Any:
+        with chatter_to(self._log):
+            return self._torch_model.compute(self._model, ids, with_layers)
+
+    def _record(self, row: _Row, folder: Path, with_layers: bool) -> dict[str, Any]:
+        listed = {"id": row.id, "arm": "text", "source": row.source, "tokens": len(row.ids)}
+        questions = []
+        # A far longer row would cost minutes, and no check at this length reads it.
+        if len(row.ids) <= max(2 * self._length, 512):
+            computed = self._compute(row.ids, with_layers)
+            if not np.isfinite(computed.hidden).all():
+                raise StepError(f"PyTorch gives NaN or inf for {row.id!r}. Mend the model.")
+            arrays = [("last_hidden", computed.hidden), ("input_ids", np.array(row.ids, np.int64))]
+            arrays += [("hidden_states", computed.layers)] if with_layers else []
+            write_arrays(folder / "npz" / f"{file_stem(f'{row.id}__text')}.npz", arrays)
+            questions = [self._question(computed.logits)] if self._model.has_head else []
+        return {**listed, "ids": row.ids, "questions": questions}
+
+    def _question(self, logits: np.ndarray) -> dict[str, Any]:
+        """The likeliest next tokens, where an error in the hidden state shows most."""
+        options = _options(logits)
+        probabilities = metrics.softmax(logits[options])
+        margin = probabilities[0] - probabilities[1]
+        return {
+            "question_id": QUESTION,
+            "type": "choice",
+            "option_ids": self._tokenizer.convert_ids_to_tokens(options.tolist()),
+            "option_token_ids": options,
+            "logits": logits[options],
+            "probs": probabilities,
+            "argmax_index": 0,
+            "top2_margin": margin,
+            "near_tie": margin <= NEAR_TIE,
+        }
+
+    def _red_arms(self, bases: list[_Row], taken: set[str]) -> list[tuple[_Row, dict[str, Any]]]:
+        """Records with one token changed, picked so that PyTorch's own answer moves."""
+        tried: list[tuple[float, _Row, list[int]]] = []
+        for base in bases[:: max(len(bases) // (2 * RED_ARMS), 1)][: 2 * RED_ARMS]:
+            moved, ids = self._best_change(base, bases)
+            tried.append((moved, base, ids))
+            if sum(moved > _CLEAR_MOVE for moved, _, _ in tried) == RED_ARMS:
+                break
+        tried.sort(key=lambda attempt: -attempt[0])
+        telling = [attempt for attempt in tried if attempt[0] > 1.5 * RED_ARM_MOVES]
+        arms = []
+        for _, base, ids in telling[:RED_ARMS] or tried[:1]:
+            name = f"red_{base.id}"
+            while name.casefold() in taken:
+                name = f"red_{name}"
+            taken.add(name.casefold())
+            question = QUESTION if telling and self._model.has_head else None
+            pair = {"arm_id": name, "base_id": base.id, "question_id": question}
+            arms.append((_Row(name, "red_arm", ids), pair))
+        return arms
+
+    def _best_change(self, base: _Row, others: list[_Row]) -> tuple[float, list[int]]:
+        logits = self._compute(base.ids).logits
+        options = _options(logits)
+        best: tuple[float, list[int]] = -1.0, []
+        for ids in _one_token_changed(base.ids, others, len(logits)):
+            answers = (metrics.softmax(x[options]) for x in (logits, self._compute(ids).logits))
+            best = max(best, (metrics.max_abs_difference(*answers), ids))
+            if best[0] > _CLEAR_MOVE:
+                break
+        return best
+
+
+def _options(logits: np.ndarray) -> np.ndarray:
+    return np.argsort(-logits, kind="stable")[:OPTIONS]
+
+
+def _one_token_changed(ids: list[int], others: list[_Row], vocabulary: int) -> Iterator[list[int]]:
+    # The last token comes last: a change before it reaches the answer only through attention.
+    for back, other in zip((2, 3, 2, 1, 1, 1), cycle(others[::-1]), strict=False):
+        place, token = max(len(ids) - back, 0), other.ids[len(other.ids) // 2]
+        token = (token + 1) % vocabulary if token == ids[place] else token
+        yield [*ids[:place], token, *ids[place + 1 :]]
+
+
+def _edge_rows(rows: list[_Row], length: int) -> list[_Row]:
+    """Rows of 1, L-1, L and more than L tokens, cut from the others laid end to end."""
+    stream = [token for row in rows for token in row.ids]
+    sizes = sorted({1, max(length - 1, 1), length, length + 1})
+    return [
+        _Row(f"edge_{size}", "edge", list(islice(cycle(stream), 7 * n, 7 * n + size)))
+        for n, size in enumerate(sizes)
+    ]

@@ -1,0 +1,180 @@
+"""Read a ref/ folder: the records, their PyTorch hidden states and answers, and the red arms."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgeproof import strict_json
+from edgeproof.errors import StepError
+from edgeproof.reference import ArrayFile
+from edgeproof.step import Step
+from edgeproof.store import file_stem, refuse_repeated_ids
+from edgeproof.strict_json import field
+
+RECORDS = "ref/records_ref.json"
+RED_RECORDS = "ref/records_ref_red.json"
+RED_ARMS = "fixtures/red_arms.json"
+ARRAYS = "ref/npz"
+TORCH_CHECK = "cache/r1/torch"
+_AGAIN = "Record it again with record_rows.py."
+
+
+@dataclass(frozen=True)
+class Question:
+    id: str
+    token_ids: list[int] | None  # None where a head that we lack gave the answer
+    probabilities: np.ndarray
+
+
+@dataclass(frozen=True)
+class Record:
+    id: str
+    arm: str
+    source: str
+    ids: list[int]
+    questions: list[Question]
+    red: bool
+    root: Path
+
+    @property
+    def name(self) -> str:
+        return f"{self.id}__{self.arm}"
+
+    @property
+    def path(self) -> Path:
+        return self.root / ARRAYS / f"{file_stem(self.name)}.npz"
+
+    @property
+    def torch_check_path(self) -> Path:
+        return self.root / TORCH_CHECK / f"{file_stem(self.name)}.npy"
+
+    def hidden(self) -> np.ndarray:
+        with ArrayFile(self.path, _AGAIN) as arrays:
+            hidden = arrays["last_hidden"]
+            if "input_ids" in arrays.names and arrays["input_ids"].ravel().tolist() != self.ids:
+                raise StepError(f"{self.path} is of other tokens than row {self.id!r}. {_AGAIN}")
+        if hidden.dtype.kind != "f" or not np.isfinite(hidden).all():
+            raise StepError(f"{self.path}: the reference itself is not finite floats. {_AGAIN}")
+        return hidden
+
+    def layers(self) -> np.ndarray | None:
+        """The embeddings and each layer's output, which only some rows have."""
+        with ArrayFile(self.path, _AGAIN) as arrays:
+            return arrays["hidden_states"] if "hidden_states" in arrays.names else None
+
+
+@dataclass(frozen=True)
+class RedArm:
+    red: Record
+    base: Record
+    question_id: str | None
+
+
+@dataclass(frozen=True)
+class Records:
+    fitting: list[Record]  # red rows included
+    too_long: list[Record]
+    red_arms: list[RedArm]  # those whose red row fits
+    model: str | None  # as given to record_rows.py, if it made this folder
+
+    @property
+    def skipped(self) -> list[str]:
+        return [f"{record.id}/{record.arm} {len(record.ids)}" for record in self.too_long]
+
+
+def read_records(step: Step, length: int) -> Records:
+    """Refuses a folder with any fault, before a row is run."""
+    path, red_path = step.root / RECORDS, step.root / RED_RECORDS
+    document = _document(step, path)
+    listed = _rows(document, path, step.root, red=False)
+    if red_path.exists() or (step.root / RED_ARMS).exists():
+        listed += _rows(_document(step, red_path), red_path, step.root, red=True)
+    refuse_repeated_ids((record.id for record in listed), path)
+    known = {record.path.name for record in listed}
+    if unlisted := {file.name for file in (step.root / ARRAYS).glob("[!.]*__text.npz")} - known:
+        raise StepError(
+            f"{step.root / ARRAYS / min(unlisted)} has no row in {path}, so it would go "
+            "unchecked. List it there, or take it away."
+        )
+    fitting = [record for record in listed if len(record.ids) <= length]
+    if all(record.red for record in fitting):
+        raise StepError(f"{path} has no text row of at most {length} tokens. Add shorter records.")
+    arms = [arm for arm in _red_arms(step, listed) if len(arm.red.ids) <= length]
+    for record in [*fitting, *(arm.base for arm in arms)]:
+        step.input(record.path, _AGAIN)
+        record.hidden()
+    too_long = [record for record in listed if len(record.ids) > length]
+    return Records(fitting, too_long, arms, recorded_model(step.root, document))
+
+
+def recorded_model(root: Path, document: Any) -> str | None:
+    """The --model that a reference of ours was recorded from."""
+    model = document.get("edgeproof_model") if isinstance(document, dict) else None
+    if not isinstance(model, dict):
+        return None
+    if model.get("revision"):
+        return f"{model.get('name')}@{model['revision']}"
+    return str(root / str(model.get("folder")))
+
+
+def _document(step: Step, path: Path) -> dict[str, Any]:
+    step.input(path, "Make it with record_rows.py, or give its folder with --root.")
+    document = strict_json.read(path)
+    count = len(field(document, "rows", list, path))
+    if document.get("complete", True) is not True or document.get("n_runs", count) != count:
+        raise StepError(f"{path} is not complete: it lists {count} rows. {_AGAIN}")
+    return document
+
+
+def _rows(document: dict[str, Any], path: Path, root: Path, red: bool) -> list[Record]:
+    records = []
+    for place, row in enumerate(document["rows"], start=1):
+        where = f"{path}, row {place}"
+        name, arm = field(row, "id", str, where), field(row, "arm", str, where)
+        if arm != "text" and not red:
+            continue
+        ids = _token_ids(row, "ids", where)
+        if row.get("tokens", len(ids)) != len(ids):
+            raise StepError(f"{where} has {len(ids)} ids, but `tokens` differs. {_AGAIN}")
+        asked = field(row, "questions", list, where) if "questions" in row else []
+        questions = [_question(question, where) for question in asked]
+        records.append(Record(name, arm, str(row.get("source")), ids, questions, red, root))
+    return records
+
+
+def _token_ids(document: Any, key: str, where: str) -> list[int]:
+    ids = field(document, key, list, where)
+    if not ids or not all(type(token) is int and token >= 0 for token in ids):
+        raise StepError(f"{where}: {key!r} must list at least one token id. {_AGAIN}")
+    return ids
+
+
+def _question(question: Any, where: str) -> Question:
+    name = field(question, "question_id", str, where)
+    if "option_token_ids" not in question:
+        return Question(name, None, np.empty(0))
+    tokens = _token_ids(question, "option_token_ids", where)
+    stated = field(question, "probs", list, where)
+    if len(stated) != len(tokens) or not all(
+        type(p) in (int, float) and 0 <= p <= 1 for p in stated
+    ):
+        raise StepError(f"{where}: {name!r} needs one probability for each option. {_AGAIN}")
+    return Question(name, tokens, np.array(stated, np.float64))
+
+
+def _red_arms(step: Step, records: list[Record]) -> list[RedArm]:
+    path, by_id = step.root / RED_ARMS, {record.id: record for record in records}
+    if not any(record.red for record in records):
+        return []
+    step.input(path, "It says which record each red row was changed from.")
+    arms = []
+    for arm in field(strict_json.read(path), "arms", list, path):
+        red, base = (field(arm, key, str, path) for key in ("arm_id", "base_id"))
+        if red not in by_id or base not in by_id:
+            raise StepError(f"{path} pairs {red!r} with {base!r}, but one has no row. {_AGAIN}")
+        arms.append(RedArm(by_id[red], by_id[base], arm.get("question_id")))
+    if unpaired := {r.id for r in records if r.red} - {arm.red.id for arm in arms}:
+        raise StepError(f"{path} gives no base for the red row {min(unpaired)!r}. Add it.")
+    return arms

@@ -1,0 +1,106 @@
+"""Run a row graph's missing records, several to a row where a probe shows that it allows this."""
+
+from collections.abc import Sequence
+from itertools import cycle
+
+import numpy as np
+
+from edgeproof import metrics
+from edgeproof.console import say
+from edgeproof.keys import content_key
+from edgeproof.loop import CheckLoop
+from edgeproof.reference import Arrays
+from edgeproof.store import Row
+from edgeproof.workers import Run
+from flows.row.records import Record
+from flows.row.subject import Subject
+
+MAX_RECORDS_IN_ROW = 64
+PROBE_AGREEMENT_DB = 90.0  # the graph against itself, so the same at every precision
+
+
+def run_records(loop: CheckLoop, subject: Subject, pack: bool) -> None:
+    records, length = subject.records.fitting, subject.shape.length
+    short = sorted((r for r in records if len(r.ids) <= length // 2), key=lambda r: len(r.ids))
+    # The shortest, a middling and a long one always run as they are deployed: alone, and padded.
+    witnesses = {r.id: r for r in (short[(len(short) - 1) * n // 2] for n in range(3) if short)}
+
+    def is_done(record: Record) -> bool:
+        entry = loop.store.entry(subject.row(record))
+        alone = not pack or record.id in witnesses
+        return entry is not None and not (alone and entry["rows_in_run"] > 1)
+
+    missing = [record for record in records if not is_done(record)]
+    first = [[record] for record in missing if record.id in witnesses]
+    rest = [record for record in missing if record.id not in witnesses]
+    rows = [[record] for record in rest]
+    # The probe costs a run, so packing must save more than one.
+    if pack and len(packed := _packed(rest, length)) + 1 < len(rows):
+        loop.run([_run(subject, row) for row in first], "single rows")
+        first = []
+        if _allows_packing(loop, subject, list(witnesses.values())):
+            rows = packed
+    _, control = subject.control()
+    controls = [control] if loop.missing(control.rows) else []
+    loop.run([*(_run(subject, row) for row in first + rows), *controls])
+
+
+def _packed(records: Sequence[Record], length: int) -> list[list[Record]]:
+    """Fill each row with the longest records that still fit."""
+    by_size: dict[int, list[Record]] = {}
+    for record in records:
+        by_size.setdefault(len(record.ids), []).append(record)
+    rows = []
+    while by_size:
+        row: list[Record] = []
+        room = length
+        for size in sorted(by_size, reverse=True):
+            while size in by_size and size <= room and len(row) < MAX_RECORDS_IN_ROW:
+                row.append(by_size[size].pop(0))
+                room -= size
+                if not by_size[size]:
+                    del by_size[size]
+        rows.append(row)
+    return rows
+
+
+def _pieces(hidden: np.ndarray, records: Sequence[Record]) -> list[np.ndarray]:
+    return np.split(hidden[0], np.cumsum([len(record.ids) for record in records]))[:-1]
+
+
+def _feed(subject: Subject, records: Sequence[Record]) -> Arrays:
+    return subject.host.feed(subject.shape, [record.ids for record in records])
+
+
+def _run(subject: Subject, records: Sequence[Record]) -> Run:
+    return Run(
+        [subject.row(record) for record in records],
+        lambda: _feed(subject, records),
+        lambda outputs: [{"hidden": piece} for piece in _pieces(outputs["hidden"], records)],
+        lambda outputs: {"nonfinite_all": int((~np.isfinite(outputs["hidden"])).sum())},
+    )
+
+
+def _allows_packing(loop: CheckLoop, subject: Subject, witnesses: list[Record]) -> bool:
+    """Do records that share a row give what they gave alone? The signature does not tell."""
+    if not witnesses or loop.missing([subject.row(record) for record in witnesses]):
+        return False
+    shared: list[Record] = []
+    room = subject.shape.length
+    for record in cycle(witnesses[::-1]):
+        if len(record.ids) > room or len(shared) == MAX_RECORDS_IN_ROW:
+            break
+        shared.append(record)
+        room -= len(record.ids)
+    key = content_key(rows=[subject.row(record).input_key for record in shared])
+    probe = Row("packing_probe", key, control=True)
+    runs = [Run([row], lambda: _feed(subject, shared)) for row in loop.missing([probe])]
+    loop.run(runs, "packing probe")
+    if (together := loop.store.read(probe)) is None:
+        return False
+    for record, piece in zip(shared, _pieces(together["hidden"], shared), strict=True):
+        alone = loop.store.read(subject.row(record))
+        if not alone or not metrics.row_snr_db(alone["hidden"], piece).min() >= PROBE_AGREEMENT_DB:
+            say("records change when they share a row of this graph, so each runs alone")
+            return False
+    return True

@@ -1,0 +1,112 @@
+"""Judge records' hidden states: against PyTorch's, through the head, and by the red arms."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from edgeproof import metrics
+from edgeproof.gates import Check, Control, worst_of
+from edgeproof.reference import read_npy
+from edgeproof.step import Rows, Step
+from flows.row import gates
+from flows.row.host import HostModel
+from flows.row.records import Record, Records, RedArm
+
+HiddenOf = Callable[[Record], np.ndarray | None]
+
+
+def score_records(
+    step: Step, records: Records, host: HostModel, precision: str, hidden_of: HiddenOf
+) -> dict[str, dict[str, Any]]:
+    """Put every gate on the numbers into `step`. Returns the measures of each record that ran."""
+    limits = gates.LIMITS[precision]
+    checks: list[Check] = []
+    answers: list[tuple[Record, list[gates.Answer]]] = []
+    rows: dict[str, dict[str, Any]] = {}
+    by_position = np.full(max(len(record.ids) for record in records.fitting), np.inf)
+    for record in records.fitting:
+        if (got := hidden_of(record)) is None:
+            continue
+        expected = record.hidden()
+        found, snr = gates.hidden_checks(expected, got, limits, record.id)
+        checks = worst_of([*checks, *found])
+        row = rows[record.id] = {
+            "id": record.id,
+            "arm": record.arm,
+            "source": record.source,
+            "tokens": len(record.ids),
+            "nonfinite_real": int((~np.isfinite(got)).sum()),
+            "hidden_max_abs_vs_reference": None,
+        }
+        if snr is None:
+            continue
+        by_position[: len(snr)] = np.minimum(by_position[: len(snr)], snr)
+        row.update(
+            hidden_max_abs_vs_reference=metrics.max_abs_difference(expected, got),
+            snr_db=metrics.snr_db(expected, got),
+            worst_token_snr_db=float(snr.min()),
+            worst_token=int(snr.argmin()),
+            **_against_torch_check(record, got),
+        )
+        if scored := [gates.Answer.score(host, q, got) for q in record.questions if q.token_ids]:
+            row["probability_difference"] = max(answer.max_difference for answer in scored)
+            answers.append((record, scored))
+
+    step.rows = Rows(len(records.fitting), len(rows), records.skipped)
+    step.checks += checks + _answer_checks(step, answers, limits)
+    for arm in records.red_arms:
+        if (got := hidden_of(arm.red)) is not None:
+            step.controls.append(_red_arm(arm, got, host, limits))
+    step.fields.update(
+        gates=asdict(limits),
+        head_scored=bool(answers),
+        snr_db_by_position=np.maximum(by_position, -100.0).round(1),
+    )
+    if not answers:
+        step.notes.append("The head was not scored: the reference's answers are not its own.")
+    return rows
+
+
+def _against_torch_check(record: Record, got: np.ndarray) -> dict[str, float]:
+    path = record.torch_check_path
+    if not path.is_file() or (wrapper := read_npy(path)).shape != got.shape:
+        return {}
+    return {"hidden_max_abs_vs_torch_check": metrics.max_abs_difference(wrapper, got)}
+
+
+def _answer_checks(
+    step: Step, answers: list[tuple[Record, list[gates.Answer]]], limits: gates.RowLimits
+) -> list[Check]:
+    if not answers:
+        return []
+    each = [(record.id, answer) for record, scored in answers for answer in scored]
+    worst_id, worst = max(each, key=lambda pair: pair[1].max_difference)
+    mean = np.mean([np.mean([a.mean_difference for a in scored]) for _, scored in answers])
+    flipped = [name for name, a in each if a.changed and a.margin > limits.near_tie]
+    near_ties = [answer for _, answer in each if answer.margin <= limits.near_tie]
+    step.fields["near_ties"] = {
+        "count": len(near_ties),
+        "changed": sum(a.changed for a in near_ties),
+    }
+    largest, limit = worst.max_difference, limits.probability_difference
+    return [
+        Check("probability_difference", largest, "<=", limit, f"record {worst_id}"),
+        Check("mean_probability_difference", float(mean), "<=", limits.mean_probability_difference),
+        Check("argmax_disagreements", len(flipped), "==", 0, ", ".join(flipped[:5])),
+    ]
+
+
+def _red_arm(arm: RedArm, got: np.ndarray, host: HostModel, limits: gates.RowLimits) -> Control:
+    """The changed record's result, offered as the base record's, must be rejected."""
+    name, expected = f"red arm {arm.red.id}", arm.base.hidden()
+    common = min(len(expected), len(got))
+    checks, _ = gates.hidden_checks(expected[:common], got[:common], limits, arm.base.id)
+    control = Control.judged(name, checks)
+    asked = [q for q in arm.base.questions if q.id == arm.question_id and q.token_ids]
+    if not control.rejected or not asked or got.shape[1:] != (host.width,):
+        return control
+    moved = gates.Answer.score(host, asked[0], got).max_difference
+    detail = f"it moves a probability by {moved:.3g}, and must by over {gates.RED_ARM_MOVES}"
+    return Control(name, moved > gates.RED_ARM_MOVES, detail)

@@ -1,0 +1,77 @@
+"""What a row check is about: one graph, the model around it, and the records."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from edgeproof.errors import StepError
+from edgeproof.graphs import Graph
+from edgeproof.loop import open_graph
+from edgeproof.step import Step
+from edgeproof.store import Row
+from edgeproof.workers import Run
+from flows import hub
+from flows.row.families import DEFAULT_MODEL
+from flows.row.host import HostModel, RowShape
+from flows.row.records import RECORDS, Record, Records, read_records
+
+
+def precision_in_name(graph: Path) -> str:
+    """Never taken from the weights: a file quantized by mistake must not get the looser gates."""
+    words = graph.stem.lower().replace("-", "_").split("_")
+    return next((name for name in ("int8", "fp16") if name in words), "fp32")
+
+
+@dataclass(frozen=True)
+class Subject:
+    graph: Graph
+    shape: RowShape
+    source: hub.Source
+    host: HostModel
+    records: Records
+    precision: str
+
+    @classmethod
+    def open(cls, step: Step, path: Path, model: str | None, precision: str | None) -> "Subject":
+        graph = open_graph(step, path)
+        shape = RowShape.of(graph)
+        records = read_records(step, shape.length)
+        source, host = open_host(step, model, records)
+        host.refuse_misfit(shape, path)
+        precision = precision or precision_in_name(path)
+        step.subject = {"model": source.name, "precision": precision, "length": shape.length}
+        return cls(graph, shape, source, host, records, precision)
+
+    def row(self, record: Record) -> Row:
+        return Row(record.name, self.host.input_key(record.ids))
+
+    def control(self) -> tuple[Record, Run]:
+        """A run that is wrong on purpose, and the record that it must be told apart from.
+
+        A wrong rope is the finer test, but one token cannot show it, nor need a coarser gate.
+        """
+        fitting = self.records.fitting
+        record = max(fitting, key=lambda record: min(len(record.ids), 64))
+        fine = self.precision == "fp32" and len(record.ids) > 1
+        ids = record.ids if fine else [(token + 1) % self.host.vocabulary for token in record.ids]
+
+        def feed() -> dict:
+            arrays = self.host.feed(self.shape, [ids])
+            return {k: -v if fine and k.startswith("sin") else v for k, v in arrays.items()}
+
+        row = Row("sin_negated" if fine else "wrong_tokens", self.host.input_key(ids), control=True)
+        return record, Run([row], feed, lambda out: [{"hidden": out["hidden"][0, : len(ids)]}])
+
+
+def open_host(step: Step, model: str | None, records: Records) -> tuple[hub.Source, HostModel]:
+    source = hub.resolve(model or records.model or DEFAULT_MODEL)
+    host = HostModel(source.folder)
+    for file in host.files:
+        step.input(file)
+    for record in [*records.fitting, *(arm.base for arm in records.red_arms)]:
+        options = [token for question in record.questions for token in question.token_ids or ()]
+        if max(record.ids + options) >= host.vocabulary:
+            raise StepError(
+                f"{step.root / RECORDS}: row {record.id!r} has tokens that {source.name} lacks. "
+                "Give the model of this reference with --model."
+            )
+    return source, host

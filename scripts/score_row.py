@@ -1,0 +1,40 @@
+#!/usr/bin/env python3
+"""Judge a folder of <id>__<arm>.npy hidden states, the model's own head included.
+
+Writes results/score_<TAG>.json.
+"""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
+
+from edgeproof import flags
+from edgeproof.step import Step
+from edgeproof.store import file_stem
+from flows.row.checking import score_folder
+from flows.row.reports import SUMMARY_KEYS
+
+
+def main() -> int:
+    parser = flags.parser(__doc__)
+    parser.add_argument("--hidden-dir", type=flags.path, required=True, help="relative to ROOT")
+    parser.add_argument("--tag", required=True, help="names the report")
+    parser.add_argument("--model", help="a hub id or a folder (default: the reference's)")
+    parser.add_argument(
+        "--precision", choices=flags.PRECISIONS, help="default: the check's, or fp32"
+    )
+    parser.add_argument(
+        "--length", type=flags.positive, help="longer records are listed as skipped"
+    )
+    args = parser.parse_args()
+
+    report = args.root / "results" / f"score_{file_stem(args.tag)}.json"
+    with Step("score_row", report, args.root) as step:
+        score_folder(step, args.root / args.hidden_dir, args.model, args.precision, args.length)
+    step.print_summary(*SUMMARY_KEYS)
+    return step.exit_code
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
