@@ -1,0 +1,90 @@
+"""Run a graph with every activation exposed, and keep a small sketch of each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from onnx import helper
+
+from edgeproof.reference import Arrays
+from edgeproof.runner import RunOptions, RunRefused
+from flows.locate.draft import Draft
+from flows.locate.network import Network
+
+HALF_MAX = float(np.finfo(np.float16).max)
+_HALF_SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
+_MASK = -1e8  # below this a value stands for "masked", and any very low one does as well
+_SAMPLE_SIZE = 512
+
+
+@dataclass
+class Sketch:
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    sample: np.ndarray
+    fits_fp16: bool = True
+
+
+def survey(
+    network: Network,
+    feeds: Sequence[Arrays],
+    options: RunOptions,
+    work: Path,
+    log: Path,
+    ranges: bool = False,
+) -> dict[str, Sketch]:
+    """Sketch the first sample of `feeds`. With `ranges`, try every sample against fp16's range."""
+    draft = Draft(network)
+    for node in network.nodes:
+        draft.copy(node)
+    wanted = dict.fromkeys([*network.activations, *network.outputs])
+    names = [name for name in wanted if name in network.maker and name not in network.opaque]
+    sketches: dict[str, Sketch] = {}
+    with draft.load(work / "survey.onnx", names, replace(options, optimize=False), log) as runner:
+
+        def note(feed: Arrays) -> None:
+            for name, values in {**feed, **runner.run(feed).outputs}.items():
+                if name not in sketches and values.dtype.kind in "biuf":
+                    sketches[name] = Sketch(values.shape, values.dtype, _sample(values))
+                if ranges and values.dtype.kind == "f":
+                    sketches[name].fits_fp16 &= _fits_fp16(values)
+
+        for feed in feeds if ranges else feeds[:1]:
+            typed = typed_feed(network, feed)
+            try:
+                for sample in _samples(network, typed)[: None if ranges else 1]:
+                    note(sample)
+            except RunRefused:  # the first axis was no batch after all
+                note(typed)
+    return sketches
+
+
+def typed_feed(network: Network, feed: Arrays) -> Arrays:
+    typed = {}
+    for value in network.inputs:
+        dtype = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+        given = feed[value.name]
+        typed[value.name] = given.astype(dtype, copy=False) if dtype.kind in "biuf" else given
+    return typed
+
+
+def _samples(network: Network, feed: Arrays) -> list[Arrays]:
+    """A batch one row at a time, as all activations of a whole batch can fill the memory."""
+    axes = [value.type.tensor_type.shape.dim for value in network.inputs]
+    sizes = {len(values) if values.ndim > 1 else 0 for values in feed.values()}
+    if len(sizes) != 1 or 0 in sizes or any(dims and dims[0].dim_value > 0 for dims in axes):
+        return [feed]
+    return [{name: v[row : row + 1] for name, v in feed.items()} for row in range(sizes.pop())]
+
+
+def _sample(values: np.ndarray) -> np.ndarray:
+    # An irrational stride, so that the places do not line up with any axis.
+    places = np.arange(min(values.size, _SAMPLE_SIZE)) * 0.6180339887 % 1 * values.size
+    chosen = values.ravel() if values.size <= _SAMPLE_SIZE else values.flat[places.astype(int)]
+    return chosen.astype(np.float64)
+
+
+def _fits_fp16(values: np.ndarray) -> bool:
+    peak = float(np.abs(values).max(initial=0, where=values > _MASK))
+    return peak == 0 or _HALF_SMALLEST_NORMAL <= peak <= HALF_MAX

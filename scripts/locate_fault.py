@@ -1,0 +1,69 @@
+#!/usr/bin/env python3
+"""Name the node or the layer at which a failing graph goes wrong.
+
+With --baseline, an ONNX graph of the same model that passes, the blame is proven: the baseline's
+nodes replace the culprits, and the gates must then hold. Without it, the layers of the row graph
+that failed its check are compared with PyTorch's.
+
+Exit 0 means that the fault is found or that nothing diverges, not that the graph passes.
+"""
+
+import sys
+from functools import partial
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
+
+from edgeproof import flags, machine
+from edgeproof.errors import StepError, require
+from edgeproof.judge import Limits
+from edgeproof.runner import RunOptions
+from edgeproof.step import Step
+
+
+def main() -> int:
+    parser = flags.parser(__doc__)
+    parser.add_argument("--graph", type=flags.path, help="the graph that fails")
+    parser.add_argument("--baseline", type=flags.path, help="an ONNX graph that passes")
+    parser.add_argument("--reference", type=flags.path, help="the .npz of the failed check")
+    parser.add_argument("--model", help="of a row graph: a folder or a Hugging Face id")
+    parser.add_argument("--report", type=flags.path, help="default: ROOT/results/locate.json")
+    parser.add_argument("--precision", choices=flags.PRECISIONS, help="default: the graph's")
+    parser.add_argument("--threads", type=flags.positive, help="threads for ONNX Runtime")
+    flags.add_gates(parser)
+    args = parser.parse_args()
+
+    report = args.report or args.root / "results" / "locate.json"
+    with Step("locate_fault", report, args.root) as step:
+        if not args.baseline and (not args.graph or args.graph.suffix.lower() == ".tflite"):
+            from flows.row.layers import locate_layer
+
+            locate_layer(step, args.graph, args.model, args.precision)
+        elif absent := [
+            name for name in ("graph", "baseline", "reference") if not vars(args)[name]
+        ]:
+            raise StepError(
+                f"--{absent[0]} ({absent[0].upper()}=) is missing. Give the ONNX graph that fails, "
+                "a baseline that passes, and the reference of the check."
+            )
+        else:
+            step.input(args.graph)
+            require("onnx", "onnx-tools")
+            from flows.locate.proof import locate_node
+
+            locate_node(
+                step,
+                args.graph,
+                args.baseline,
+                args.reference,
+                partial(Limits.from_flags, flags=args),
+                args.precision,
+                RunOptions(args.threads or machine.default_threads(4)),
+                args.logits,
+                args.exclude,
+            )
+    return step.exit_code
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
