@@ -1,0 +1,87 @@
+"""Split a trace into one band for each role, by `sampling_u`."""
+
+import json
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from edgeproof import strict_json
+from edgeproof.files import atomic_file
+from flows.frontier import ROLES
+from flows.frontier.formats import read_trace
+from flows.frontier.rows import MAX_LINE_BYTES, Row
+from flows.frontier.tokens import ID_BYTES, Encoder
+
+DEFAULT_BANDS = {"low1": (0.0, 0.5), "high1": (0.5, 1.0)}
+WINDOWS = "windows.json"
+
+
+@dataclass(frozen=True)
+class Window:
+    trace: Path
+    format: str
+    bands: dict[str, tuple[float, float]]
+
+
+def band_file(folder: Path, role: str) -> Path:
+    return folder / f"{role}.jsonl"
+
+
+def files_of(folder: Path) -> list[Path]:
+    return [*(band_file(folder, role) for role in ROLES), folder / WINDOWS]
+
+
+def cut_bands(window: Window, folder: Path, encoder: Encoder) -> None:
+    rows = read_trace(window.trace, window.format, encoder.count)
+    with ExitStack() as stack:
+        files = {role: stack.enter_context(atomic_file(band_file(folder, role))) for role in ROLES}
+        for row, ids in encoder.encode(rows, _needs_tokens):
+            row.timestamp()
+            u = row.sampling_u()
+            row.fields.update(
+                session_id=row.session(),
+                input_length=_input_length(row, ids),
+                output_length=row.count("output_length"),
+            )
+            for role, (low, high) in window.bands.items():
+                if low <= u < high or u == high == 1:
+                    row.fields["sampling_u"] = (u - low) / (high - low)
+                    files[role].write(_line(row))
+    listed = [{"fidelity_pilot_role": r, "trace_file": band_file(folder, r).name} for r in ROLES]
+    strict_json.write(folder / WINDOWS, {"windows": listed}, sort_keys=True)
+
+
+def _needs_tokens(row: Row) -> bool:
+    return row.has_text() and not row.has("input_length")
+
+
+def _input_length(row: Row, ids: bytes | None) -> int:
+    if ids is not None:
+        return len(ids) // ID_BYTES
+    if row.content_field() == "prompt_token_ids" and not row.has("input_length"):
+        return len(row.token_ids())
+    return row.count("input_length")
+
+
+def _line(row: Row) -> bytes:
+    is_chat = row.has("messages")
+    fields = _sorted_around_tools(row.fields) if is_chat else row.fields
+    line = json.dumps(fields, sort_keys=not is_chat, separators=(",", ":")).encode() + b"\n"
+    if len(line) > MAX_LINE_BYTES:
+        raise row.error(
+            row.content_field() or "timestamp", "in a row of under 16 MiB as ASCII JSON"
+        )
+    return line
+
+
+def _sorted_around_tools(value: Any) -> Any:
+    """Templates print tools and calls as JSON, so the order of their keys is part of the prompt."""
+    if isinstance(value, list):
+        return [_sorted_around_tools(item) for item in value]
+    if isinstance(value, dict):
+        return {
+            key: value[key] if key in ("tools", "tool_calls") else _sorted_around_tools(value[key])
+            for key in sorted(value)
+        }
+    return value

@@ -1,0 +1,143 @@
+"""Native trace rows, read one at a time. No error quotes a value: every value is private."""
+
+import hashlib
+import re
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from edgeproof import strict_json
+from edgeproof.errors import StepError
+from flows.frontier import BLOCK_TOKENS
+
+MAX_LINE_BYTES = 16 << 20
+MAX_COUNT = 2**31 - 1
+CONTENT_FIELDS = {"prompt_token_ids": list, "messages": list, "prompt": str, "hash_ids": list}
+
+
+@dataclass(slots=True)
+class Row:
+    fields: dict[str, Any]
+    index: int
+    where: str  # the file's name and the line, for errors
+    size: int = 0  # of its line, in characters
+
+    def error(self, field: str, need: str) -> StepError:
+        problem = "is missing; it must be" if self.fields.get(field) is None else "must be"
+        return StepError(f"{self.where}: {field!r} {problem} {need}. Mend or remove that row.")
+
+    def has(self, field: str) -> bool:
+        return self.fields.get(field) is not None
+
+    def count(self, field: str) -> int:
+        """Zero and below are let through: retention and the gates judge those."""
+        value: Any = self.fields.get(field)
+        if type(value) not in (int, float) or abs(value) > MAX_COUNT or value != int(value):
+            raise self.error(field, "a whole number of tokens, without quotes")
+        return int(value)
+
+    def timestamp(self) -> float:
+        value: Any = self.fields.get("timestamp")
+        if type(value) not in (int, float) or not 0 <= value < 1e300:
+            raise self.error("timestamp", "a number, at least 0, without quotes")
+        return float(value)
+
+    def key(self, field: str) -> str:
+        if type(self.fields.get(field)) not in (str, int, float):
+            raise self.error(field, "text or a number")
+        return str(self.fields[field])
+
+    def session(self) -> str:
+        return self.key("session_id") if self.has("session_id") else f"row:{self.index}"
+
+    def sampling_u(self) -> float:
+        if not self.has("sampling_u"):
+            return session_u(self.session())
+        value = self.fields["sampling_u"]
+        if type(value) not in (int, float) or not 0 <= value <= 1:
+            raise self.error("sampling_u", "a number from 0 to 1, without quotes")
+        return float(value)
+
+    def identifier(self) -> str:
+        return str(self.fields.get("request_id") or self.fields.get("id") or self.index)
+
+    def content_field(self) -> str | None:
+        """The field that holds the prompt; None for a row with lengths only."""
+        for field, kind in CONTENT_FIELDS.items():
+            if self.has(field):
+                if not isinstance(self.fields[field], kind):
+                    raise self.error(field, "a list" if kind is list else "text")
+                return field
+        return None
+
+    def has_text(self) -> bool:
+        return self.content_field() in ("messages", "prompt")
+
+    def token_ids(self) -> list[int]:
+        ids = self.fields["prompt_token_ids"]
+        if ids and (set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) > MAX_COUNT):
+            raise self.error("prompt_token_ids", f"a list of whole numbers from 0 to {MAX_COUNT}")
+        return ids
+
+    def hash_ids(self) -> list[int | str]:
+        if not set(map(type, self.fields["hash_ids"])) <= {int, str}:
+            raise self.error("hash_ids", "a list of whole numbers or strings")
+        return self.fields["hash_ids"]
+
+    def hash_block_tokens(self) -> int:
+        if not self.has("hash_block_tokens"):
+            return BLOCK_TOKENS
+        tokens = self.count("hash_block_tokens")
+        if tokens < 1 or tokens % BLOCK_TOKENS:
+            raise self.error("hash_block_tokens", f"a positive multiple of {BLOCK_TOKENS}")
+        return tokens
+
+
+def utf8(text: str) -> bytes:
+    """JSON can spell half of a surrogate pair, and an id that holds one is still an id."""
+    return text.encode(errors="surrogatepass")
+
+
+def session_u(session: str) -> float:
+    return (int.from_bytes(hashlib.sha256(utf8(session)).digest()[:8], "big") >> 11) / 2**53
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """Split on newline alone, as text may hold U+2028."""
+    with path.open("rb") as stream:
+        for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_BYTES + 1), b""), 1):
+            if len(line) > MAX_LINE_BYTES:
+                raise StepError(
+                    f"{path.name}, line {number} is over the limit of {MAX_LINE_BYTES >> 20} MiB. "
+                    "Write one request a line."
+                )
+            try:
+                if b"\0" in line:
+                    raise UnicodeError
+                yield line.decode("utf-8-sig")
+            except UnicodeError:
+                raise StepError(
+                    f"{path.name}, line {number} is not UTF-8 text. Save the file as plain UTF-8."
+                ) from None
+
+
+def parse_object(line: str, where: str) -> dict[str, Any]:
+    try:
+        value = strict_json.parse(line, where)
+    except StepError as error:
+        # The repeated key may be part of a prompt.
+        message = re.sub(r"the key .* is repeated", "a key is repeated", str(error))
+        raise StepError(f"{message} Each line must be one whole JSON object.") from None
+    if not isinstance(value, dict):
+        raise StepError(f"{where} is not a JSON object. Write one object a line (JSON Lines).")
+    return value
+
+
+def read_rows(path: Path, only: Container[int] | None = None) -> Iterator[Row]:
+    """Blank lines are skipped, but counted."""
+    name = path.name
+    for index, line in enumerate(read_lines(path)):
+        if (only is None or index in only) and line.strip():
+            where = f"{name}, line {index + 1}"
+            yield Row(parse_object(line, where), index, where, len(line))

@@ -1,0 +1,53 @@
+"""What both steps do under the private root: hash inputs, cut bands, keep finished work."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from edgeproof.errors import StepError
+from edgeproof.files import HashedFile
+from edgeproof.keys import content_key
+from edgeproof.machine import package_version
+from edgeproof.step import Step
+from flows import hub
+from flows.frontier import ROLES, bands
+from flows.frontier.private import same_file
+from flows.frontier.tokens import Encoder
+
+_TOKENIZER_FILES = (*hub.TOKENIZER_FILES, "additional_chat_templates/*.jinja")
+
+
+class Workspace:
+    def __init__(self, step: Step, tokenizer: hub.Source | None) -> None:
+        self.step = step
+        self.encoder = Encoder(tokenizer.folder if tokenizer else None, step.log())
+        files = tokenizer.files(_TOKENIZER_FILES) if tokenizer else []
+        self._tools = {
+            "code": sorted(Path(__file__).parent.glob("*.py")),
+            "tokenizer": tokenizer and {file.name: step.input(file) for file in files},
+            "versions": [package_version(name) for name in ("transformers", "tokenizers")],
+        }
+
+    def cached(self, build: Callable[[], tuple[Iterable[Path], Any]], **inputs: Any) -> Any:
+        key = content_key(**self._tools, **inputs)
+        return self.step.cached(key, lambda: self.encoder.settled(build))
+
+    def cut_bands(self, window: bands.Window) -> dict[str, HashedFile]:
+        root = self.step.root
+
+        def build() -> tuple[list[Path], None]:
+            bands.cut_bands(window, root, self.encoder)
+            return bands.files_of(root), None
+
+        trace = self.step.input(window.trace, "Check the path of the trace.")
+        self.cached(build, trace=trace, format=window.format, bands=window.bands)
+        return {role: self.step.output(bands.band_file(root, role)) for role in ROLES}
+
+
+def refuse_overwrite(inputs: Iterable[Path | None], outputs: list[Path]) -> None:
+    for path in filter(None, inputs):
+        if any(same_file(path, output) for output in outputs):
+            raise StepError(
+                f"{path.name} is an input, and this step would write over it. "
+                "Rename it, or give another --private-root."
+            )
