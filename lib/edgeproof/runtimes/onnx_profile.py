@@ -85,7 +85,7 @@ def _shapes(details: dict[str, Any], side: str) -> list[list[int]]:
     entries = [t for t in tensors if isinstance(t, dict)] if isinstance(tensors, list) else []
     shapes = [shape for entry in entries for shape in entry.values() if isinstance(shape, list)]
     sound = [s for s in shapes if len(s) <= 64 and all(type(n) is int and n >= 0 for n in s)]
-    return sound or [[]]
+    return sound if sound else [[]]
 
 
 def _size(shape: list[int]) -> int:

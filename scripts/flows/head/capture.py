@@ -41,7 +41,12 @@ def capture(step: Step, model: str, texts_path: Path, folder: Path, rows: int) -
         code=Path(__file__),
         versions=[machine.package_version(name) for name in ("torch", "transformers")],
     )
-    step.cached(key, lambda: (paths, _record(step, source, texts, paths, rows)))
+
+    def build() -> tuple[list[Path], None]:
+        _record(step, source, texts, paths, rows)
+        return paths, None
+
+    step.cached(key, build)
 
     calibration, held_out = (Activations.read(path) for path in paths)
     shared = set(calibration.digests()) & set(held_out.digests())

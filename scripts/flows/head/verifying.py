@@ -32,6 +32,9 @@ def verify(step: Step, folder: Path, run: bool) -> None:
         evidence.component_check(manifest.component),
         evidence.graph_check(hashes[graph_name]),
     ]
+    if evidence.target != NPU:
+        stated = "NPU placement was measured" in str(manifest.metadata.get("validation"))
+        step.checks.append(Check("manifest_disclaims_the_npu", stated, "==", True))
     if not all(check.passed for check in step.checks):
         return
     graph = read_graph(folder / graph_name)

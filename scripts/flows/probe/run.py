@@ -93,7 +93,7 @@ def _run(step: Step, graph: Graph, work: Workload, options: RunOptions, limit_s:
     name = short_name(options.provider)
     log = step.log(f"probe_{step.input(graph.path).sha256[:8]}_{_plain(name)}.runtime.log")
     profiled = _PROFILED_EVENTS // max(sum(graph.operators.values()), 1) + 1
-    rows, first_outputs = [], {}
+    rows, first_outputs = [], Arrays()
     say(f"loading {graph.path} on {name}")
     with Runner(graph, options, log, limit_s) as runner:
         with progress(f"rows on {name}", len(work.ids)) as advance:

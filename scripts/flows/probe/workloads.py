@@ -155,7 +155,7 @@ class ReferenceCases:
     def measure(self, place: int, outputs: Arrays) -> Row:
         case = self.ids[place]
         comparison = self._judge.compare(case, outputs)
-        row = {"id": case, "outputs": comparison.outputs, "checks": comparison.checks}
+        row: Row = {"id": case, "outputs": comparison.outputs, "checks": comparison.checks}
         if self._by_relative_l2:
             checks = row["checks"] = [c for c in comparison.checks if c.name in _STRUCTURE]
             if all(check.passed for check in checks):
