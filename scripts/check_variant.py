@@ -1,0 +1,34 @@
+#!/usr/bin/env python3
+"""Check one ONNX variant of a text classifier against its recorded PyTorch logits.
+
+Reads ROOT/onnx/ and ROOT/validation/, and writes ROOT/validation/VARIANT.json.
+A pass shows agreement, not task accuracy.
+"""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
+
+from edgeproof import flags
+from edgeproof.loop import Schedule
+from edgeproof.runner import RunOptions
+from edgeproof.step import Step
+from flows.classifier.check import THREADS, check_variant
+from flows.classifier.folder import Folder
+
+
+def main() -> int:
+    parser = flags.parser(__doc__)
+    parser.add_argument("variant", choices=flags.PRECISIONS, help="the graph to check")
+    flags.add_schedule(parser)
+    args = parser.parse_args()
+
+    folder, options = Folder(args.root), RunOptions(args.threads or THREADS)
+    with Step("check_variant", folder.report(args.variant), args.root) as step:
+        check_variant(step, folder, args.variant, options, Schedule.from_flags(args))
+    return step.exit_code
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

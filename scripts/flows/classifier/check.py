@@ -1,0 +1,148 @@
+"""Check one variant in a classifier's folder. It needs only numpy and onnxruntime."""
+
+import platform
+from contextlib import suppress
+from typing import Any
+
+from edgeproof import graph_check, strict_json
+from edgeproof.errors import GateFailure, StepError
+from edgeproof.gates import Check
+from edgeproof.graphs import Graph
+from edgeproof.judge import Limits
+from edgeproof.loop import Schedule, open_graph
+from edgeproof.reference import Reference
+from edgeproof.runner import RunOptions
+from edgeproof.step import Step
+from edgeproof.store import refuse_repeated_ids
+from edgeproof.strict_json import field
+from flows.classifier.folder import GRAPH_NAMES, Folder
+
+THREADS = 4
+_RECORD_AGAIN = "Restore it, or record the reference again with `make onnx-check`."
+_LIMITATIONS = (
+    "A pass shows agreement with PyTorch on these samples, on this CPU, with the runtime's default "
+    "options. It shows neither task accuracy, nor speed, nor results on other hardware."
+)
+
+
+def check_variant(
+    step: Step, folder: Folder, variant: str, options: RunOptions, schedule: Schedule
+) -> None:
+    limits, path = Limits.of(variant), folder.graph(variant)
+    step.subject = {"model": folder.root.resolve().name, "precision": variant}
+    step.closing_fields = lambda step: {"passed": step.verdict == "pass"}
+    step.fields.update(
+        variant=variant,
+        model=path.relative_to(folder.root).as_posix(),
+        acceptance_probability_tolerance=limits.max_probability_difference,
+        limitations=_LIMITATIONS,
+        provider=options.provider,
+        threads=options.threads,
+    )
+    found = ", ".join(name for name in GRAPH_NAMES if folder.graph(name).is_file()) or "none"
+    remedy = f"Variants found: {found}. Check --root, or build it with `make onnx-check`."
+    step.fields["model_sha256"] = step.input(path, remedy).sha256
+    shapes = _read_index(step, folder)
+
+    graph = open_graph(step, path)
+    logits = _logits_name(graph)
+    reference = graph_check.open_reference(
+        step, folder.reference, graph, aliases={logits: "logits"}
+    )
+    _require_same_cases(folder, shapes, reference)
+    baseline = None if variant == "fp32" else folder.graph("fp32")
+    step.next_on_failure = graph_check.locate_command(path, folder.reference, variant, baseline)
+    checked = graph_check.check_graph(step, graph, reference, limits, options, schedule, [logits])
+
+    done = {case["id"]: case for case in checked.cases}
+    cases = [_case_fields(done[name], shapes[name], logits) for name in shapes if name in done]
+    step.fields.update(_totals(cases), cases=cases)
+    step.fields.update(
+        onnxruntime=next(iter(step.env["packages"].values())),
+        platform={
+            "os": platform.system(),
+            "version": platform.release(),
+            "machine": platform.machine(),
+        },
+        load_seconds=checked.sessions[-1]["load_seconds"] if checked.sessions else None,
+    )
+    step.notes.append(f"{step.fields['samples']} samples were compared; others may differ more.")
+
+
+def _read_index(step: Step, folder: Folder) -> dict[str, list[Any]]:
+    """Confirm the recorded hashes. Returns each listed case's shape."""
+    step.input(folder.index, _RECORD_AGAIN)
+    index = strict_json.read(folder.index)
+    hashed = {"reference_npz_sha256": folder.reference, "fixtures_sha256": folder.fixtures}
+    for key, path in hashed.items():
+        recorded = field(index, key, str, folder.index).strip().lower()
+        step.fields[key] = actual = step.input(path, _RECORD_AGAIN).sha256
+        step.checks.append(Check(key, actual == recorded, "==", True, path.name))
+        if actual != recorded:
+            raise GateFailure(
+                f"{path} no longer matches its hash in {folder.index.name}. {_RECORD_AGAIN}"
+            )
+    with suppress(StepError):  # only our own folders name their model
+        step.subject["model"] = field(index, "model", str, folder.index)
+    listed = []
+    for place, case in enumerate(field(index, "cases", list, folder.index), 1):
+        where = f"{folder.index}, case {place}"
+        shape = field(case, "shape", list, where)
+        numbered = type(case.get("id")) is int
+        listed.append((str(case["id"]) if numbered else field(case, "id", str, where), shape))
+    if not listed:
+        raise StepError(f"{folder.index} lists no cases. {_RECORD_AGAIN}")
+    refuse_repeated_ids((name for name, _ in listed), folder.index)
+    return dict(listed)
+
+
+def _logits_name(graph: Graph) -> str:
+    if "logits" in graph.outputs:
+        return "logits"
+    if len(graph.outputs) != 1:
+        raise StepError(
+            f"{graph.path} has no output named logits (found: {', '.join(graph.outputs)}). "
+            "Name it so, or use `make check`."
+        )
+    return next(iter(graph.outputs))
+
+
+def _require_same_cases(folder: Folder, listed: dict[str, Any], reference: Reference) -> None:
+    for lacking, having, names in (
+        (folder.reference, folder.index, listed.keys() - set(reference.cases)),
+        (folder.index, folder.reference, set(reference.cases) - listed.keys()),
+    ):
+        if names:
+            raise StepError(
+                f"{lacking} lacks {len(names)} of the cases in {having.name}: "
+                f"{', '.join(sorted(names)[:8])}. {_RECORD_AGAIN}"
+            )
+
+
+def _case_fields(case: dict[str, Any], shape: list[Any], logits: str) -> dict[str, Any]:
+    """A measure is null where the logits had a wrong shape or type, or were not finite."""
+    measures = case["outputs"][logits]
+    samples = measures.get("samples")
+    return {
+        "id": case["id"],
+        "shape": shape,
+        "samples": samples,
+        "argmax_agreements": samples and samples - measures["argmax_disagreements"],
+        "max_absolute_logit_difference": measures.get("max_abs_difference"),
+        "max_absolute_probability_difference": measures.get("probability_difference"),
+        "single_run_seconds": case["seconds"],
+    }
+
+
+def _totals(cases: list[dict[str, Any]]) -> dict[str, Any]:
+    measured = [case for case in cases if case["samples"]]
+    samples = sum(case["samples"] for case in measured)
+    worst = disagreements = None
+    if measured and len(measured) == len(cases):  # else the others' figures would flatter
+        worst = max(case["max_absolute_probability_difference"] for case in cases)
+        disagreements = samples - sum(case["argmax_agreements"] for case in cases)
+    return {
+        "samples": samples,
+        "max_absolute_probability_difference": worst,
+        "argmax_disagreements": disagreements,
+    }

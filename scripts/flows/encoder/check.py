@@ -1,0 +1,85 @@
+"""Export an encoder unless that is done, gate its parity on the CPU, and fill in the report."""
+
+from pathlib import Path
+from typing import Any
+
+from edgeproof import graph_check, machine
+from edgeproof.console import chatter_to, say
+from edgeproof.errors import StepError
+from edgeproof.gates import Check
+from edgeproof.judge import Limits
+from edgeproof.keys import content_key
+from edgeproof.loop import open_graph
+from edgeproof.runner import RunOptions
+from edgeproof.step import Step
+from flows import onnx_export
+from flows.encoder import export
+from flows.encoder.models import Encoder
+
+MAX_RELATIVE_L2 = 1e-4
+
+
+def start_report(step: Step) -> None:
+    """The keys that are there however early the step stops."""
+    packages = ("torch", "onnx", "onnxruntime")
+    step.fields.update({name: machine.package_version(name) for name in packages})
+    step.closing_fields = _status
+
+
+def _status(step: Step) -> dict[str, Any]:
+    if step.verdict == "pass":
+        return {"status": "passed"}
+    return {"status": "failed", "error": step.message, "traceback": step.traceback or ""}
+
+
+def export_and_check(
+    step: Step, encoder: Encoder, output: Path, fixtures: Path, optimize: bool
+) -> None:
+    step.subject = {"model": encoder.name, "precision": "fp32"}
+    weights = [step.input(path).sha256 for path in encoder.weights]
+    step.fields.update(
+        scope=f"{encoder.name}; fixed shape, fp32; the encoder alone, on the CPU",
+        encoder_sha256=weights[0] if len(weights) == 1 else content_key(shards=weights),
+        source_sha256={path.name: step.input(path).sha256 for path in encoder.sources},
+    )
+    for flag, path, suffix in (("--output", output, ".onnx"), ("--fixtures", fixtures, ".npz")):
+        if path.suffix.lower() != suffix:
+            raise StepError(f"{path} is not a name for {flag}. Give an {suffix} file.")
+    key = content_key(
+        model=[weights, step.fields["source_sha256"], encoder.variant],
+        code=export.CODE,
+        exporter=onnx_export.exporter_identity(),
+        settings=[optimize, str(output), str(fixtures)],
+    )
+
+    def build() -> tuple[list[Path], dict[str, Any]]:
+        say(f"recording and exporting {encoder.name}")
+        with chatter_to(step.log()):
+            return export.build(encoder, output, fixtures, optimize)
+
+    step.fields.update(step.cached(key, build))
+    _check_parity(step, output, fixtures)
+
+
+def _check_parity(step: Step, output: Path, fixtures: Path) -> None:
+    graph = open_graph(step, output)
+    reference = graph_check.open_reference(step, fixtures, graph, aliases={"latent": "reference"})
+    base = step.report.parent if step.report else step.root
+    graph_file, *weight_files = (step.input(path).describe(base) for path in graph.files)
+    step.fields.update(
+        input_dtype=graph.inputs["pixels"].dtype,
+        opset=graph.opset["ai.onnx"],
+        fixtures=step.input(fixtures).describe(base),
+        artifact={"onnx": graph_file, "external_data": weight_files},
+        node_op_types=sorted(graph.operators),
+    )
+    # The exporter keeps its own opset, with only a warning, where it cannot convert.
+    step.checks.append(Check("opset", graph.opset["ai.onnx"], "==", onnx_export.OPSET))
+    options = RunOptions(machine.default_threads(4))
+    checked = graph_check.check_graph(step, graph, reference, Limits.of("fp32"), options, logits=[])
+    parity = step.fields["cpu_parity"] = {}
+    for case in checked.cases:
+        measures = case["outputs"]["latent"]
+        error = 10 ** (-measures["snr_db"] / 20) if "snr_db" in measures else None
+        parity[case["id"]] = {"max_abs": measures.get("max_abs_difference"), "relative_l2": error}
+        step.checks.append(Check(f"relative_l2_{case['id']}", error, "<=", MAX_RELATIVE_L2))

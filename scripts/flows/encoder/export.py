@@ -1,0 +1,69 @@
+"""Record an encoder on two fixed pictures, then write its graph."""
+
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgeproof.errors import GateFailure, StepError, first_line, require
+from edgeproof.graphs import read_graph
+from edgeproof.reference import write_arrays
+from flows import onnx_export
+from flows.encoder.models import Encoder, Shape
+from flows.onnx_export import EXTRA
+
+CODE = [Path(__file__), Path(__file__).with_name("models.py")]
+_SQUARES = ((0.75, 64, 192), (-0.5, 32, 96))  # value, first row and column, end; one a channel
+
+
+def pictures(shape: Shape) -> dict[str, np.ndarray]:
+    pattern = np.zeros(shape, np.float32)
+    side = min(shape[2:])
+    shrink = 1 if side >= 192 else side / 256  # so that a small picture still holds the squares
+    for channel, (value, start, end) in enumerate(_SQUARES[: shape[1]]):
+        square = slice(int(start * shrink), math.ceil(end * shrink))
+        pattern[:, channel, square, square] = value
+    ramp = np.linspace(-1, 1, math.prod(shape), dtype=np.float32).reshape(shape)
+    return {"ramp": ramp, "pattern": pattern}
+
+
+def build(
+    encoder: Encoder, output: Path, fixtures: Path, optimize: bool
+) -> tuple[list[Path], dict[str, Any]]:
+    model, shape = encoder.load()
+    torch, onnx = require("torch", EXTRA), require("onnx", EXTRA)
+
+    class Latent(torch.nn.Module):  # type: ignore[name-defined]
+        def forward(self, pixels: Any) -> Any:
+            result = self.model(pixels)
+            return result if isinstance(result, torch.Tensor) else result[0]
+
+    module = Latent()
+    module.model = model
+    # The reference comes first, from a model that no exporter has touched.
+    arrays = {}
+    for name, pixels in pictures(shape).items():
+        with torch.no_grad():
+            latent = module.eval()(torch.tensor(pixels)).numpy()
+        if not np.isfinite(latent).all():
+            raise StepError(f"{encoder.name} gives NaN or infinity in PyTorch. Check its weights.")
+        arrays.update({f"{name}_pixels": pixels, f"{name}_reference": latent})
+
+    started = time.perf_counter()
+    example = {"pixels": torch.tensor(arrays["ramp_pixels"])}
+    program = onnx_export.export(module, example, "latent", optimize=optimize)
+    with onnx_export.staged(output) as partial:
+        program.save(partial, external_data=True)
+        seconds = time.perf_counter() - started
+        try:
+            onnx.checker.check_model(partial)
+        except onnx.checker.ValidationError as error:
+            raise GateFailure(
+                f"the ONNX checker rejects the export ({first_line(error)}). "
+                "Try it with, or without, --optimize."
+            ) from error
+        write_arrays(fixtures, arrays.items(), compress=True)
+    facts = {"input_shape": shape, "output_shape": latent.shape, "export_s": seconds}
+    return [*read_graph(output).files, fixtures], facts

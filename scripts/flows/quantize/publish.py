@@ -1,0 +1,126 @@
+"""Search on one set of cases, judge the choice once on another, and publish only what held."""
+
+import math
+import shutil
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from edgeproof import graph_check, machine
+from edgeproof.errors import GateFailure, StepError, require
+from edgeproof.files import exclusive
+from edgeproof.graphs import Graph
+from edgeproof.judge import Judge, Limits
+from edgeproof.keys import content_key
+from edgeproof.loop import open_graph
+from edgeproof.runner import RunOptions, runtime_identity
+from edgeproof.step import Step
+from flows import onnx_export
+from flows.quantize.overlap import refuse_overlap
+
+# The worst of many unseen samples lies well past the worst of a few seen ones.
+HEADROOM = 2.0
+_CODE = [Path(__file__).with_name(f"{name}.py") for name in ("layers", "recipes", "search")]
+
+
+@dataclass(frozen=True)
+class Job:
+    graph: Path
+    output: Path
+    search: Path
+    held_out: Path
+    limits: Limits
+    options: RunOptions
+    logits: Collection[str] | None = None
+    exclude: Collection[str] = ()
+
+
+def quantize(step: Step, job: Job) -> None:
+    graph = open_graph(step, job.graph)
+    step.subject = {"model": _model_name(job.graph), "precision": "int8"}
+    _refuse_bad_names(job, graph)
+    search = graph_check.open_reference(step, job.search, graph, job.exclude)
+    held_out = graph_check.open_reference(step, job.held_out, graph, job.exclude)
+    refuse_overlap(graph, search, held_out)
+    judge = Judge(graph, search, _with_headroom(job.limits), job.logits)
+    step.fields["search_gates"] = asdict(judge.limits)
+    key = content_key(
+        files=[step.input(path) for path in (*graph.files, job.search)],
+        gates=[asdict(judge.limits), judge.logits, sorted(job.exclude)],
+        runtime=[runtime_identity("onnx"), machine.package_version("onnx"), asdict(job.options)],
+        code=_CODE,
+        name=job.output.name,
+    )
+    candidate = step.root / "cache" / "quantize" / key[:20] / job.output.name
+    step.hold(exclusive(candidate.parent))
+    found = step.cached(key, lambda: _search(judge, job.options, candidate, step.log()))
+    step.fields["trials"] = found["trials"]
+    if not found["chosen"]:
+        raise GateFailure(
+            f"none of {len(found['trials'])} trials held on {job.search}, so nothing is published. "
+            "See `trials` in the report; keep this graph in fp16 or fp32."
+        )
+
+    quantized = open_graph(step, candidate)
+    chosen = {name: found["chosen"][name] for name in ("recipe", "float_layers", "bytes")}
+    ratio = chosen["bytes"] / sum(step.input(path).bytes for path in graph.files)
+    step.fields.update(chosen, size_ratio=ratio)
+    step.notes.append(
+        f"Recipe {chosen['recipe']}, {len(chosen['float_layers'])} layers kept in float: "
+        f"{chosen['bytes'] / 1e6:.1f} MB, {ratio:.1%} of the float graph."
+    )
+    checked = graph_check.check_graph(
+        step, quantized, held_out, job.limits, job.options, logits=job.logits
+    )
+    step.fields["cases"] = checked.cases
+    if all(check.passed for check in step.checks) and all(c.rejected for c in step.controls):
+        _publish(step, quantized, job.output)
+    else:
+        step.notes.append("Nothing is published. Add more, and harder, cases to the search set.")
+        step.next_on_failure = graph_check.locate_command(
+            candidate, job.held_out, "int8", job.graph
+        )
+
+
+def _model_name(graph: Path) -> str:
+    """A graph in a classifier's folder is known by that folder's name."""
+    folder = graph.resolve().parent
+    return folder.parent.name if folder.name == "onnx" else graph.name
+
+
+def _refuse_bad_names(job: Job, graph: Graph) -> None:
+    if graph.format != "onnx" or job.output.suffix.lower() != ".onnx":
+        raise StepError(f"{job.graph} and {job.output} must both be .onnx files. Mend the flags.")
+    written = [job.output, job.output.with_name(f"{job.output.name}.data")]
+    if any(path.exists() and path.samefile(file) for path in written for file in graph.files):
+        raise StepError(f"{job.output} would replace the float graph. Give --output another name.")
+
+
+def _with_headroom(limits: Limits) -> Limits:
+    return replace(
+        limits,
+        min_row_snr_db=limits.min_row_snr_db + 20 * math.log10(HEADROOM),
+        max_relative_error=limits.max_relative_error / HEADROOM,
+        max_probability_difference=limits.max_probability_difference / HEADROOM,
+    )
+
+
+def _search(
+    judge: Judge, options: RunOptions, candidate: Path, log: Path
+) -> tuple[list[Path], dict[str, Any]]:
+    require("onnx", "onnx-tools")
+    from flows.quantize.search import Search
+
+    search = Search(judge, options, candidate, log)
+    if (chosen := search.run()) is None:
+        shutil.rmtree(candidate.parent, ignore_errors=True)
+    return sorted(candidate.parent.glob("*")), {"chosen": chosen, "trials": search.trials}
+
+
+def _publish(step: Step, graph: Graph, output: Path) -> None:
+    with onnx_export.staged(output) as partial:
+        for file in graph.files:
+            shutil.copyfile(file, partial.with_name(file.name))
+    for file in graph.files:
+        step.output(output.with_name(file.name))

@@ -1,0 +1,47 @@
+#!/usr/bin/env python3
+"""Write the smallest 8-bit version of an ONNX graph that passes the int8 gates.
+
+The recipe is chosen on --search and judged once on --held-out. Both are references, as for
+check_graph.py, and may share no input. Nothing is written to --output unless every gate holds.
+"""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
+
+from edgeproof import flags, machine
+from edgeproof.judge import Limits
+from edgeproof.runner import RunOptions
+from edgeproof.step import Step
+from flows.quantize.publish import Job, quantize
+
+
+def main() -> int:
+    parser = flags.parser(__doc__)
+    parser.add_argument("--graph", type=flags.path, required=True, help="the fp32 graph")
+    parser.add_argument("--output", type=flags.path, required=True, help="the .onnx to write")
+    parser.add_argument("--search", type=flags.path, required=True, help="cases to choose on")
+    parser.add_argument("--held-out", type=flags.path, required=True, help="cases to judge on")
+    parser.add_argument("--report", type=flags.path, required=True)
+    parser.add_argument("--threads", type=flags.positive, help="threads for the runtime")
+    flags.add_gates(parser)
+    args = parser.parse_args()
+
+    with Step("quantize_graph", args.report, args.root) as step:
+        job = Job(
+            args.graph,
+            args.output,
+            args.search,
+            args.held_out,
+            Limits.from_flags("int8", args),
+            RunOptions(args.threads or machine.default_threads(4)),
+            args.logits,
+            args.exclude,
+        )
+        quantize(step, job)
+    return step.exit_code
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
