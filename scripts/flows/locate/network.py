@@ -70,6 +70,8 @@ class Network:
             elif node.op_type == "Identity" and node.input[0] in self.stored:
                 self.stored[node.output[0]] = self.stored[node.input[0]]
                 self.sizes[node.output[0]] = self.sizes[node.input[0]]
+            elif node.op_type == "DynamicQuantizeLinear" and self.data_inputs(index):
+                self.activations[node.output[0]] = None  # the others are its scale and zero point
             elif node.op_type not in ("Shape", "Size") and self.data_inputs(index):
                 self.activations.update(dict.fromkeys(filter(None, node.output)))
             if node.op_type in _GIVES_NO_TENSOR:

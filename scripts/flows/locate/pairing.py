@@ -15,11 +15,14 @@ from flows.locate.network import Network
 from flows.locate.survey import Sketch
 
 # These change how a value is stored, and not what it means.
-RECODING = {"Cast", "Dropout", "Identity", "QuantizeLinear", "DequantizeLinear"}
+RECODING = {
+    "Cast", "DequantizeLinear", "Dropout", "DynamicQuantizeLinear", "Identity", "QuantizeLinear",
+}  # fmt: skip
 _FAMILY = {
     "DynamicQuantizeMatMul": "MatMul",
     "FusedMatMul": "MatMul",
     "GatherBlockQuantized": "Gather",
+    "MatMulInteger": "MatMul",
     "MatMulNBits": "MatMul",
 }
 _COMMUTING = {"Add", "Mul", "And", "Or", "Max", "Min", "Sum", "Equal"}
@@ -27,7 +30,7 @@ _LOOK_AHEAD = 6  # nodes: enough to tell a query from a key from a value
 _WIDEST_GAP = 200  # tensors searched where the two graphs are built differently
 _ENOUGH = 1.0  # of the votes in `_Pairing.score`
 
-_Features = dict[tuple[object, ...], float]
+_Features = list[dict[object, float]]  # one for each step ahead
 
 
 class _Side:
@@ -87,16 +90,16 @@ class _Side:
         return found
 
     def uses(self, tensor: str) -> _Features:
-        """What happens to a tensor next. Each step further on counts for less."""
+        """What happens to a tensor next."""
         if tensor in self._uses:
             return self._uses[tensor]
-        features: _Features = defaultdict(float)
+        steps: _Features = [defaultdict(float) for _ in range(_LOOK_AHEAD)]
         level = [tensor]
-        for depth in range(_LOOK_AHEAD):
-            weight, following = 0.6**depth, {}
+        for features in steps:
+            following = {}
             for source in level:  # grows as it is read: recoding is no step
                 if source in self.network.outputs:
-                    features[depth, "output", source] += weight
+                    features["output", source] += 1
                 for made in self.products(source):
                     family = self.family(made)
                     if family in RECODING:
@@ -104,13 +107,13 @@ class _Side:
                         continue
                     slot = 0 if family in _COMMUTING else self.sources(made).index(source)
                     shape = self.sketches[made].shape if made in self.sketches else None
-                    features[depth, family, slot, shape, len(self.sources(made))] += weight
+                    features[family, slot, shape, len(self.sources(made))] += 1
                     for content in self.weights(made):
-                        features[depth, content] += weight / 8
+                        features[content] += 1 / 8
                     following[made] = None
             level = list(following)[:_WIDEST_GAP]
-        self._uses[tensor] = dict(features)
-        return self._uses[tensor]
+        self._uses[tensor] = steps
+        return steps
 
 
 class _Pairing:
@@ -210,7 +213,7 @@ class _Pairing:
             + 0.3 * (graph.family(tensor) == baseline.family(other))
             + 0.3 * bool(graph.weights(tensor) & baseline.weights(other))
             + 0.6 * (tensor == other)
-            + 1.6 * _overlap(graph.uses(tensor), baseline.uses(other))
+            + 2.0 * _overlap(graph.uses(tensor), baseline.uses(other))
             + float(np.interp(snr_db, [10, 40, 120], [0, 1.0, 1.4]))
             - 0.5 * (not same_inputs)
         )
@@ -222,8 +225,13 @@ def _sample_snr_db(expected: np.ndarray, got: np.ndarray) -> float:
 
 
 def _overlap(first: _Features, second: _Features) -> float:
-    shared = sum(min(weight, second.get(key, 0.0)) for key, weight in first.items())
-    return shared / (sum(first.values()) + sum(second.values()) - shared or 1.0)
+    """From 0 to 1. Each step further on counts half as much."""
+    overlap = 0.0
+    for depth, (ours, theirs) in enumerate(zip(first, second, strict=True)):
+        shared = sum(min(weight, theirs.get(key, 0.0)) for key, weight in ours.items())
+        either = sum(ours.values()) + sum(theirs.values()) - shared
+        overlap += (shared / either if either else 1.0) / 2 ** (depth + 1)
+    return overlap
 
 
 def pair_tensors(

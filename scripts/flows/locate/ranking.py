@@ -4,7 +4,7 @@ import math
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,7 @@ from flows.locate.network import Network, load_networks
 from flows.locate.pairing import pair_tensors
 from flows.locate.regions import Cut, Region
 from flows.locate.repair import Switchboard
-from flows.locate.survey import survey
+from flows.locate.survey import has_fp16, survey
 
 _MOST_FOLLOWED = 96  # following a suspect to the output costs a run of each feed
 
@@ -49,11 +49,8 @@ class Lineup:
         work: Path,
         log: Path,
     ) -> None:
-        # Packed copies of the weights would double the memory, and these runs are few.
-        options = replace(options, session_config={"session.disable_prepacking": "1"})
         ours = survey(graph, feeds, options, work, log)
-        has_halves = any(sketch.dtype == np.float16 for sketch in ours.values())
-        theirs = survey(baseline, feeds, options, work, log, ranges=has_halves)
+        theirs = survey(baseline, feeds, options, work, log, ranges=has_fp16(ours))
         self.cut = Cut(graph, ours, baseline, theirs, pair_tensors(graph, ours, baseline, theirs))
         self.regions: dict[str, list[Region]] = defaultdict(list)  # in running order
         for region in self.cut.regions():

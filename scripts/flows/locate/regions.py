@@ -37,6 +37,7 @@ class Cut:
         halves = [t for t in pairs if t in graph.maker and self._narrowed(t, pairs[t])]
         # No repair helps that ends in a type too small for the right value: cut further on.
         self._overflowing = {t for t in halves if not baseline_sketches[pairs[t]].fits_fp16}
+        self._overflowing.update(t for t in sketches if sketches[t].overflowed and t not in pairs)
         passing = self._overflowing | {t for t in halves if self._on_round_trip(t)}
         self.cuts = {t: p for t, p in pairs.items() if t not in passing or t in graph.outputs}
         self._partners = set(self.cuts.values())

@@ -1,6 +1,6 @@
 """Run a graph with every activation exposed, and keep a small sketch of each."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -24,6 +24,7 @@ class Sketch:
     dtype: np.dtype
     sample: np.ndarray
     fits_fp16: bool = True
+    overflowed: bool = False
 
 
 def survey(
@@ -34,30 +35,40 @@ def survey(
     log: Path,
     ranges: bool = False,
 ) -> dict[str, Sketch]:
-    """Sketch the first sample of `feeds`. With `ranges`, try every sample against fp16's range."""
+    """Sketch the first sample of `feeds`. With `ranges`, or fp16 in the graph, try all for range."""
     draft = Draft(network)
     for node in network.nodes:
         draft.copy(node)
     wanted = dict.fromkeys([*network.activations, *network.outputs])
     names = [name for name in wanted if name in network.maker and name not in network.opaque]
     sketches: dict[str, Sketch] = {}
-    with draft.load(work / "survey.onnx", names, replace(options, optimize=False), log) as runner:
+    # Packing the weights costs more than it saves in so few runs.
+    options = replace(options, optimize=False, session_config={"session.disable_prepacking": "1"})
+    with draft.load(work / "survey.onnx", names, options, log) as runner:
 
-        def note(feed: Arrays) -> None:
+        def note(feed: Arrays) -> bool:
             for name, values in {**feed, **runner.run(feed).outputs}.items():
                 if name not in sketches and values.dtype.kind in "biuf":
                     sketches[name] = Sketch(values.shape, values.dtype, _sample(values))
-                if ranges and values.dtype.kind == "f":
+                if values.dtype == np.float16:
+                    sketches[name].overflowed |= bool(np.isposinf(values).any())
+                elif ranges and values.dtype.kind == "f":
                     sketches[name].fits_fp16 &= _fits_fp16(values)
+            return ranges or has_fp16(sketches)
 
-        for feed in feeds if ranges else feeds[:1]:
+        for feed in feeds:
             typed = typed_feed(network, feed)
             try:
-                for sample in _samples(network, typed)[: None if ranges else 1]:
-                    note(sample)
+                goes_on = all(map(note, _samples(network, typed)))
             except RunRefused:  # the first axis was no batch after all
-                note(typed)
+                goes_on = note(typed)
+            if not goes_on:
+                break
     return sketches
+
+
+def has_fp16(sketches: Mapping[str, Sketch]) -> bool:
+    return any(sketch.dtype == np.float16 for sketch in sketches.values())
 
 
 def typed_feed(network: Network, feed: Arrays) -> Arrays:
