@@ -46,7 +46,7 @@ class Manifest:
         for name in files:
             if not _SHA256.fullmatch(field(files, name, str, source)):
                 raise StepError(f"{source}: {name!r} has no SHA-256. Make the bundle again.")
-            if not name.isprintable() or {"", "."} & set(name.split("/")[1:] or [name]):
+            if not name.isprintable() or name.rpartition("/")[2] in ("", "."):
                 raise StepError(f"{source}: {name!r} is no file name. Make the bundle again.")
             inside(source.parent, name, source)
         return cls(component, files, metadata)

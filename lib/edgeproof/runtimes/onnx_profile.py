@@ -124,7 +124,7 @@ def measure_placement(profile: dict[str, Any], target: str) -> dict[str, Any]:
     # A GPU's nodes only queue their work; its time shows in the copy that waits for the result.
     waited = placed["wait_microseconds"] if placed["multiply_adds"] else 0
     return {
-        "node_events": placed["events"],
+        "node_events": min(placed["events"], _LARGEST),
         "node_share": share(placed["events"], "events"),
         "time_share": share(placed["microseconds"] + waited, "microseconds"),
         "work_share": work,

@@ -115,9 +115,8 @@ def _optional(document: dict[str, Any], key: str, kind: type, source: object) ->
 
 
 def _users(document: dict[str, Any], source: object) -> Evidence:
-    npu = strict_json.field(document, "npu_node_events", int, source)
-    cpu = strict_json.field(document, "cpu_node_events", int, source)
-    share = npu / (npu + cpu) if npu > 0 and cpu >= 0 else 0.0
+    npu, cpu = (_count(document, key, source) for key in ("npu_node_events", "cpu_node_events"))
+    share = npu / max(npu + cpu, 1)
     listed = _optional(document, "session_providers", list, source)
     has_npu = listed is None or NPU in [short_name(str(name)) for name in listed]
     said = [str(document[key]) for key in ("status", "verdict") if key in document]
@@ -171,16 +170,31 @@ def _ours(document: dict[str, Any], source: object) -> Evidence:
     ]
     if evidence.target != CPU:
         try:
-            evidence.checks += onnx_profile.placement_checks(placement, target)
-            found = onnx_profile.measure_placement(placement, target)
+            evidence.checks += _placement_checks(document, placement, source)
         except (LookupError, TypeError, AttributeError, ArithmeticError):
             raise StepError(f"{source}: its placement is damaged. {_REMEDY}") from None
-        if "npu_rows" in document:
-            evidence.checks.append(gates.shards_check(found["heavy_nodes_on_cpu"]))
-        if "npu_rows" in document and target == NPU:
-            events = min(found["node_events"], get(document, "npu_node_events", int))
-            evidence.checks.append(Check("npu_node_events", events, ">=", MIN_NPU_EVENTS))
     return evidence
+
+
+def _placement_checks(
+    document: dict[str, Any], placement: dict[str, Any], source: object
+) -> list[Check]:
+    """From the counts of each provider, not from the shares that the report derived."""
+    target = placement["target"]
+    found = onnx_profile.measure_placement(placement, target)
+    checks = onnx_profile.placement_checks(placement, target)
+    if "npu_rows" in document:
+        checks.append(gates.shards_check(found["heavy_nodes_on_cpu"]))
+        if short_name(target) == NPU:
+            events = min(found["node_events"], _count(document, "npu_node_events", source))
+            checks.append(Check("npu_node_events", events, ">=", MIN_NPU_EVENTS))
+    return checks
+
+
+def _count(document: dict[str, Any], key: str, source: object) -> int:
+    if not 0 <= (count := strict_json.field(document, key, int, source)) < 1 << 53:
+        raise StepError(f"{source}: {key!r} is no count. {_REMEDY}")
+    return count
 
 
 def _recorded_check(entry: Any, source: object) -> Check:

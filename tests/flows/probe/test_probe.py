@@ -93,6 +93,16 @@ def test_one_row_four_times_is_one_row(head):
     assert failed_checks("probe.json") == ["distinct_rows"]
 
 
+def test_a_load_past_the_time_limit_replaces_an_earlier_pass():
+    flags = [*matmul_graph(), "--provider", "cpu"]
+    assert probe(*flags).returncode == 0
+
+    result = probe(*flags, "--time-limit-s", 0)
+
+    assert result.returncode == 2 and "--time-limit-s" in last_line(result)
+    assert verdict("probe.json") == "error"
+
+
 def test_a_graph_that_is_wrong_on_the_cpu_never_reaches_the_provider():
     result = probe(*matmul_graph(error=0.1), "--provider", "azure")
     assert result.returncode == 1 and "was not tried" in result.stderr
