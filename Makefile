@@ -158,14 +158,11 @@ report: ## Show every result on one page, as JUnit XML and as a Markdown table
 	$(call here,render_report) $(ARGS)
 
 prefixes = $(foreach p,$(patsubst %_HOST,%,$(filter %_HOST,$(.VARIABLES))),$(if $(call get,$(p)_HOST),$(p)))
-define inspect
-$(call here,inspect_host) $(call host,$(1)) $(call opt,--ep-dir,$(1)_EP_DIR)
-
-endef
+inspect = $(python) $(call script,inspect_host) $(call host,$(1)) $(call opt,--ep-dir,$(1)_EP_DIR) >/dev/null
 doctor: ## Show what can run on this machine and on each configured host
 	$(call setup,)
-	$(call here,inspect_host) $(if $(call get,$(PROBE_ON)_HOST),,$(call opt,--ep-dir,$(PROBE_ON)_EP_DIR))
-	$(foreach p,$(sort $(prefixes)),$(call inspect,$(p)))
+	$(call here,inspect_host) $(if $(call get,$(PROBE_ON)_HOST),,$(call opt,--ep-dir,$(PROBE_ON)_EP_DIR)) >/dev/null
+	@code=0; $(foreach p,$(sort $(prefixes)),$(call inspect,$(p)) || code=2;) exit $$code
 
 test: ## Run the quick tests
 	$(call setup,dev)

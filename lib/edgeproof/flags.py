@@ -42,12 +42,23 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def add_schedule(to: argparse.ArgumentParser) -> None:
-    """The flags of `loop.Schedule.from_flags`, and --threads."""
+    """The flags of `workers.Schedule.from_flags`, and --threads."""
     group = to.add_argument_group("running")
     group.add_argument("--threads", type=positive, help="threads for the runtime")
     group.add_argument("--deadline-s", type=seconds, help="start no row after this; exit 3")
     group.add_argument("--time-limit-s", type=seconds, help="for one load or row (default: 1800)")
     group.add_argument("--cluster", help="a Dask scheduler's address, `local` or `local:N`")
+    group.add_argument("--stall-s", type=seconds, help="for a cluster's next result (default: 300)")
+
+
+def add_host(to: argparse.ArgumentParser, required: bool) -> None:
+    """The flags of `hosts.ssh.Host.from_flags`."""
+    to.add_argument("--host", required=required, help="a name that ssh knows")
+    to.add_argument("--python", default="python3", help="the host's interpreter")
+    to.add_argument(
+        "--dir", default="edgeproof-host", help="our folder there, from the home folder"
+    )
+    to.add_argument("--ssh-config", type=path, help="instead of ~/.ssh/config")
 
 
 def add_gates(to: argparse.ArgumentParser) -> None:

@@ -1,10 +1,9 @@
 """The one check loop: run each row that is not yet stored under this key, and commit it."""
 
 import time
-from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -13,23 +12,10 @@ from edgeproof.errors import StepError
 from edgeproof.files import exclusive
 from edgeproof.graphs import Graph, read_graph
 from edgeproof.keys import content_key
-from edgeproof.runner import DEFAULT_TIME_LIMIT_S, RunOptions, RunRefused
+from edgeproof.runner import RunOptions, RunRefused
 from edgeproof.step import Step
 from edgeproof.store import Row, Store
-from edgeproof.workers import LocalWorker, Run, Session, Workers
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """Where and for how long rows run. None of it can change a result."""
-
-    deadline_s: float | None = None
-    time_limit_s: float = DEFAULT_TIME_LIMIT_S
-    cluster: str | None = None
-
-    @classmethod
-    def from_flags(cls, flags: Namespace) -> "Schedule":
-        return cls(flags.deadline_s, flags.time_limit_s or DEFAULT_TIME_LIMIT_S, flags.cluster)
+from edgeproof.workers import LocalWorker, Run, Schedule, Session, Workers
 
 
 def open_graph(step: Step, path: Path, signature: str | None = None) -> Graph:
@@ -85,12 +71,9 @@ class CheckLoop:
     def _start_workers(self) -> Workers:
         if not self._schedule.cluster:
             return LocalWorker(self._graph, self._options, self._schedule.time_limit_s)
-        from edgeproof.cluster import ClusterWorkers
+        from edgeproof.hosts.cluster import ClusterWorkers
 
-        schedule = self._schedule
-        return ClusterWorkers(
-            schedule.cluster or "", self._graph, self._files, self._options, schedule.time_limit_s
-        )
+        return ClusterWorkers(self._graph, self._files, self._options, self._schedule)
 
     def missing(self, rows: Sequence[Row]) -> list[Row]:
         return [row for row in rows if self.store.entry(row) is None]

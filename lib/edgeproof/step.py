@@ -100,7 +100,7 @@ class Step:
                 say(f"{self.name}: nothing has changed, so the stored result is used")
                 return facts
         paths, facts = build()
-        self._confirm_inputs()
+        self.confirm_inputs()
         files = {relative(path, self.root): self.output(path).sha256 for path in paths}
         strict_json.write(stamp, {"key": key, "files": files, "facts": facts})
         return strict_json.plain(facts)
@@ -166,20 +166,20 @@ class Step:
             try:
                 if error := self._entry_error or error:
                     raise error
-                self._confirm_inputs()
-                self.verdict, self.message = self._judge()
+                self.confirm_inputs()
+                self.verdict, self.message = self.judge()
             except BaseException as stop:
                 self.verdict, self.message = self._explain(stop)
             self._write_report()
             self._summarize()
         return True
 
-    def _confirm_inputs(self) -> None:
+    def confirm_inputs(self) -> None:
         for file in self._inputs.values():
             if not file.unchanged():
                 raise StepError(f"{file.path} changed while the step ran. Run it again.")
 
-    def _judge(self) -> tuple[str, str]:
+    def judge(self) -> tuple[str, str]:
         if failed := [check for check in self.checks if not check.passed]:
             return "fail", str(failed[0])
         if self.rows and self.rows.done != self.rows.expected:

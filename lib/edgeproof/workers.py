@@ -1,5 +1,6 @@
-"""Where the check loop's runs are computed: here, or with `cluster.py` on other hosts."""
+"""Where the check loop's runs are computed: here, or on a cluster (`hosts/cluster.py`)."""
 
+from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,8 +8,32 @@ from typing import Any, Protocol
 
 from edgeproof.graphs import Graph
 from edgeproof.reference import Arrays
-from edgeproof.runner import Result, Runner, RunOptions, RunRefused, runtime_identity
+from edgeproof.runner import (
+    DEFAULT_TIME_LIMIT_S,
+    Result,
+    Runner,
+    RunOptions,
+    RunRefused,
+    runtime_identity,
+)
 from edgeproof.store import Row
+
+DEFAULT_STALL_S = 300.0
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Where and for how long rows run. None of it can change a result."""
+
+    deadline_s: float | None = None
+    time_limit_s: float = DEFAULT_TIME_LIMIT_S
+    cluster: str | None = None
+    stall_s: float = DEFAULT_STALL_S
+
+    @classmethod
+    def from_flags(cls, flags: Namespace) -> "Schedule":
+        time_limit_s = flags.time_limit_s or DEFAULT_TIME_LIMIT_S
+        return cls(flags.deadline_s, time_limit_s, flags.cluster, flags.stall_s or DEFAULT_STALL_S)
 
 
 @dataclass(frozen=True)

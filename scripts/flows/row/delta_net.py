@@ -19,7 +19,9 @@ def _unit_length(vectors: Any) -> Any:
 
 
 def _softplus(values: Any) -> Any:
-    return torch.relu(values) + torch.log(1 + torch.exp(-values.abs()))
+    small = torch.exp(-values.abs())
+    rounded = 1 + small  # there is no log1p, so what this sum loses is added back
+    return torch.relu(values) + torch.log(rounded) + (small - (rounded - 1)) / rounded
 
 
 class DeltaNet(torch.nn.Module):
@@ -77,9 +79,10 @@ class DeltaNet(torch.nn.Module):
         return heads.reshape(len(heads), -1, CHUNK, heads.shape[-1])
 
     def _recur(self, query: Any, key: Any, value: Any, strength: Any, log_decay: Any) -> Any:
-        across = log_decay.transpose(2, 3)
-        total = (across * self.lower).sum(-1, keepdim=True)  # a cumulative sum
-        between = torch.exp((total - total.transpose(2, 3)) * self.lower) * self.lower
+        so_far = log_decay.transpose(2, 3) * self.lower
+        total = so_far.sum(-1, keepdim=True)
+        # Summed span by span: a difference of two totals would lose digits.
+        between = torch.exp(so_far @ (self.lower - self.identity)) * self.lower
         keys = key.transpose(2, 3)
         system = (key * strength) @ keys * between
         # The inverse of I + A by doubling blocks. A power series in A would lose digits.
@@ -89,8 +92,7 @@ class DeltaNet(torch.nn.Module):
         from_values = inverse @ (value * strength)
         from_state = inverse @ (key * (strength * total.exp()))
         attention, reading = query @ keys * between, query * total.exp()
-        end = total[:, :, -1:]
-        writing, kept = (key * (end - total).exp()).transpose(2, 3), end.exp()
+        writing, kept = keys * between[:, :, -1:], total[:, :, -1:].exp()
 
         outputs, state = [attention[:, 0] @ from_values[:, 0]], writing[:, 0] @ from_values[:, 0]
         for n in range(1, query.shape[1]):

@@ -144,9 +144,9 @@ def _convert(module: Any, path: Path) -> None:
 
 def _quantize(path: Path, precision: str) -> None:
     """Weights only. Quantized activations cost 7 dB more, and mix the records of a packed row."""
-    quantizer = require("ai_edge_quantizer", "litert-export")
+    quantizer = require("ai_edge_quantizer.quantizer", "litert-export")
     job = quantizer.Quantizer(path.read_bytes())
-    half = {"num_bits": 16, "algorithm_key": quantizer.AlgorithmName.FLOAT_CASTING}
+    half = {"num_bits": 16, "algorithm_key": "float_casting"}
     job.add_weight_only_config(
         ".*",
         quantizer.qtyping.TFLOperationName.FULLY_CONNECTED,

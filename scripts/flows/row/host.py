@@ -73,8 +73,8 @@ class HostModel:
         if shape.width != self.width or shape.rope_widths.keys() != self.ropes.keys():
             raise StepError(
                 f"{graph} (width {shape.width}, {len(shape.rope_widths)} rope tables) is not of "
-                f"the model in {self.config.path.parent} (width {self.width}, {len(self.ropes)} rope "
-                "tables). Give its model with --model."
+                f"the model in {self.config.path.parent} (width {self.width}, {len(self.ropes)} "
+                "rope tables). Give its model with --model."
             )
 
     def input_key(self, ids: Sequence[int]) -> str:

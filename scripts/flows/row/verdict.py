@@ -51,6 +51,7 @@ def judge_store(step: Step, subject: Subject, store: Store) -> None:
     step.notes.append(f"The hidden states are in {relative(store.rows_folder)}.")
     if any(row["nonfinite_all"] and not row["nonfinite_real"] for row in rows):
         step.notes.append("The padding's outputs are not finite: a host must not read them.")
+    step.notes += _unsteady_records(rows, subject.precision)
     if subject.precision == "fp16":
         step.notes.append("XNNPACK widens fp16 weights: arithmetic in fp16 is still open.")
     step.next_on_failure = (
@@ -58,6 +59,18 @@ def judge_store(step: Step, subject: Subject, store: Store) -> None:
     )
     if not subject.records.model:
         step.next_on_failure += f" MODEL={shlex.quote(relative(subject.source.folder, step.root))}"
+
+
+def _unsteady_records(rows: list[dict[str, Any]], precision: str) -> list[str]:
+    """A hint, never an excuse: the gate has failed all the same."""
+    limit = gates.LIMITS["fp32"].worst_token_snr_db
+    low = {row["id"]: db for row in rows if (db := row.get("worst_token_snr_db", 0)) < limit}
+    if precision != "fp32" or not 0 < len(low) <= len(rows) / 20 or min(low.values()) < 55:
+        return []
+    return [
+        f"Only {', '.join(list(low)[:5])} missed the gate, narrowly. Some texts, such as one word "
+        "repeated, magnify rounding in PyTorch too: see docs/row-check.md."
+    ]
 
 
 def _how_it_ran(entry: dict[str, Any]) -> dict[str, Any]:
