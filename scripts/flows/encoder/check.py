@@ -17,6 +17,9 @@ from flows.encoder import export
 from flows.encoder.models import Encoder
 
 MAX_RELATIVE_L2 = 1e-4
+# A row of a feature map is a few values of one channel, and sound exports reach only 82 dB on the
+# worst of them. So rows and values get 10 dB more room than in a plain fp32 check.
+_LIMITS = Limits.of("fp32", min_row_snr_db=70.0, max_relative_error=3e-3)
 
 
 def start_report(step: Step) -> None:
@@ -76,7 +79,7 @@ def _check_parity(step: Step, output: Path, fixtures: Path) -> None:
     # The exporter keeps its own opset, with only a warning, where it cannot convert.
     step.checks.append(Check("opset", graph.opset["ai.onnx"], "==", onnx_export.OPSET))
     options = RunOptions(machine.default_threads(4))
-    checked = graph_check.check_graph(step, graph, reference, Limits.of("fp32"), options, logits=[])
+    checked = graph_check.check_graph(step, graph, reference, _LIMITS, options, logits=[])
     parity = step.fields["cpu_parity"] = {}
     for case in checked.cases:
         measures = case["outputs"]["latent"]

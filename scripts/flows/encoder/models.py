@@ -120,7 +120,9 @@ def _load_vision_model(source: hub.Source) -> tuple[Any, Shape]:
     processor = source.folder / "preprocessor_config.json"
     settings = strict_json.read(processor) if processor.is_file() else {}
     crop = settings.get("crop_size") if settings.get("do_center_crop", True) else None
-    size = crop or settings.get("size") or getattr(model.config, "image_size", None) or _USUAL_SIDE
+    size: Any = (
+        crop or settings.get("size") or getattr(model.config, "image_size", None) or _USUAL_SIDE
+    )
     if isinstance(size, dict):
         side = size.get("shortest_edge", _USUAL_SIDE)
         size = size.get("height", side), size.get("width", side)

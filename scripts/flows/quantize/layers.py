@@ -33,6 +33,7 @@ class Layer:
     weight: str
     nodes: tuple[str, ...]
     channel_axis: int
+    input: str | None  # the tensor that it multiplies, if it is one plain matrix product
 
 
 def load(path: Path) -> onnx.ModelProto:
@@ -79,7 +80,7 @@ def _is_matrix(tensor: onnx.TensorProto) -> bool:
 def _follow(tensor: onnx.TensorProto, readers: _Readers) -> Layer | None:
     """Masks and other constants never reach a weight's place, and so stay as they are."""
     nodes: dict[str, None] = {}
-    axes, pending = [], [(tensor.name, False)]
+    axes, inputs, pending = [], [], [(tensor.name, False)]
     while pending:
         name, transposed = pending.pop()
         for node, place in readers[name]:
@@ -88,13 +89,21 @@ def _follow(tensor: onnx.TensorProto, readers: _Readers) -> Layer | None:
             if place in _WEIGHT_INPUTS.get(node.op_type, ()):
                 last = _channels_come_last(node, place) != transposed
                 axes.append(len(tensor.dims) - 1 if last else 0)
+                product = node.op_type in ("MatMul", "Gemm") and not _is_set(node, "transA")
+                inputs.append(node.input[0] if product and place == 1 else None)
                 nodes[node.name] = None
             elif node.op_type in _PASSED_THROUGH and place == 0:
                 pending.append((node.output[0], transposed != (node.op_type == "Transpose")))
+                if node.op_type not in ("Identity", "Transpose"):
+                    inputs.append(None)
                 nodes[node.name] = None
-    return Layer(tensor.name, tuple(nodes), axes[0]) if axes else None
+    plain = len(inputs) == 1 and len(tensor.dims) == 2
+    return Layer(tensor.name, tuple(nodes), axes[0], inputs[0] if plain else None) if axes else None
 
 
 def _channels_come_last(node: onnx.NodeProto, place: int) -> bool:
-    flipped = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
-    return node.op_type in ("MatMul", "Gemm") and place == 1 and not flipped
+    return node.op_type in ("MatMul", "Gemm") and place == 1 and not _is_set(node, "transB")
+
+
+def _is_set(node: onnx.NodeProto, flag: str) -> bool:
+    return any(attribute.name == flag and attribute.i for attribute in node.attribute)

@@ -21,7 +21,7 @@ from flows.quantize.overlap import refuse_overlap
 
 # The worst of many unseen samples lies well past the worst of a few seen ones.
 HEADROOM = 2.0
-_CODE = [Path(__file__).with_name(f"{name}.py") for name in ("layers", "recipes", "search")]
+_SEARCH_MODULES = ("feedback", "layers", "recipes", "search")
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def quantize(step: Step, job: Job) -> None:
         files=[step.input(path) for path in (*graph.files, job.search)],
         gates=[asdict(judge.limits), judge.logits, sorted(job.exclude)],
         runtime=[runtime_identity("onnx"), machine.package_version("onnx"), asdict(job.options)],
-        code=_CODE,
+        code=[Path(__file__).with_name(f"{name}.py") for name in _SEARCH_MODULES],
         name=job.output.name,
     )
     candidate = step.root / "cache" / "quantize" / key[:20] / job.output.name

@@ -2,7 +2,6 @@
 
 The weight-only ones rebuild a weight with Cast and Mul, which the runtime folds as it loads.
 DequantizeLinear would be fused into MatMulNBits, whose default rounds the activations too.
-Rounding uses no data, so what a recipe measures on the search cases is not flattered by them.
 """
 
 import math
@@ -16,13 +15,18 @@ import onnx
 from onnx import helper, numpy_helper
 
 from edgeproof.errors import StepError, first_line, require
+from edgeproof.reference import Arrays
 from flows import onnx_export
 from flows.quantize import layers
+from flows.quantize.feedback import round_with_feedback
 from flows.quantize.layers import Layer
 
 BLOCK = 48  # a multiple of 2 and 3, the numbers of corrections that share a byte
 _TOP = 127
+_LEAST_SCALE = np.float32(1e-30)  # stands in where all values are zero
 _FLOAT = onnx.TensorProto.FLOAT
+
+Moments = Callable[[], Arrays]  # gives `feedback.input_moments`, for a recipe that wants them
 
 
 class Unsuited(StepError):
@@ -53,24 +57,35 @@ class _Decoder:
 
 def _scales(values: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
     peak = np.abs(values).max(axes, keepdims=True)
-    return np.maximum(peak / np.float32(_TOP), np.finfo(np.float32).tiny)
+    return np.maximum(peak / np.float32(_TOP), _LEAST_SCALE)
 
 
-def _per_channel(decoder: _Decoder, weight: np.ndarray, layer: Layer) -> None:
+def _per_channel(decoder: _Decoder, weight: np.ndarray, layer: Layer, moments: Moments) -> None:
     scales = _scales(weight, tuple(a for a in range(weight.ndim) if a != layer.channel_axis))
     steps = decoder.floats("int8", np.rint(weight / scales).astype(np.int8))
     decoder.apply("Mul", steps, decoder.floats("scale", scales))
 
 
-def _blocks(decoder: _Decoder, weight: np.ndarray, layer: Layer, levels: int = 1) -> None:
-    """A scale for each run of values. With `levels`, a correction cuts each step that much finer."""
+def _blocks(
+    decoder: _Decoder, weight: np.ndarray, layer: Layer, moments: Moments, levels: int = 1
+) -> None:
+    """A scale for each run of a channel's values. A correction cuts each step into `levels`."""
+    weight = weight.swapaxes(0, layer.channel_axis)
     per_byte = int(math.log(256.5, levels)) if levels > 1 else 1
     padding = -weight.size % BLOCK
-    values = np.pad(weight.ravel(), (0, padding)).reshape(-1, BLOCK // per_byte, per_byte)
-    scales = _halved_if_close(_scales(values, (1, 2)))
-    values /= scales
+
+    def in_blocks(values: np.ndarray) -> np.ndarray:
+        return np.pad(values.ravel(), (0, padding)).reshape(-1, BLOCK // per_byte, per_byte)
+
+    scales = _halved_if_close(_scales(in_blocks(weight), (1, 2)))
+    fine = np.repeat(scales.astype(np.float32) / levels, BLOCK)[: weight.size].reshape(weight.shape)
+    seen = moments().get(layer.input) if levels > 1 and layer.input else None
+    if seen is not None and weight.shape[1] == len(seen):
+        rounded = round_with_feedback(weight, fine, _TOP * levels, seen)
+    else:
+        rounded = np.rint(weight / fine)
     zero, places = levels // 2, levels ** np.arange(per_byte)
-    whole, digits = np.divmod(np.rint(values * levels).astype(np.int16) + zero, levels)
+    whole, digits = np.divmod(in_blocks(rounded.astype(np.int16)) + zero, levels)
     steps = decoder.floats("int8", whole.astype(np.int8))
     if levels > 1:
         # Each byte is a number in base `levels`, and a table turns it into its digits' values.
@@ -85,7 +100,10 @@ def _blocks(decoder: _Decoder, weight: np.ndarray, layer: Layer, levels: int = 1
         bounds = {"start": 0, "end": weight.size}
         ends = [decoder.store(name, np.array([at], np.int64)) for name, at in bounds.items()]
         rebuilt = decoder.apply("Slice", flat, *ends)
-    decoder.apply("Reshape", rebuilt, decoder.store("shape", np.array(weight.shape, np.int64)))
+    shape = decoder.store("shape", np.array(weight.shape, np.int64))
+    rebuilt = decoder.apply("Reshape", rebuilt, shape)
+    if axis := layer.channel_axis:
+        decoder.apply("Transpose", rebuilt, perm=[axis, *range(1, axis), 0])
 
 
 def _halved_if_close(scales: np.ndarray) -> np.ndarray:
@@ -93,15 +111,16 @@ def _halved_if_close(scales: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore"):
         half = scales.astype(np.float16)
     half = np.where(half < scales, np.nextafter(half, np.float16(np.inf)), half)
-    used = scales > np.finfo(np.float32).tiny
+    used = scales > _LEAST_SCALE
     return half if (half[used] < 2 * scales[used]).all() else scales
 
 
 def _weights_only(
-    encode: Callable[[_Decoder, np.ndarray, Layer], None],
+    encode: Callable[[_Decoder, np.ndarray, Layer, Moments], None],
     source: Path,
     target: Path,
     in_float: Collection[Layer],
+    moments: Moments,
 ) -> None:
     model = layers.load(source)
     graph = model.graph
@@ -113,7 +132,7 @@ def _weights_only(
             tensors.append(tensor)
             continue
         decoder = _Decoder(tensor.name)
-        encode(decoder, weight, chosen[tensor.name])
+        encode(decoder, weight, chosen[tensor.name], moments)
         decoder.nodes[-1].output[0] = tensor.name
         nodes += decoder.nodes
         tensors += decoder.tensors
@@ -123,7 +142,7 @@ def _weights_only(
     onnx_export.save(model, target)
 
 
-def _dynamic(source: Path, target: Path, in_float: Collection[Layer]) -> None:
+def _dynamic(source: Path, target: Path, in_float: Collection[Layer], moments: Moments) -> None:
     """onnxruntime's own. Weights keep to 7 bits, or sums saturate on x86 without VNNI."""
     quantization, model = require("onnxruntime.quantization", "onnx-tools"), layers.load(source)
     with onnx_export.staged(target) as partial_file:
@@ -144,7 +163,7 @@ def _dynamic(source: Path, target: Path, in_float: Collection[Layer]) -> None:
             raise Unsuited(f"onnxruntime's quantizer stopped: {first_line(error)}") from error
 
 
-RECIPES: dict[str, Callable[[Path, Path, Collection[Layer]], None]] = {
+RECIPES: dict[str, Callable[[Path, Path, Collection[Layer], Moments], None]] = {
     "dynamic": _dynamic,
     "per-channel": partial(_weights_only, _per_channel),
     "blocks": partial(_weights_only, _blocks),

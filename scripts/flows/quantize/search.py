@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from bisect import bisect_left
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from edgeproof.reference import Arrays
 from edgeproof.runner import Runner, RunOptions
 from flows import onnx_export
 from flows.locate.ranking import rank_nodes
-from flows.quantize import layers
+from flows.quantize import feedback, layers
 from flows.quantize.layers import Layer
 from flows.quantize.recipes import RECIPES
 
@@ -94,7 +95,7 @@ class Search:
         shutil.rmtree(self._candidate.parent, ignore_errors=True)
         try:
             with chatter_to(self._log):
-                RECIPES[recipe](self._source, self._candidate, in_float)
+                RECIPES[recipe](self._source, self._candidate, in_float, lambda: self._moments)
             graph = read_graph(self._candidate)
             trial["bytes"] = sum(file.stat().st_size for file in graph.files)
             checks = [Check("int8_weight_share", graph.share("int8"), ">", 0.0)]
@@ -125,6 +126,13 @@ class Search:
         if graph.path == self._candidate:
             self._worst_cases = sorted(errors, key=errors.__getitem__)[:_FEEDS_FOR_RANKING]
         return checks
+
+    @cached_property
+    def _moments(self) -> Arrays:
+        """From every other case, so that the rest measure a rounding that was not fitted to them."""
+        feeds = map(self._feed, self._judge.reference.cases[1::2])
+        work, log = self._candidate.parent.parent, self._log.with_suffix(".runtime.log")
+        return feedback.input_moments(self._source, feeds, self._options, work, log)
 
     def _feed(self, case: str) -> Arrays:
         return feed_for(self._judge.graph, self._judge.reference, case)

@@ -1,0 +1,151 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from onnx import helper
+
+from edgeproof.files import sha256_file
+from edgeproof.graphs import read_graph
+from support.graphs import random_values, save_graph, value
+from support.steps import last_line, read_report, run_script
+
+WIDTH = 48
+OUTPUT = Path("out/small.onnx")
+
+
+def chain(count, fragile=()):
+    """Square layers. A fragile one has huge weights on a dead input, which no scale survives."""
+    weights = [np.linalg.qr(random_values(WIDTH, WIDTH, seed=seed))[0] for seed in range(count)]
+    for place in fragile:
+        weights[place][0] = 1e4
+    for weight in weights[:-1]:
+        weight[:, 0] = 0
+    return weights
+
+
+def inputs(seed):
+    return random_values(3, 4, WIDTH, seed=seed) * np.float32(np.arange(WIDTH) > 1)
+
+
+def write_job(weights, search=None, held_out=None, external=False):
+    names = ["x", *(f"h{n}" for n in range(1, len(weights))), "y"]
+    save_graph(
+        "float.onnx",
+        [
+            helper.make_node("MatMul", [a, f"w{n}"], [names[n + 1]])
+            for n, a in enumerate(names[:-1])
+        ],
+        [value("x", np.float32, ["batch", WIDTH])],
+        [value("y", np.float32, ["batch", WIDTH])],
+        {f"w{n}": weight for n, weight in enumerate(weights)},
+        external,
+    )
+    for name, given, seed in (("search", search, 101), ("held_out", held_out, 102)):
+        arrays = {}
+        for n, x in enumerate(inputs(seed) if given is None else given):
+            arrays[f"{name}{n}_x"] = x
+            for weight in weights:
+                x = x @ weight
+            arrays[f"{name}{n}_y"] = x
+        np.savez(name, **arrays)
+
+
+def quantize(*flags):
+    files = "--graph float.onnx --search search.npz --held-out held_out.npz --report r.json"
+    return run_script(
+        "quantize_graph.py", *files.split(), "--output", OUTPUT, "--threads=1", *flags
+    )
+
+
+def test_the_smallest_recipe_that_holds_is_published_and_not_searched_for_twice():
+    write_job(chain(3), external=True)
+    assert quantize().returncode == 0
+
+    report = read_report("r.json")
+    assert (report["recipe"], report["float_layers"], len(report["trials"])) == ("dynamic", [], 1)
+    assert read_graph(OUTPUT).share("int8") > 0.9 and report["size_ratio"] < 0.5
+    assert {"path": OUTPUT.as_posix(), "sha256": sha256_file(OUTPUT), "bytes": report["bytes"]} in (
+        report["edgeproof"]["outputs"]
+    )
+    OUTPUT.write_bytes(b"spoiled")
+    assert "nothing has changed" in quantize().stderr
+    check = "--reference=held_out.npz", "--precision=int8", "--report=c.json"
+    assert run_script("check_graph.py", "--graph", OUTPUT, *check).returncode == 0
+
+
+def test_a_recipe_that_only_just_passes_is_passed_over():
+    write_job(chain(3))
+    assert quantize("--min-row-snr-db=36").returncode == 0
+
+    report = read_report("r.json")
+    (snr,) = [c for c in report["trials"][2]["checks"] if c["name"] == "worst_row_snr_db"]
+    assert 36 < snr["observed"] < 42 and report["recipe"] == "blocks-6"
+
+
+def test_only_the_fragile_layers_stay_in_float():
+    write_job(chain(7, fragile=[2, 5]))
+    assert quantize().returncode == 0
+
+    report = read_report("r.json")
+    assert sorted(report["float_layers"]) == ["w2", "w5"]
+    # In the graph's own order, six layers would have been needed at first.
+    assert max(len(trial["float_layers"]) for trial in report["trials"]) <= 4
+
+
+def test_if_nothing_holds_nothing_is_published():
+    write_job(chain(2, fragile=[0, 1]))
+    result = quantize()
+    assert result.returncode == 1 and "nothing is published" in last_line(result)
+    assert not OUTPUT.exists()
+
+
+def test_f20_held_out_cases_can_fail_the_choice_but_never_change_it():
+    weights = chain(1)
+    weights[0][1] *= 1e-5
+    write_job(weights)
+    assert quantize().returncode == 0
+    trials, published = read_report("r.json")["trials"], OUTPUT.read_bytes()
+
+    unlike = inputs(102)
+    unlike[..., 1] = 1e6
+    write_job(weights, held_out=unlike)
+    assert quantize().returncode == 1 and OUTPUT.read_bytes() == published
+    assert quantize("--root=fresh", "--output=new.onnx").returncode == 1
+    assert read_report("r.json")["trials"] == trials and not Path("new.onnx").exists()
+
+
+def test_f1_a_float_graph_that_misses_the_reference_is_blamed_itself():
+    write_job(chain(2))
+    sound = Path("float.onnx").read_bytes()
+    write_job(chain(3))
+    Path("float.onnx").write_bytes(sound)
+    result = quantize()
+    assert result.returncode == 2 and "float.onnx itself misses" in last_line(result)
+
+
+def test_one_shared_row_is_an_error():
+    held_out = inputs(102)
+    held_out[2, 3] = inputs(101)[1, 0]
+    write_job(chain(1), held_out=held_out)
+    result = quantize()
+    assert result.returncode == 2 and not OUTPUT.exists()
+    assert "row 3 of case 'held_out2' of held_out.npz is row 0 of case 'search1'" in result.stderr
+
+
+@pytest.mark.parametrize("name", ["float.onnx", "search.npz"])
+def test_an_input_is_never_overwritten(name):
+    write_job(chain(1))
+    before = Path(name).read_bytes()
+    assert quantize("--output", name).returncode == 2
+    assert Path(name).read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "name", ["float.onnx", "held_out.npz", "float.onnx.data"], ids=["f17", "f18", "weights"]
+)
+def test_a_file_cut_in_half_is_refused(name):
+    write_job(chain(1), external=True)
+    content = Path(name).read_bytes()
+    Path(name).write_bytes(content[: len(content) // 2])
+    result = quantize()
+    assert result.returncode == 2 and name.removesuffix(".data") in last_line(result)
