@@ -10,8 +10,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
-from edgeproof.step import Step
-from flows.head.verifying import verify
+from edgeproof.bundle_hash import EarlyHash
 
 
 def main() -> int:
@@ -20,8 +19,12 @@ def main() -> int:
     parser.add_argument("--run", action="store_true", help="replay the example on this host's CPU")
     args = parser.parse_args()
 
+    early = EarlyHash(args.bundle)  # it runs while the rest is imported
+    from edgeproof.step import Step
+    from flows.head.verifying import verify
+
     with Step("verify_bundle", None, args.root) as step:
-        verify(step, args.bundle, args.run)
+        verify(step, args.bundle, args.run, early)
     return step.exit_code
 
 

@@ -1,9 +1,9 @@
 """Verify a bundle: its files against the manifest, then its claims against the evidence."""
 
-import tempfile
 from pathlib import Path
 
 from edgeproof import bundle, strict_json
+from edgeproof.bundle_hash import EarlyHash
 from edgeproof.errors import GateFailure
 from edgeproof.gates import Check
 from edgeproof.graphs import Graph, read_graph
@@ -12,10 +12,13 @@ from edgeproof.step import Step
 from flows.head.evidence import Evidence, read_evidence, weight_files
 
 
-def verify(step: Step, folder: Path, run: bool) -> None:
+def verify(step: Step, folder: Path, run: bool, early: EarlyHash) -> None:
+    def sha256(path: Path) -> str:
+        return early.of(path) or step.input(path).sha256
+
     manifest = bundle.Manifest.read(folder)
     present = [name for name in manifest.files if (folder / name).is_file()]
-    hashes = {name: step.input(folder / name).sha256 for name in present}
+    hashes = {name: sha256(folder / name) for name in present}
     step.checks += bundle.file_checks(folder, manifest, hashes)
     step.next_on_failure = "Copy the bundle again, or make it again. Do not load this one."
     if not all(check.passed for check in step.checks):
@@ -38,7 +41,7 @@ def verify(step: Step, folder: Path, run: bool) -> None:
     if not all(check.passed for check in step.checks):
         return
     graph = read_graph(folder / graph_name)
-    external = {name: step.input(path).sha256 for name, path in weight_files(graph).items()}
+    external = {name: sha256(path) for name, path in weight_files(graph).items()}
     step.checks.append(evidence.weights_check(external))
     step.notes.append(f"{manifest.component} is qualified for {evidence.where()}.")
     if run and step.checks[-1].passed:
@@ -46,6 +49,8 @@ def verify(step: Step, folder: Path, run: bool) -> None:
 
 
 def _replay(step: Step, graph: Graph, inputs: Path, evidence: Evidence, report: Path) -> None:
+    import tempfile
+
     from flows.probe.replay import replay  # numpy, which the rest does without
 
     example = evidence.document.get("example") if evidence.ours else None

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from edgeproof import strict_json
+from edgeproof.bundle_hash import EarlyHash
 from edgeproof.step import Step
 from flows.head.bundling import Request, make_bundle
 from flows.head.verifying import verify
@@ -47,7 +48,7 @@ class Lab:
 
     def verify(self, run=False):
         with Step("verify_bundle", None) as step:
-            verify(step, self.folder, run)
+            verify(step, self.folder, run, EarlyHash(self.folder))
         return step
 
     def contents(self):

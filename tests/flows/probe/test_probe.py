@@ -81,6 +81,13 @@ def test_f24_a_provider_that_takes_no_node_fails_though_the_numbers_pass(head):
     assert bundle(head, "--provider", "azure").returncode == 1
 
 
+def test_the_probe_needs_only_numpy_and_onnxruntime(head, tmp_path):
+    absent = ["onnx", "torch", "transformers", "safetensors", "psutil", "tqdm", "huggingface_hub"]
+    hide = f"import sys; sys.modules.update(dict.fromkeys({absent}))"
+    (tmp_path / "sitecustomize.py").write_text(hide)
+    assert probe_head(head, "--cpu-if-no-npu", env={"PYTHONPATH": str(tmp_path)}).returncode == 0
+
+
 def test_calibration_rows_in_another_file_are_not_held_out(head):
     rows = head.save_activations("seen.npz", np.load(head.calibration)["x"][:4, 0, 0])
     assert probe_head(head, "--provider", "cpu", activations=rows).returncode == 1
