@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-
 from measure import Result, cost
+
 from support.faulty import plant_in_a_matmul
 from support.steps import command, read_report
 

@@ -112,10 +112,9 @@ def locate_node(
         step.controls.append(Control.judged("the graph with no repair", checks))
         checks = _prove(step, gates, networks, list(failures), options, work, log)
     else:
-        step.notes.append(
-            f"Nothing diverges: {graph_path} holds the {limits.precision} gates"
-            + ("." if precision else ", which were inferred. PRECISION= chooses others.")
-        )
+        step.message_on_pass = f"nothing diverges: the graph holds the {limits.precision} gates"
+        if not precision:
+            step.notes.append("The precision was inferred from the graph. PRECISION= sets another.")
     step.checks += checks
     step.rows = Rows(len(reference.cases), len(reference.cases))
 
@@ -180,9 +179,8 @@ def _prove(
             )
     step.fields["culprits"] = names
     _show(ranking, names)
-    step.notes.append(
-        f"The graph fails. The gates hold once the baseline's nodes replace {', '.join(names)}."
-    )
+    step.notes.append("These gates were measured on the repaired graph. The graph itself fails.")
+    step.message_on_pass = f"the fault is in {', '.join(names)}; with that repaired, the gates hold"
     return checks
 
 
@@ -215,4 +213,9 @@ def _show(ranking: Sequence[Suspect], culprits: Sequence[str]) -> None:
                 f"  {'CULPRIT' if suspect.name in culprits else 'suspect'}  {suspect.name}: "
                 + own
                 + ("" if reach is None else f", at the output {reach:.1f} dB")
+                + (
+                    f"; repaired as one of {count} nodes"
+                    if (count := len(suspect.nodes)) > 1
+                    else ""
+                )
             )

@@ -35,7 +35,7 @@ def survey(
     log: Path,
     ranges: bool = False,
 ) -> dict[str, Sketch]:
-    """Sketch the first sample of `feeds`. With `ranges`, or fp16 in the graph, try all for range."""
+    """Sketch the first sample. With `ranges`, or fp16 in the graph, check the range of all."""
     draft = Draft(network)
     for node in network.nodes:
         draft.copy(node)

@@ -1,0 +1,1 @@
+"""Show every report under results/ on one page, as JUnit XML and as a Markdown table."""

@@ -1,0 +1,52 @@
+"""The verdicts by model, precision and host."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from flows.page.runs import STATES, Run
+
+WORDS = {**{state: state for state in STATES}, "located": "fault located"}
+_PRECISIONS = ("fp32", "fp16", "int8", "a16w8")
+
+
+@dataclass(frozen=True)
+class Cell:
+    runs: list[Run]
+
+    @property
+    def state(self) -> str:
+        """That of its worst run: one pass beside a failure is no pass."""
+        return min((run.state for run in self.runs), key=STATES.index, default="done")
+
+
+@dataclass(frozen=True)
+class Table:
+    hosts: list[str]
+    rows: dict[tuple[str, str], list[Cell]]  # by model and precision, a cell for each host
+    tally: str
+
+    @classmethod
+    def of(cls, runs: Sequence[Run]) -> "Table":
+        current = [run for run in runs if not run.superseded]
+        shown = [run for run in current if run.counts]
+        places: dict[tuple[str, str, str], list[Run]] = defaultdict(list)
+        for run in shown:
+            places[run.model, run.precision, run.host].append(run)
+        subjects = {(run.model, run.precision) for run in shown}
+        # A model that was only exported so far gets a row too, which says "not checked".
+        models = {model for model, _ in subjects}
+        subjects |= {(run.model, run.precision) for run in current if run.model not in models}
+        hosts = sorted({run.host for run in current} or {"local"}, key=lambda h: (h != "local", h))
+        rows = {
+            (model, precision): [Cell(places[model, precision, host]) for host in hosts]
+            for model, precision in sorted(subjects, key=_place)
+        }
+        counts = Counter(run.state for run in shown)
+        tally = ", ".join(f"{counts[s]} {WORDS[s]}" for s in STATES if counts[s])
+        return cls(hosts, rows, tally or "no graph has been checked")
+
+
+def _place(subject: tuple[str, str]) -> tuple[str, int, str]:
+    model, precision = subject
+    return model.lower(), (*_PRECISIONS, precision).index(precision), precision
