@@ -1,6 +1,7 @@
 """Azure's LLM inference traces: a CSV of clock times and lengths."""
 
 import csv
+import io
 import re
 from collections.abc import Iterator
 from datetime import datetime
@@ -18,6 +19,11 @@ _TIME = re.compile(
     r"(\d{4}[-/]\d\d[-/]\d\d[ T]\d\d:\d\d:\d\d)(?:[.,](\d{1,9}))? ?(?:Z|UTC|([+-]\d\d:\d\d))?", re.A
 )
 _COUNT = re.compile(r"(-?\d{1,9})(\.0)?", re.A)
+
+
+def lines_of(path: Path) -> Iterator[str]:
+    """A spreadsheet may end lines with CR alone."""
+    return (part for line in read_lines(path) for part in io.StringIO(line, newline=""))
 
 
 def find_header(lines: Iterator[str]) -> tuple[int, str, list[str]] | None:
@@ -40,7 +46,7 @@ def read(path: Path) -> Iterator[Row]:
 
 
 def _records(path: Path) -> Iterator[tuple[str, int, int, int]]:
-    lines = read_lines(path)
+    lines = lines_of(path)
     if not (found := find_header(lines)):
         raise StepError(f"{path.name} has no header {','.join(COLUMNS)}. Add it as the first line.")
     above, separator, header = found
@@ -80,5 +86,5 @@ def _nanoseconds(text: str) -> int:
 
 def _count(text: str, column: str) -> int:
     if not (match := _COUNT.fullmatch(text)):
-        raise csv.Error(f"{column!r} must be a whole number, without separators")
+        raise csv.Error(f"{column!r} must be a whole number, in plain digits")
     return int(match[1])

@@ -32,12 +32,15 @@ def files_of(folder: Path) -> list[Path]:
     return [*(band_file(folder, role) for role in ROLES), folder / WINDOWS]
 
 
-def cut_bands(window: Window, folder: Path, encoder: Encoder) -> None:
+def cut_bands(window: Window, folder: Path, encoder: Encoder) -> bool:
+    """Returns whether a blank line has changed the `sampling_u` of a row below it."""
+    shifted = False
     rows = read_trace(window.trace, window.format, encoder.count)
     with ExitStack() as stack:
         files = {role: stack.enter_context(atomic_file(band_file(folder, role))) for role in ROLES}
-        for row, ids in encoder.encode(rows, _needs_tokens):
-            row.timestamp()
+        for place, (row, ids) in enumerate(encoder.encode(rows, _needs_tokens)):
+            _check_now(row)
+            shifted |= row.index != place and not (row.has("sampling_u") or row.has("session_id"))
             u = row.sampling_u()
             row.fields.update(
                 session_id=row.session(),
@@ -50,6 +53,15 @@ def cut_bands(window: Window, folder: Path, encoder: Encoder) -> None:
                     files[role].write(_line(row))
     listed = [{"fidelity_pilot_role": r, "trace_file": band_file(folder, r).name} for r in ROLES]
     strict_json.write(folder / WINDOWS, {"windows": listed}, sort_keys=True)
+    return shifted
+
+
+def _check_now(row: Row) -> None:
+    """Later, an error could name only the line of a band, which is not the user's file."""
+    row.timestamp()
+    if row.content_field() == "hash_ids":
+        row.hash_ids()
+        row.hash_block_tokens()
 
 
 def _needs_tokens(row: Row) -> bool:

@@ -8,13 +8,15 @@ from typing import Any
 
 from edgeproof.errors import StepError
 from flows.frontier import BLOCK_TOKENS, azure, chat
-from flows.frontier.rows import Row, read_lines, read_rows
+from flows.frontier.rows import Row, read_rows, whole
 
 FORMATS = ("native", "mooncake", "azure", "bailian", "tau-bench")
 MOONCAKE_BLOCK_TOKENS = 512
 # tau-bench records no times, so these stand in for them.
 CONVERSATION_GAP_S, TURN_GAP_S = 30, 50
 MAX_CONVERSATION_BYTES = 1 << 30  # of all its requests, each of which repeats those before it
+# Its multiples spread evenly over [0, 1), where hashes of a few dozen conversations bunch up.
+_GOLDEN_RATIO = 0.6180339887498949
 _ROWS_TO_RECOGNIZE = 50
 _NATIVE_ONLY = {"hash_block_tokens", "prompt_token_ids", "messages", "prompt"}
 
@@ -34,7 +36,7 @@ def read_trace(path: Path, format: str, count_tokens: Callable[[str, Row], int])
 
 def _fitting_formats(path: Path, declared: str) -> list[str]:
     """The formats that the first rows allow, likeliest first."""
-    if azure.find_header(read_lines(path)):
+    if azure.find_header(azure.lines_of(path)):
         return ["azure"]
     try:
         shapes = [_shape(row.fields) for row in islice(read_rows(path), _ROWS_TO_RECOGNIZE)]
@@ -62,7 +64,7 @@ def _fitting_formats(path: Path, declared: str) -> list[str]:
 
 
 def _shape(fields: dict[str, Any]) -> set[str]:
-    ids, length = fields.get("hash_ids"), fields.get("input_length")
+    ids, length = fields.get("hash_ids"), whole(fields.get("input_length"))
     bare = isinstance(ids, list) and not _NATIVE_ONLY & fields.keys()
 
     def one_id_per(tokens: int) -> bool:
@@ -119,6 +121,7 @@ def _tau_bench(path: Path, count_tokens: Callable[[str, Row], int]) -> Iterator[
             fields = {
                 "timestamp": CONVERSATION_GAP_S * number + TURN_GAP_S * turn,
                 "session_id": str(number),
+                "sampling_u": number * _GOLDEN_RATIO % 1,
                 "messages": row.fields["traj"][:place],
                 "output_length": max(1, count_tokens(reply, row)),  # an empty reply still ends
             }

@@ -12,7 +12,7 @@ from edgeproof.strict_json import field
 from flows.frontier import LEVELS, ROLES
 from flows.frontier.bands import DEFAULT_BANDS, Window
 from flows.frontier.formats import FORMATS
-from flows.frontier.rows import MAX_COUNT, read_rows
+from flows.frontier.rows import MAX_COUNT, read_rows, whole
 from flows.frontier.selection import HASH_KEYS, POOL_SIZE
 
 MAX_CELLS = 1000
@@ -84,9 +84,8 @@ def _descend(document: Any, source: str, *keys: str) -> tuple[Any, str]:
 
 
 def _whole(document: Any, key: str, where: str) -> int:
-    if isinstance(value := document.get(key), float) and value.is_integer():
-        return int(value)
-    return field(document, key, int, where)
+    value = whole(document.get(key))
+    return value if type(value) is int else field(document, key, int, where)
 
 
 def _count(document: Any, key: str, where: str) -> int:

@@ -71,7 +71,7 @@ def run_step(
     except (StepError, OSError) as error:
         refusal = error
     report = None if refusal else root / f"{name}.report.json"
-    with redirect_stderr(messages), Step(name, report, root) as step:  # type: ignore[type-var]
+    with redirect_stderr(messages), Step(name, report, root) as step:
         withdraw()
         if refusal:
             raise refusal

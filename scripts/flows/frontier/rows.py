@@ -32,10 +32,10 @@ class Row:
 
     def count(self, field: str) -> int:
         """Zero and below are let through: retention and the gates judge those."""
-        value: Any = self.fields.get(field)
-        if type(value) not in (int, float) or abs(value) > MAX_COUNT or value != int(value):
-            raise self.error(field, "a whole number of tokens, without quotes")
-        return int(value)
+        value = whole(self.fields.get(field))
+        if type(value) is not int or abs(value) > MAX_COUNT:
+            raise self.error(field, "a whole number of tokens below 2^31, without quotes")
+        return value
 
     def timestamp(self) -> float:
         value: Any = self.fields.get("timestamp")
@@ -46,7 +46,7 @@ class Row:
     def key(self, field: str) -> str:
         if type(self.fields.get(field)) not in (str, int, float):
             raise self.error(field, "text or a number")
-        return str(self.fields[field])
+        return str(whole(self.fields[field]))
 
     def session(self) -> str:
         return self.key("session_id") if self.has("session_id") else f"row:{self.index}"
@@ -75,15 +75,15 @@ class Row:
         return self.content_field() in ("messages", "prompt")
 
     def token_ids(self) -> list[int]:
-        ids = self.fields["prompt_token_ids"]
-        if ids and (set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) > MAX_COUNT):
+        ids = _list_of({int}, self.fields["prompt_token_ids"])
+        if ids is None or min(ids, default=0) < 0 or max(ids, default=0) > MAX_COUNT:
             raise self.error("prompt_token_ids", f"a list of whole numbers from 0 to {MAX_COUNT}")
         return ids
 
     def hash_ids(self) -> list[int | str]:
-        if not set(map(type, self.fields["hash_ids"])) <= {int, str}:
+        if (ids := _list_of({int, str}, self.fields["hash_ids"])) is None:
             raise self.error("hash_ids", "a list of whole numbers or strings")
-        return self.fields["hash_ids"]
+        return ids
 
     def hash_block_tokens(self) -> int:
         if not self.has("hash_block_tokens"):
@@ -92,6 +92,19 @@ class Row:
         if tokens < 1 or tokens % BLOCK_TOKENS:
             raise self.error("hash_block_tokens", f"a positive multiple of {BLOCK_TOKENS}")
         return tokens
+
+
+def whole(value: Any) -> Any:
+    """Data-frame tools write 7 as 7.0. From 2^53 on, such a number has lost digits."""
+    exact = type(value) is float and value.is_integer() and abs(value) < 2**53
+    return int(value) if exact else value
+
+
+def _list_of(kinds: set[type], values: list[Any]) -> list[Any] | None:
+    if not set(map(type, values)) <= kinds:
+        values = list(map(whole, values))
+        return values if set(map(type, values)) <= kinds else None
+    return values
 
 
 def utf8(text: str) -> bytes:
@@ -128,7 +141,9 @@ def parse_object(line: str, where: str) -> dict[str, Any]:
     except StepError as error:
         # The repeated key may be part of a prompt.
         message = re.sub(r"the key .* is repeated", "a key is repeated", str(error))
-        raise StepError(f"{message} Each line must be one whole JSON object.") from None
+        raise StepError(
+            f"{message} Each line must be one JSON object, and end in LF or CRLF."
+        ) from None
     if not isinstance(value, dict):
         raise StepError(f"{where} is not a JSON object. Write one object a line (JSON Lines).")
     return value

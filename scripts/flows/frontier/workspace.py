@@ -35,12 +35,15 @@ class Workspace:
     def cut_bands(self, window: bands.Window) -> dict[str, HashedFile]:
         root = self.step.root
 
-        def build() -> tuple[list[Path], None]:
-            bands.cut_bands(window, root, self.encoder)
-            return bands.files_of(root), None
+        def build() -> tuple[list[Path], bool]:
+            return bands.files_of(root), bands.cut_bands(window, root, self.encoder)
 
         trace = self.step.input(window.trace, "Check the path of the trace.")
-        self.cached(build, trace=trace, format=window.format, bands=window.bands)
+        if self.cached(build, trace=trace, format=window.format, bands=window.bands):
+            self.step.notes.append(
+                f"{window.trace.name} has blank lines, and rows without a session_id are sampled "
+                "by line number: without those lines, other requests would be selected"
+            )
         return {role: self.step.output(bands.band_file(root, role)) for role in ROLES}
 
 
