@@ -85,8 +85,10 @@ def _named(values: list[Any], given: Sequence[str] | None, default: Sequence[str
         raise ValueError(f"{len(values)} tensors need as many different names, not {names}")
     arrays = {}
     for name, value in zip(names, values, strict=True):
-        if hasattr(value, "detach"):  # NumPy has no bfloat16; float32 holds it exactly
-            value = value.float() if "bfloat16" in str(value.dtype) else value
+        if str(getattr(value, "dtype", "")) == "torch.bfloat16":  # float32 holds it exactly
+            widened = np.dtype(np.float32, metadata={"widened_from": "bfloat16"})
+            value = value.detach().float().cpu().numpy().view(widened)
+        elif hasattr(value, "detach"):
             value = value.detach().cpu().numpy()
         if not isinstance(value, np.ndarray | int | float):
             raise TypeError(f"{name} is a {type(value).__name__}: wrap the module to give tensors")

@@ -1,6 +1,5 @@
 """Standard error is for people; standard output stays free for programs."""
 
-import logging
 import os
 import sys
 import time
@@ -59,8 +58,6 @@ def chatter_to(log: Path) -> Iterator[None]:
         try:
             yield
         finally:
-            for handler in logging.getLogger().handlers:
-                handler.flush()
             sys.stdout.flush()
             sys.stderr.flush()
             for descriptor, original in enumerate(saved, start=1):

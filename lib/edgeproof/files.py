@@ -4,7 +4,6 @@ import hashlib
 import os
 import shutil
 import sqlite3
-import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
@@ -81,7 +80,7 @@ def inside(folder: Path, name: str, named_by: Path) -> Path:
 
 def _sibling(path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
-    return path.with_name(f".{uuid.uuid4().hex[:12]}.partial{path.suffix}")
+    return path.with_name(f".{os.urandom(6).hex()}.partial{path.suffix}")
 
 
 @contextmanager

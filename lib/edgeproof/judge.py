@@ -86,7 +86,7 @@ class Judge:
         for case in reference.cases:
             for name, stored in reference.outputs(case).items():
                 values = self._dequantized(name, stored)
-                if values.size:
+                if values.size and not (values.dtype.kind == "f" and np.isneginf(values).all()):
                     filled.add(name)
                 if values.size and values.dtype.kind == "f":
                     floats.add(name)
@@ -96,7 +96,11 @@ class Judge:
                         self._distributions.discard(name)
         empty = [name for name in self.scales if name not in filled]
         if empty or not filled:
-            which = f"{empty[0]!r} is empty in every case" if filled else "no output holds a value"
+            which = (
+                f"{empty[0]!r} is empty or all -inf in every case"
+                if filled
+                else "no output holds a value"
+            )
             raise StepError(
                 f"{reference.path}: {which}, so nothing would be compared. Record cases that "
                 "fill it, or leave it out with --exclude."

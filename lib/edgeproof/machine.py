@@ -4,7 +4,6 @@ import os
 import platform
 import sys
 from functools import cache
-from importlib import metadata
 from importlib.util import find_spec
 from typing import Any
 
@@ -19,6 +18,8 @@ _REPORTED_PACKAGES = ("numpy", "torch", "transformers", "onnx", "onnxruntime", "
 @cache
 def package_version(name: str) -> str | None:
     """The installed version of a distribution, found without importing it."""
+    from importlib import metadata  # slow to import, and many steps never ask
+
     try:
         return metadata.version(name)
     except metadata.PackageNotFoundError:

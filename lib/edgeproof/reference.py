@@ -96,14 +96,19 @@ class ArrayFile:
 
 
 def write_arrays(path: Path, arrays: Iterable[tuple[str, Any]], compress: bool = False) -> None:
-    """Write an .npz from a stream of arrays. The same arrays give the same bytes on any system."""
+    """Write an .npz from a stream of arrays. The same arrays give the same bytes on any system.
+
+    An array that was widened from a type that NumPy lacks keeps that name as its zip comment.
+    """
     with atomic_file(path) as stream, zipfile.ZipFile(stream, "w") as archive:
         for name, array in arrays:
             member = zipfile.ZipInfo(f"{name}.npy")
             member.create_system = 3
             member.compress_type = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
+            values = np.asarray(array)
+            member.comment = (values.dtype.metadata or {}).get("widened_from", "").encode()
             with archive.open(member, "w", force_zip64=True) as target:
-                np.lib.format.write_array(target, np.asarray(array), allow_pickle=False)
+                np.lib.format.write_array(target, values.view(values.dtype.str), allow_pickle=False)
 
 
 class Reference:

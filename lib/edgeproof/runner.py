@@ -18,6 +18,7 @@ from typing import Any
 
 from edgeproof import machine
 from edgeproof.errors import StepError, missing_extra
+from edgeproof.files import sha256_file
 from edgeproof.graphs import Graph
 from edgeproof.reference import Arrays
 
@@ -51,14 +52,24 @@ class Result:
     seconds_with_copies: float
 
 
-def runtime_identity(graph_format: str) -> dict[str, Any]:
+def runtime_identity(graph_format: str, options: RunOptions) -> dict[str, Any]:
     """The runtime and processor of this machine. Rows of unlike identities never merge."""
     onnx = graph_format == "onnx"
     names = [f"onnxruntime{build}" for build in _ONNX_BUILDS] if onnx else ["ai-edge-litert"]
     for name in names:
         if version := machine.package_version(name):
-            return {"runtime": name, "version": version, "cpu": machine.cpu()}
+            identity = {"runtime": name, "version": version, "cpu": machine.cpu()}
+            return {**identity, **_plugin_identity(options)}
     raise missing_extra(names[0], "onnx" if onnx else "litert")
+
+
+def _plugin_identity(options: RunOptions) -> dict[str, str]:
+    if options.provider == CPU_PROVIDER:
+        return {}
+    from edgeproof.runtimes.onnx_providers import find_plugin
+
+    plugin = find_plugin(options.provider, options.provider_library)
+    return {"plugin_sha256": sha256_file(plugin)} if plugin else {}
 
 
 class Runner:
@@ -122,6 +133,12 @@ class Runner:
         self.close()
 
     # The pickles pass only between this process and the child that it started.
+    def _send(self, request: Any) -> None:
+        assert self._child.stdin
+        with suppress(OSError, ValueError):  # `_ask` reports a child that has died
+            self._child.stdin.write(pickle.dumps(request, protocol=5))
+            self._child.stdin.flush()
+
     def _receive(self) -> None:
         assert self._child.stdout
         with self._child.stdout as stream, suppress(EOFError, OSError, pickle.UnpicklingError):
@@ -130,10 +147,8 @@ class Runner:
         self._replies.put(None)
 
     def _ask(self, action: str, *arguments: Any) -> Any:
-        assert self._child.stdin
-        with suppress(OSError):  # a child that has died is reported below
-            pickle.dump((action, arguments), self._child.stdin, protocol=5)
-            self._child.stdin.flush()
+        # In a thread, as a child that hangs would block the write past the time limit.
+        threading.Thread(target=self._send, args=((action, arguments),), daemon=True).start()
         reply = self._await(action)
         if reply is None:
             code = self._child.wait()

@@ -52,6 +52,7 @@ class Step:
         self.placement: dict[str, Any] | None = None
         self.rows: Rows | None = None
         self.notes: list[str] = []  # what a pass leaves open
+        self.message_on_pass = ""
         self.next_on_failure = ""
         self.report_when_incomplete = True
         self.verdict = "incomplete"
@@ -180,6 +181,7 @@ class Step:
                 raise StepError(f"{file.path} changed while the step ran. Run it again.")
 
     def judge(self) -> tuple[str, str]:
+        """The verdict and its reason, on the evidence so far."""
         if failed := [check for check in self.checks if not check.passed]:
             return "fail", str(failed[0])
         if self.rows and self.rows.done != self.rows.expected:
@@ -189,7 +191,8 @@ class Step:
             return "error", "nothing was compared. Give the step at least one row with values."
         if missed := [control for control in self.controls if not control.rejected]:
             return "fail", f"the control {missed[0].name} was not rejected: {missed[0].detail}"
-        return "pass", f"{self.rows.done} rows, every gate held" if self.rows else "every gate held"
+        held = f"{self.rows.done} rows, every gate held" if self.rows else "every gate held"
+        return "pass", self.message_on_pass or held
 
     def _explain(self, stop: BaseException) -> tuple[str, str]:
         if isinstance(stop, KeyboardInterrupt):

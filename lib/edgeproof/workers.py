@@ -72,7 +72,7 @@ class Workers(Protocol):
 
 class LocalWorker:
     def __init__(self, graph: Graph, options: RunOptions, time_limit_s: float) -> None:
-        self.identity = runtime_identity(graph.format)
+        self.identity = runtime_identity(graph.format, options)
         self._load = lambda log: Runner(graph, options, log, time_limit_s)
         self._loaded: tuple[Runner, Session] | None = None
 

@@ -24,7 +24,7 @@ _TYPES = {
 _Message = dict[int, list[Any]]  # field number -> integers, or byte ranges of the file
 
 
-class _Reader:
+class ProtobufReader:
     def __init__(self, data: Any) -> None:
         self.data = data
         self.weights: Counter[str] = Counter()
@@ -124,7 +124,7 @@ def _type_name(codes: list[int]) -> str:
 
 
 def parse_onnx(data: Any, path: Path) -> Graph:
-    reader = _Reader(data)
+    reader = ProtobufReader(data)
     try:
         model = reader.message(range(len(data)))
         (graph,) = reader.messages(model[7])

@@ -127,7 +127,7 @@ class Agent:
         return kit
 
     def _lay_out(self, files: dict[str, str]) -> None:
-        """Exactly these inputs: one left from an earlier step could be read in a new one's place."""
+        """Exactly these inputs: one left by an earlier step could be read by mistake."""
         self.work.mkdir(parents=True, exist_ok=True)
         laid = self.work / _LAID
         for name in set(json.loads(laid.read_bytes()) if laid.exists() else ()) - set(files):

@@ -102,7 +102,8 @@ class ClusterWorkers:
 
     def _greet(self, worker: _Worker) -> None:
         def greet() -> None:
-            worker.hello = self._link.greet(worker.address, self._stall_s, self._graph.format)
+            runtime = self._graph.format, self._load["options"]
+            worker.hello = self._link.greet(worker.address, self._stall_s, *runtime)
 
         worker.in_background(greet)
 

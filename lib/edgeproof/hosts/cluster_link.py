@@ -103,8 +103,8 @@ class Link:
     def call(self, address: str, timeout: float, name: str, *arguments: Any) -> Any:
         return self.result(address, self.submit(address, name, *arguments), timeout)
 
-    def greet(self, address: str, timeout: float, graph_format: str) -> dict[str, Any]:
-        hello = self.call(address, timeout, "hello", graph_format)
+    def greet(self, address: str, timeout: float, *runtime: Any) -> dict[str, Any]:
+        hello = self.call(address, timeout, "hello", *runtime)
         if hello["distributed"] != (ours := machine.package_version("distributed")):
             raise StepError(
                 f"the worker {address} has distributed {hello['distributed']}, and this client "

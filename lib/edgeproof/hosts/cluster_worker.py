@@ -35,9 +35,9 @@ def unpack(packed: dict[str, bytes]) -> Arrays:
     return {name: np.load(io.BytesIO(raw), allow_pickle=False) for name, raw in packed.items()}
 
 
-def hello(graph_format: str) -> dict[str, Any]:
+def hello(graph_format: str, options: dict[str, Any]) -> dict[str, Any]:
     return {
-        "identity": runtime_identity(graph_format),
+        "identity": runtime_identity(graph_format, RunOptions(**options)),
         "distributed": machine.package_version("distributed"),
         "disk": f"{platform.node()} {FOLDER}",
     }

@@ -1,4 +1,4 @@
-"""Turn a step's command line into a job for a host: the files that it reads, under their new names."""
+"""Turn a step's command line into a job for a host: what it reads, and its paths there."""
 
 import posixpath
 from collections.abc import Sequence

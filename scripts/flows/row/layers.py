@@ -36,7 +36,7 @@ def locate_layer(step: Step, graph: Path | None, model: str | None, precision: s
     failing = [by_id[row["id"]] for row in rows if _agreement(row) < limit]
     if not failing:
         step.checks.append(Check("worst_token_snr_db", _agreement(rows[0]), ">=", limit))
-        step.notes.append("No record's hidden states depart from PyTorch's.")
+        step.message_on_pass = "no record's hidden states depart from PyTorch's"
         return
 
     # Stored layers spare this host PyTorch; otherwise the worst record's are computed now.
@@ -61,10 +61,10 @@ def locate_layer(step: Step, graph: Path | None, model: str | None, precision: s
     place = int(np.argmax(levels[:-1] - levels[1:]))
     name = "final norm" if place == len(got) else f"layer {place}"
     step.fields.update(culprits=[name], layer=place if place < len(got) else None)
-    step.notes.append(
+    step.message_on_pass = (
         f"{name} is the first to depart from PyTorch (counted from 0): its worst token has "
         f"{snr[place]:.1f} dB, after {levels[place]:.0f} dB or more. The worst record is "
-        f"{rows[0]['id']}, at token {rows[0].get('worst_token')}."
+        f"{rows[0]['id']}, at token {rows[0].get('worst_token')}"
     )
 
 

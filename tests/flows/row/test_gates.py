@@ -3,6 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from support.row_rig import HEAD, LAYERS, TABLE, Rig, write_graph
 from support.steps import failed_checks, last_line, read_report, run_script, verdict
@@ -61,8 +62,6 @@ def test_f38_a_reference_of_another_shape_is_never_broadcast(rig):
 
 
 def test_a_wrong_head_fails_the_probability_and_argmax_gates(rig):
-    from safetensors.numpy import save_file
-
     tensors = {"model.embed_tokens.weight": TABLE, "lm_head.weight": -HEAD}
     save_file(tensors, rig.root / "model/model.safetensors")
     assert rig.check().returncode == 1

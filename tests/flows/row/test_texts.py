@@ -1,0 +1,46 @@
+from pathlib import Path
+
+import pytest
+
+from edgeproof.errors import StepError
+from flows.texts import Text, read_texts
+
+EXPECTED = [Text("a", "Hello, wörld; bye"), Text("7", 'Say "hi"')]
+SAVED = {
+    "plain.csv": 'id,text\na,"Hello, wörld; bye"\n7,"Say ""hi"""\n',
+    "excel.CSV": '\ufeffMy records;\r\n;\r\n ID ;Text\r\na;"Hello, wörld; bye"\r\n;\r\n7;"Say ""hi"""',
+    "sheet.tsv": 'sentence\tid\nHello, wörld; bye\ta\nSay "hi"\t7\n',
+    "lines.jsonl": '\ufeff{"ID": "a", "Text": "Hello, wörld; bye"}\r\n\r\n{"id": 7, "text": "Say \\"hi\\""}',
+    "list.json": '[{"id": "a", "prompt": "Hello, wörld; bye"}, {"id": 7, "prompt": "Say \\"hi\\""}]',
+}
+REFUSED = {
+    "empty.txt": (b"\n \n", "holds no text"),
+    "latin.txt": ("wörld".encode("latin-1"), "not UTF-8"),
+    "wide.txt": ("word".encode("utf-16-le"), "not UTF-8"),
+    "twice.jsonl": (b'{"id": "a", "text": "x"}\n{"id": "A", "text": "y"}', "occurs twice"),
+    "cut.jsonl": (b'{"text": "x"}\n{"text": "y', "line 2 is not valid JSON"),
+    "other.jsonl": (b'{"body": "x"}', "line 1 has no text"),
+    "misnamed.txt": (b'{"text": "x"}\n', "Name it .jsonl"),
+    "unquoted.csv": (b"id,text\na,one, two\n", "line 2: 3 cells under 2"),
+    "headless.csv": (b"a,one\n", "no header"),
+    "open_quote.csv": (b'id,text\na,"one\nb,two\n', "unexpected end"),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_as_users_save_it_gives_the_same_texts(name):
+    Path(name).write_bytes(SAVED[name].encode())
+    assert read_texts(Path(name)) == EXPECTED
+
+
+def test_lines_are_split_at_line_ends_only_and_named_by_their_place():
+    Path("a.txt").write_bytes("one\u2028two\r\n\r\nthree\r\n".encode())
+    assert read_texts(Path("a.txt")) == [Text("r0001", "one\u2028two"), Text("r0002", "three")]
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_an_unclear_file_is_refused_with_its_cause(name):
+    content, reason = REFUSED[name]
+    Path(name).write_bytes(content)
+    with pytest.raises(StepError, match=f"{name}.*{reason}"):
+        read_texts(Path(name))

@@ -1,0 +1,36 @@
+import signal
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from edgeproof.errors import StepError
+from edgeproof.graphs import read_graph
+from edgeproof.runner import Runner, RunOptions, RunRefused
+from support.row_rig import write_graph
+
+FEED = {name: np.ones((1, 16, 8), "f4") for name in ("embeds", "cos", "sin")}
+FEED["valid"] = np.ones((1, 16), "f4")
+
+
+@pytest.fixture
+def runner():
+    with Runner(read_graph(write_graph("row.tflite")), RunOptions(), Path("log")) as loaded:
+        yield loaded
+
+
+@pytest.mark.parametrize("how, reason", [("SIGSEGV", "crashed"), ("SIGSTOP", "within 0.5 s")])
+def test_a_runtime_that_crashes_or_hangs_is_an_error(runner, how, reason):
+    runner._time_limit_s = 0.5
+    psutil.Process(runner._child.pid).send_signal(getattr(signal, how))
+    with pytest.raises(StepError, match=reason):
+        runner.run({**FEED, "embeds": np.ones(10**6, "f4")})  # more than a pipe holds
+
+
+def test_feeds_that_litert_would_take_as_garbage_are_refused(runner):
+    short, raw = FEED["cos"][:, :8], FEED["cos"].astype("i4")
+    for feed in ({**FEED, "cos": short}, {**FEED, "cos": raw}, {"cos": FEED["cos"]}):
+        with pytest.raises(RunRefused):
+            runner.run(feed)
+    assert runner.run(FEED).outputs["hidden"].shape == (1, 16, 8)
