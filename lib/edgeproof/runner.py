@@ -52,14 +52,14 @@ class Result:
     seconds_with_copies: float
 
 
-def runtime_identity(graph_format: str, options: RunOptions) -> dict[str, Any]:
+def runtime_identity(graph_format: str, options: RunOptions | None = None) -> dict[str, Any]:
     """The runtime and processor of this machine. Rows of unlike identities never merge."""
     onnx = graph_format == "onnx"
     names = [f"onnxruntime{build}" for build in _ONNX_BUILDS] if onnx else ["ai-edge-litert"]
     for name in names:
         if version := machine.package_version(name):
             identity = {"runtime": name, "version": version, "cpu": machine.cpu()}
-            return {**identity, **_plugin_identity(options)}
+            return {**identity, **_plugin_identity(options or RunOptions())}
     raise missing_extra(names[0], "onnx" if onnx else "litert")
 
 

@@ -10,12 +10,17 @@ from pathlib import Path
 import onnx
 import onnx.inliner
 import onnx.version_converter
+from google.protobuf.message import DecodeError
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from edgeproof.errors import StepError, first_line
 from edgeproof.graphs import read_graph
 from flows.locate.weightless import WeightFile, load_weightless
 
+_MALFORMED = (
+    DecodeError, onnx.checker.ValidationError, AttributeError, LookupError, RuntimeError,
+    TypeError, ValueError,
+)  # fmt: skip
 _GIVES_NO_TENSOR = {
     "Optional", "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert",
     "SequenceMap", "SplitToSequence", "ZipMap",
@@ -93,7 +98,8 @@ class Network:
         self, tensors: Iterable[str], stop: Callable[[str], bool]
     ) -> tuple[list[int], list[str]]:
         """The nodes that make `tensors`, in running order, and the tensors where they stop."""
-        nodes, ends = set(), {}
+        nodes: set[int] = set()
+        ends: dict[str, None] = {}
         pending = [self.maker[name] for name in tensors if name in self.maker]
         while pending:
             if (node := pending.pop()) not in nodes:
@@ -140,19 +146,20 @@ def _in_running_order(nodes: list[NodeProto]) -> list[NodeProto]:
 def load_networks(graph: Path, baseline: Path, work: Path) -> tuple[Network, Network]:
     """Both graphs at one opset, so that the nodes of one can stand in the other."""
     weights = WeightFile(work)
-    models = []
-    for path in (graph, baseline):
-        read_graph(path)
+    opset = max(read_graph(path).opset.get("ai.onnx", 1) for path in (graph, baseline))
+    return _load(graph, weights, opset), _load(baseline, weights, opset)
+
+
+def _load(path: Path, weights: WeightFile, opset: int) -> Network:
+    try:
         model = load_weightless(path, weights)
         model = onnx.inliner.inline_local_functions(model) if model.functions else model
         _name_nodes(model.graph.node)
-        models.append(model)
-    opset = max(map(_opset, models))
-    first, second = (
-        Network(path, _at_opset(model, opset, path))
-        for path, model in zip((graph, baseline), models, strict=True)
-    )
-    return first, second
+        return Network(path, _at_opset(model, opset, path))
+    except _MALFORMED as error:
+        raise StepError(
+            f"{path} is not a sound ONNX graph ({first_line(error)}). Export or copy it again."
+        ) from error
 
 
 def _name_nodes(nodes: Collection[NodeProto]) -> None:

@@ -80,7 +80,8 @@ class _Side:
 
     def nearest(self, tensor: str, taken: Callable[[str], bool]) -> set[str]:
         """The taken tensors that `tensor` is computed from."""
-        found, seen, pending = set(), set(), self.sources(tensor)
+        found, pending = set(), self.sources(tensor)
+        seen: set[str] = set()
         while pending and len(seen) < _WIDEST_GAP:
             if taken(name := pending.pop()):
                 found.add(name)
@@ -96,7 +97,7 @@ class _Side:
         steps: _Features = [defaultdict(float) for _ in range(_LOOK_AHEAD)]
         level = [tensor]
         for features in steps:
-            following = {}
+            following: dict[str, None] = {}
             for source in level:  # grows as it is read: recoding is no step
                 if source in self.network.outputs:
                     features["output", source] += 1

@@ -20,7 +20,9 @@ from flows.locate.regions import Cut, Region
 from flows.locate.repair import Switchboard
 from flows.locate.survey import has_fp16, survey
 
-_MOST_FOLLOWED = 96  # following a suspect to the output costs a run of each feed
+# Following a suspect to the output costs a run of each feed. Past the first few, it is spared those
+# whose own error lies far below what another suspect has already brought to the output.
+_FEWEST_FOLLOWED, _MOST_FOLLOWED, _FAR_BELOW_DB = 8, 96, 30.0
 
 
 @dataclass(frozen=True)
@@ -70,13 +72,16 @@ class Lineup:
         clean = [self.board.run(feed, everyone) for feed in self._feeds]
         local = {name: _snr_db(sum(t.powers[name] for t in clean)) for name in self.regions}
         noisy = sorted((name for name in local if local[name] < math.inf), key=local.__getitem__)
-        reach = {}
+        reach: dict[str, float] = {}
         with progress("suspects", min(len(noisy), _MOST_FOLLOWED)) as advance:
             for name in noisy[:_MOST_FOLLOWED]:
+                worst = min(reach.values(), default=math.inf)
+                if len(reach) >= _FEWEST_FOLLOWED and local[name] > worst + _FAR_BELOW_DB:
+                    break
                 alone = [self.board.run(feed, everyone - {name}).outputs for feed in self._feeds]
                 reach[name] = _output_snr_db([trial.outputs for trial in clean], alone)
                 advance(1)
-        noisy.sort(key=lambda name: reach.get(name, math.inf))
+        noisy.sort(key=lambda name: reach.get(name, local[name]))
         return [self._suspect(name, local[name], reach.get(name)) for name in noisy]
 
     def _suspect(self, name: str, local_snr_db: float, output_snr_db: float | None) -> Suspect:

@@ -9,6 +9,8 @@ from flows.locate.network import Network, digest
 from flows.locate.pairing import RECODING
 from flows.locate.survey import Sketch
 
+_MOST_AXES = 8  # a stored tensor with no more values than this may be a mere shape
+
 
 @dataclass(frozen=True)
 class Region:
@@ -67,9 +69,9 @@ class Cut:
         partner = self.cuts[tensor]
         nodes, ends = self.graph.behind([tensor], self.cuts.__contains__)
         own = {self.cuts[name]: name for name in ends}
-        if partner in own or partner not in self.baseline.maker:
-            theirs, needed = [], [partner]
-        else:
+        theirs: list[int] = []
+        needed = [partner]
+        if partner not in own and partner in self.baseline.maker:
             theirs, needed = self.baseline.behind([partner], lambda t: t in own or t in earlier)
         given = {name: own.get(name) or earlier[name] for name in needed}
         overflows = [n for n in nodes if self._overflowing & set(self.graph.nodes[n].output)]
@@ -103,9 +105,12 @@ class Cut:
             for ours, theirs in zip(graph.reads[node], self.baseline.reads[twin], strict=False)
             if ours not in graph.activations and self._ours.get(ours) != self._theirs.get(theirs)
         ]
-        if len(differing) == 1 and differing[0] in graph.maker and differing[0] not in graph.stored:
-            return graph.maker[differing[0]]
-        return node
+        if len(differing) != 1 or differing[0] in graph.stored or differing[0] not in graph.maker:
+            return node
+        maker = graph.maker[differing[0]]
+        # The last Reshape of a longer decoding would tell the user less than `node` does.
+        holds_weights = any(graph.sizes.get(name, 0) > _MOST_AXES for name in graph.reads[maker])
+        return maker if holds_weights else node
 
 
 def _recipes(

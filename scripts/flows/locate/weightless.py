@@ -2,15 +2,15 @@
 
 import hashlib
 import mmap
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
 
 from edgeproof.errors import StepError
 from edgeproof.files import inside
-from edgeproof.graphs.onnx_file import _Reader
+from edgeproof.graphs.onnx_file import ProtobufReader
 
 _INLINE_BYTES = 1024  # shapes and axes must stay where the runtime's shape inference reads them
 _BLOCK_BYTES = 4 << 20
@@ -29,7 +29,7 @@ class WeightFile:
         """Point `tensor` at a copy of those bytes of `source`. Its checksum names the content."""
         with source.open("rb") as stream, self.path.open("ab") as target:
 
-            def blocks() -> Any:
+            def blocks() -> Iterator[bytes]:
                 stream.seek(span.start)
                 for start in span[::_BLOCK_BYTES]:
                     yield stream.read(min(_BLOCK_BYTES, span.stop - start))
@@ -52,20 +52,17 @@ class WeightFile:
 def load_weightless(path: Path, weights: WeightFile) -> onnx.ModelProto:
     """`path` must have passed `read_graph`, which vouches for its outline and external files."""
     with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        reader = _Reader(data)
+        reader = ProtobufReader(data)
         whole = range(len(data))
         (graph,) = reader.message(whole)[7]
         initializers = reader.message(graph)[5]
-        try:
-            model = onnx.ModelProto.FromString(_without(data, whole, [graph]))
-            model.graph.ParseFromString(_without(data, graph, initializers))
-            stored = []
-            for span in initializers:
-                raw = [values for values in reader.message(span)[9] if len(values) > _INLINE_BYTES]
-                model.graph.initializer.add().ParseFromString(_without(data, span, raw))
-                stored.append(raw)
-        except DecodeError:
-            raise StepError(f"{path} is not a sound ONNX graph. Export or copy it again.") from None
+        model = onnx.ModelProto.FromString(_without(data, whole, [graph]))
+        model.graph.ParseFromString(_without(data, graph, initializers))
+        stored = []
+        for span in initializers:
+            raw = [values for values in reader.message(span)[9] if len(values) > _INLINE_BYTES]
+            model.graph.initializer.add().ParseFromString(_without(data, span, raw))
+            stored.append(raw)
 
     for tensor in onnx.external_data_helper._get_all_tensors(model):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:

@@ -5,6 +5,7 @@ import io
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -16,7 +17,7 @@ from flows.page.runs import printable
 _BLUE, _RED = "#3b6ea5", "#c22f2f"
 _MOST_BARS = 12
 _LABEL_LENGTH = 28
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "edgeproof",
     "text.parse_math": False,

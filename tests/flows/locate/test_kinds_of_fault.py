@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from edgeproof.judge import Limits
 from edgeproof.runner import RunOptions
@@ -14,6 +14,7 @@ from edgeproof.step import Step
 from flows.locate.proof import locate_node
 from flows.locate.ranking import rank_nodes
 from support.faulty import Transformer, record, renumber
+from support.graphs import value
 from support.steps import read_report
 
 slow = pytest.mark.slow
@@ -134,13 +135,46 @@ def cause_that_only_the_largest_case_shows():
     return graph, Transformer(), ["/embed/Gather", "/1/out/Add"]
 
 
+def branch_that_reads_the_outer_graph():
+    def with_branch(gain):
+        graph = Transformer()
+        graph.weights["yes"] = np.array(True)
+        branches = {}
+        for key in ("then_branch", "else_branch"):
+            node = helper.make_node("Mul", ["/branch/If_in", graph.constant("gain", gain)], [key])
+            branches[key] = helper.make_graph([node], key, [], [value(key, np.float32)])
+        graph.insert_after("/0/act/Tanh", "branch", "If", **branches)
+        graph.node("/branch/If").input[0] = "yes"
+        return graph
+
+    return with_branch(2), with_branch(1), ["/branch/If"]
+
+
+def halves_of_a_split_swapped():
+    def with_split(halves):
+        graph = Transformer().insert_after("/0/up/Add", "join", "Concat", "b", axis=-1)
+        join = graph.node("/join/Concat")
+        split = helper.make_node("Split", join.input[:1], halves, "split", axis=-1, num_outputs=2)
+        graph.nodes.insert(graph.nodes.index(join), split)
+        join.input[0] = "a"
+        return graph
+
+    return with_split(["b", "a"]), with_split(["a", "b"]), ["/join/Concat"]
+
+
+def output_of_the_wrong_shape():
+    graph = Transformer().insert_after("/head/Add", "stray", "Transpose")
+    return graph, Transformer(), ["/stray/Transpose"]
+
+
 QUICK = [three_causes_with_other_node_counts, mask_overflows_to_nan, harmless_noise_upstream]
 SLOW = [
     transposed, wrong_scale_among_int8_weights, fault_inside_what_the_baseline_fuses,
     overflow_beside_a_wrong_weight, overflow_inside_what_the_baseline_fuses,
     overflow_that_an_earlier_fault_causes, scale_moved_by_an_optimizer, wrong_operator,
     wrong_attribute, extra_node, missing_node, mask_left_out, activations_clipped_by_their_scale,
-    cause_that_only_the_largest_case_shows,
+    cause_that_only_the_largest_case_shows, branch_that_reads_the_outer_graph,
+    halves_of_a_split_swapped, output_of_the_wrong_shape,
 ]  # fmt: skip
 
 
@@ -171,6 +205,20 @@ def test_overflow_to_nan_in_an_fp16_stretch():
     report = locate(graph, baseline)
     assert report["culprits"] == ["/narrow/Cast"] and report["ranking"][0]["overflows"]
     assert "nonfinite_mismatches" in report["edgeproof"]["controls"][0]["detail"]
+
+
+@slow
+def test_a_norm_that_overflows_in_a_graph_that_is_fp16_throughout():
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    graph = Transformer(norm="spelled", loud="0/down")
+    path = graph.save("model.onnx")
+    half = convert_float_to_float16(
+        onnx.load(path), keep_io_types=True, op_block_list=["ReduceMean"]
+    )
+    onnx.save(half, path)
+    report = locate(path, Transformer(norm="spelled", loud="0/down"))
+    assert report["culprits"] == ["/0/norm2/square/Mul"]
 
 
 @slow

@@ -8,10 +8,13 @@ from flows.texts import Text, read_texts
 EXPECTED = [Text("a", "Hello, wörld; bye"), Text("7", 'Say "hi"')]
 SAVED = {
     "plain.csv": 'id,text\na,"Hello, wörld; bye"\n7,"Say ""hi"""\n',
-    "excel.CSV": '\ufeffMy records;\r\n;\r\n ID ;Text\r\na;"Hello, wörld; bye"\r\n;\r\n7;"Say ""hi"""',
+    "excel.CSV": "\ufeffMy records;\r\n;\r\n ID ;Text\r\n"
+    'a;"Hello, wörld; bye"\r\n;\r\n7;"Say ""hi"""',
     "sheet.tsv": 'sentence\tid\nHello, wörld; bye\ta\nSay "hi"\t7\n',
-    "lines.jsonl": '\ufeff{"ID": "a", "Text": "Hello, wörld; bye"}\r\n\r\n{"id": 7, "text": "Say \\"hi\\""}',
-    "list.json": '[{"id": "a", "prompt": "Hello, wörld; bye"}, {"id": 7, "prompt": "Say \\"hi\\""}]',
+    "lines.jsonl": '\ufeff{"ID": "a", "Text": "Hello, wörld; bye"}\r\n\r\n'
+    '{"id": 7, "text": "Say \\"hi\\""}',
+    "list.json": '[{"id": "a", "prompt": "Hello, wörld; bye"}, '
+    '{"id": 7, "prompt": "Say \\"hi\\""}]',
 }
 REFUSED = {
     "empty.txt": (b"\n \n", "holds no text"),
