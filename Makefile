@@ -137,7 +137,7 @@ verify: ## Verify a bundle against its manifest: [BUNDLE=]
 
 frontier = --private-root=cache/frontier $(call opt,--tokenizer,TOKENIZER)
 cells = $(words $(filter --cell --cell=%,$(ARGS)))
-fixtures: ## Prepare prompt-free Frontier fixtures: [TRACE= FORMAT= TOKENIZER=]
+fixtures: ## Prepare prompt-free Frontier fixtures in results/frontier: [TRACE= FORMAT= TOKENIZER=]
 	$(call setup,fixtures)
 	@rm -f results/frontier/manifest.json
 	$(call here,plan_pilot) $(frontier) $(if $(call get,TRACE),$(call opt,--trace,TRACE),--sample) \

@@ -106,7 +106,7 @@ def write_arrays(path: Path, arrays: Iterable[tuple[str, Any]], compress: bool =
             member.create_system = 3
             member.compress_type = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
             values = np.asarray(array)
-            member.comment = (values.dtype.metadata or {}).get("widened_from", "").encode()
+            member.comment = dict(values.dtype.metadata or {}).get("widened_from", "").encode()
             with archive.open(member, "w", force_zip64=True) as target:
                 np.lib.format.write_array(target, values.view(values.dtype.str), allow_pickle=False)
 

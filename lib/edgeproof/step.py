@@ -22,6 +22,7 @@ SCHEMA = 1
 EXIT_CODES = {"pass": 0, "fail": 1, "error": 2, "incomplete": 3}
 
 T = TypeVar("T")
+AnyStep = TypeVar("AnyStep", bound="Step")
 
 
 @dataclass
@@ -141,7 +142,7 @@ class Step:
     def document(self) -> dict[str, Any]:
         return {**self.fields, **self.closing_fields(self), "edgeproof": self.block()}
 
-    def __enter__(self) -> "Step":
+    def __enter__(self: AnyStep) -> AnyStep:
         self._started = time.monotonic()
         if threading.current_thread() is threading.main_thread():
             before = signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -1,10 +1,12 @@
 """Find a model's folder from a hub id or a path. Once a model is cached, no network is used."""
 
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from edgeproof.console import say
 from edgeproof.errors import StepError, first_line, require
 
 TOKENIZER_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
@@ -47,6 +49,9 @@ def _from_hub(model: str, weights: bool) -> Source:
     )
     if isinstance(cached, str) and _is_whole(folder := Path(cached).parent, weights):
         return Source(name, folder, folder.name)
+    if not sys.stderr.isatty():  # a log gets plain lines
+        hub.utils.disable_progress_bars()
+    say(f"fetching {model} from the hub")
     try:
         downloaded = hub.snapshot_download(
             name,

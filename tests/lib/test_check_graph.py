@@ -193,14 +193,17 @@ def test_case_names_stay_names(tmp_path):
     assert len(list(Path("cache").glob("rows/*/rows/*.npy"))) == 4 and not Path("out.npy").exists()
 
 
-def test_bare_names_text_and_bfloat16_are_one_case():
-    brain = [helper.make_tensor_value_info(n, TensorProto.BFLOAT16, ["n"]) for n in ("x", "y")]
-    text = [helper.make_tensor_value_info(n, TensorProto.STRING, ["n"]) for n in ("s", "t")]
-    nodes = [helper.make_node("Identity", [a], [b]) for a, b in ("xy", "st")]
-    save_graph("model.onnx", nodes, [brain[0], text[0]], [brain[1], text[1]])
-    x, words = np.float32([1.5, -2.25, 1024]), np.array(["a", "béé"])
-    np.savez("reference.npz", x=x, y=x, s=words, t=words)
+@pytest.mark.parametrize(
+    "kind, values",
+    [(TensorProto.BFLOAT16, np.float32([1.5, -2.25, 1024])), (TensorProto.STRING, ["a", "béé"])],
+)
+def test_bare_names_are_one_case_in_types_that_numpy_lacks(kind, values):
+    x, y = (helper.make_tensor_value_info(name, kind, ["n"]) for name in "xy")
+    save_graph("model.onnx", [helper.make_node("Identity", ["x"], ["y"])], [x], [y])
+    np.savez("reference.npz", x=values, y=values)
     assert check("--precision=fp16").returncode == 0
+    np.savez("reference.npz", x=values, y=values[::-1])
+    assert check("--precision=fp16").returncode == 1
 
 
 def test_an_input_with_a_default_need_not_be_recorded():

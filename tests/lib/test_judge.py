@@ -118,8 +118,9 @@ def test_a_small_column_is_known_from_other_cases():
 
 
 def test_logits_near_zero_are_judged_by_the_size_of_the_others():
-    others = 3 * random_values(9, 1, 2)
+    others = np.float32([3, -3]) + random_values(9, 1, 2)
     assert failed([[0.02, -0.02]], [[0.06, -0.06]], "int8", "logits", others) == []
+    assert failed([[0.02, -0.02]], [[0.06, -0.06]], "int8", "logits") != []
 
 
 def test_m1_exact_outputs_pass_and_are_flagged():
@@ -175,7 +176,7 @@ def test_which_outputs_count_as_logits_by_default(name, expected, gated):
 
 
 def test_a_lone_logit_that_changes_sign_is_a_changed_label():
-    found = failed([[3], [0.01]], [[3], [-0.01]], "int8", "logits")
+    found = failed([[3], [2], [0.01]], [[3], [2], [-0.01]], "int8", "logits")
     assert found == ["argmax_disagreements"]
 
 

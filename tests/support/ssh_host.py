@@ -51,9 +51,12 @@ class Lab:
     sftp_hook: Path  # a shell script that, if it exists, serves sftp
 
 
-def powershell():
+def powershell_lab(folder, env=None):
+    """A lab whose login shell is PowerShell, as on Windows."""
     found = shutil.which("pwsh", path=f"{os.environ.get('EDGEPROOF_TEST_TOOLS', '')}/bin")
-    return found or shutil.which("pwsh") or pytest.skip("pwsh is not in EDGEPROOF_TEST_TOOLS")
+    pwsh = found or shutil.which("pwsh") or pytest.skip("pwsh is not in EDGEPROOF_TEST_TOOLS")
+    quiet = {"POWERSHELL_TELEMETRY_OPTOUT": "1", "POWERSHELL_UPDATECHECK": "Off"}
+    return ssh_lab(folder, f"{pwsh} -NoProfile -c", {**quiet, **(env or {})})
 
 
 @contextmanager

@@ -28,9 +28,13 @@ def run_script(script, *arguments, **options):
     return _run(command(script, *arguments), **options)
 
 
-def run_make(*arguments, **options):
+def make_command(*arguments):
     make = ["make", "--no-print-directory", "-f", str(REPO / "Makefile")]
-    return _run([*make, f"PYTHON={sys.executable}", *map(str, arguments)], **options)
+    return [*make, f"PYTHON={sys.executable}", *map(str, arguments)]
+
+
+def run_make(*arguments, **options):
+    return _run(make_command(*arguments), **options)
 
 
 def read_report(path):

@@ -129,7 +129,7 @@ class Search:
 
     @cached_property
     def _moments(self) -> Arrays:
-        """From every other case, so that the rest measure a rounding that was not fitted to them."""
+        """From every other case, so that the rest measure a rounding not fitted to them."""
         feeds = map(self._feed, self._judge.reference.cases[1::2])
         work, log = self._candidate.parent.parent, self._log.with_suffix(".runtime.log")
         return feedback.input_moments(self._source, feeds, self._options, work, log)

@@ -11,7 +11,7 @@ import pytest
 from edgeproof.hosts.ssh import quoted_python
 from support.graphs import random_values, table_graph, table_reference
 from support.row_rig import LAYERS, LENGTHS, Rig, write_graph
-from support.ssh_host import bare_python, powershell, ssh_lab, wait_until
+from support.ssh_host import bare_python, powershell_lab, ssh_lab, wait_until
 from support.steps import command, last_line, read_report, run_make, run_script, verdict
 
 AWKWARD = 'it\'s "a" $HOME %PATH% `é` [*]'
@@ -81,8 +81,7 @@ def test_awkward_names_arrive_intact(lab):
 
 @pytest.mark.slow
 def test_through_powershell_names_and_a_deadline_arrive_intact(tmp_path, tmp_path_factory):
-    quiet = {"POWERSHELL_TELEMETRY_OPTOUT": "1", "POWERSHELL_UPDATECHECK": "Off"}
-    with ssh_lab(tmp_path_factory.mktemp("lab"), f"{powershell()} -NoProfile -c", quiet) as lab:
+    with powershell_lab(tmp_path_factory.mktemp("lab")) as lab:
         check_with_awkward_names(lab)
         flags = "--ssh-config", lab.config, "--python", lab.python
         assert run_script(*row_step(Rig(tmp_path), flags, "--deadline-s=0")).returncode == 3

@@ -1,0 +1,86 @@
+"""The row check on the default model and records, beside a bare CompiledModel loop."""
+
+import json
+import math
+import shutil
+import sys
+from pathlib import Path
+
+from measure import Result, cost
+
+from edgeproof import machine
+from flows import hub
+from flows.row.families import DEFAULT_MODEL
+from flows.row.recording import SAMPLES
+from flows.weights import Weights
+from support.steps import REPO, command, make_command, read_report
+
+LENGTH = 1024
+SHORT_LENGTH = 32
+# It is lent our NumPy inputs. It has no hashes, no stored rows, no head and no controls.
+BARE_LOOP = """
+import json, sys, numpy as np
+from pathlib import Path
+from ai_edge_litert import compiled_model as litert
+from edgeproof.graphs import read_graph
+from flows.row.host import HostModel, RowShape
+graph, folder, threads = Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
+host, shape = HostModel(folder), RowShape.of(read_graph(graph))
+model = litert.CompiledModel.from_file(str(graph), options=litert.Options(
+    hardware_accelerators=litert.HardwareAccelerator.CPU,
+    cpu_options=litert.CpuOptions(num_threads=threads)))
+inputs = {n: model.create_input_buffer_by_name("serving_default", n) for n in shape.inputs}
+output = model.create_output_buffer_by_name("serving_default", "hidden")
+for row in json.load(open("ref/records_ref.json"))["rows"]:
+    if len(row["ids"]) <= shape.length:
+        for name, values in host.feed(shape, [row["ids"]]).items():
+            inputs[name].write(values)
+        model.run_by_name("serving_default", inputs, {"hidden": output})
+        hidden = output.read(shape.length * shape.width, np.float32).reshape(shape.length, -1)
+        expected = np.load(f"ref/npz/{row['id']}__text.npz")["last_hidden"]
+        assert np.abs(hidden[: len(expected)] - expected).max() < 0.1
+"""
+
+
+def check(folder, graph, *flags):
+    shutil.rmtree(folder / "cache" / "rows", ignore_errors=True)
+    return cost(command("check_row.py", "--tflite", graph, *flags), folder)
+
+
+def run(folder):
+    model = hub.resolve(DEFAULT_MODEL).folder  # a download is no part of the first run
+    target = make_command("cpu-check", f"L={LENGTH}")
+    first, again = cost(target, folder), cost(target, folder)
+    yield Result(
+        "cpu-check, unchanged rerun / first run", again.wall_s, first.wall_s, "s", "<=", 0.03
+    )
+    # The export is the target's largest step, so the target's peak is its own.
+    weights = Weights(model)
+    weights_mb = sum(4 * math.prod(weights.shape(name)) for name in weights.names) / 1e6
+    yield Result(
+        "Row export, peak memory / fp32 weights", first.peak_mb, weights_mb, "MB", "<", 4.5
+    )
+
+    graph = read_report(folder / f"results/cpu_check_L{LENGTH}.json")["tflite"]
+    paths = {"PYTHONPATH": f"{REPO / 'lib'}:{REPO / 'scripts'}"}
+    bare_loop = [sys.executable, "-c", BARE_LOOP, graph, model, machine.default_threads(8)]
+    packed, bare = check(folder, graph), cost(bare_loop, folder, env=paths)
+    yield Result("Row check, speed-up on a bare loop", packed.wall_s, bare.wall_s, "s", ">=", 5)
+    single = check(folder, graph, "--pack=0")
+    yield Result(
+        "Row check with PACK=0, time / bare loop", single.wall_s, bare.wall_s, "s", "<=", 1.05
+    )
+    yield growth(folder / "growth")
+
+
+def growth(folder):
+    folder.mkdir()
+    texts = [json.loads(line)["text"] for line in SAMPLES.read_text("utf-8").splitlines()]
+    peaks = []
+    for times in (1, 10):
+        lines = [json.dumps(f"{n} {text[:40]}") for n in range(times) for text in texts]
+        Path(folder, "texts.jsonl").write_text("\n".join(lines))
+        cost(make_command("cpu-check", f"L={SHORT_LENGTH}", "RECORDS=texts.jsonl"), folder)
+        graph = read_report(folder / f"results/cpu_check_L{SHORT_LENGTH}.json")["tflite"]
+        peaks.append(check(folder, graph).peak_mb)
+    return Result("Row check, memory at 10x records", peaks[1], peaks[0], "MB", "<=", 1.1)
