@@ -33,3 +33,10 @@ def public_data():
         return PUBLIC_DATA / name
 
     return find
+
+
+@pytest.fixture
+def default_runs(own_working_folder, tmp_path_factory, monkeypatch):
+    """Work in one folder with the other tests of default models, so that each is exported once."""
+    (folder := tmp_path_factory.getbasetemp() / "default runs").mkdir(exist_ok=True)
+    monkeypatch.chdir(folder)

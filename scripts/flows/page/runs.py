@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, get_args
 
 from edgeproof import strict_json
@@ -21,6 +21,7 @@ JUDGING_STEPS = {
     "probe_placement", "score_row",
 }  # fmt: skip
 _PART = "check_row_part"
+_EARLIER = "earlier"
 # Worst first. `located` is a proven fault; `done`, a step that went well and judges no graph.
 STATES = ("fail", "located", "error", "unreadable", "stale", "incomplete", "pass", "done")
 
@@ -46,14 +47,11 @@ class Run:
     controls: list[Control] = field(default_factory=list)
     files: list[File] = field(default_factory=list)
     document: dict[str, Any] = field(default_factory=dict)
+    superseded: bool = False
 
     @property
     def block(self) -> dict[str, Any]:
         return mapping(self.document.get("edgeproof"))
-
-    @property
-    def superseded(self) -> bool:
-        return "earlier" in self.name.split("/")[:-1]
 
     @property
     def counts(self) -> bool:
@@ -90,8 +88,10 @@ def printable(text: str) -> str:
 def read_runs(results: Path) -> list[Run]:
     """Worst first."""
     hashed = cache(sha256_file)  # many reports name one large graph
-    found = (_read_run(path, results, hashed) for path in _json_files(results))
-    runs = [run for run in found if run]
+    newest_first = sorted(_json_files(results), key=lambda path: -path.lstat().st_mtime_ns)
+    runs = [run for path in newest_first if (run := _read_run(path, results, hashed))]
+    _mark_superseded(runs)
+    runs = [run if run.state == "unreadable" else _judged(run) for run in runs]
     merged = {
         (run.host, str(run.block.get("key")))
         for run in runs
@@ -104,6 +104,21 @@ def read_runs(results: Path) -> list[Run]:
         if run.step not in JUDGING_STEPS and run.files:
             run.model = models.get(run.files[0].sha256, run.model)
     return sorted(runs, key=lambda run: (not run.counts, STATES.index(run.state), run.name))
+
+
+def _mark_superseded(runs: list[Run]) -> None:
+    """Row checks of one length share a report's name. One that was moved to earlier/ still stands
+    if it is the newest of its precision, and a check at another precision has taken its place."""
+    by_name, seen = {run.name: run for run in runs}, set()
+    for run in runs:
+        path = PurePosixPath(run.name)
+        moved = _EARLIER in path.parts[:-1]
+        place = path.parent.parent / f"{path.name.partition('.')[0]}.json" if moved else path
+        in_place = by_name.get(str(place), run)
+        gave_way = in_place.model == run.model and in_place.precision != run.precision
+        newest = (subject := (str(place), run.precision)) not in seen
+        run.superseded = moved and not (gave_way and newest and run.step in JUDGING_STEPS)
+        seen.add(subject)
 
 
 def _json_files(results: Path) -> Iterator[Path]:
@@ -128,7 +143,7 @@ def _read_run(path: Path, results: Path, hashed: Callable[[Path], str]) -> Run |
         document = strict_json.read(path)
         if "edgeproof" not in mapping(document):
             return None
-        return _judged(_parsed(name, path, document, hashed))
+        return _parsed(name, path, document, hashed)
     except (StepError, OSError) as error:
         return Run(name, "unreadable", str(error))
 
@@ -151,9 +166,10 @@ def _parsed(name: str, path: Path, document: dict[str, Any], hashed: Callable[[P
         Control(get(entry, "name", str), get(entry, "rejected", bool), str(entry.get("detail", "")))
         for entry in listing(block.get("controls"))
     ]
+    written_in = path.parent.parent if path.parent.name == _EARLIER else path.parent
     for entry in get(block, "inputs", list) + get(block, "outputs", list):
         listed = get(entry, "path", str), get(entry, "sha256", str), get(entry, "bytes", int)
-        run.files.append(File(*listed, _problem(path.parent / listed[0], *listed[1:], hashed)))
+        run.files.append(File(*listed, _problem(written_in / listed[0], *listed[1:], hashed)))
     return run
 
 

@@ -98,6 +98,7 @@ def test_a_model_with_no_tokenizer_is_refused(model, monkeypatch, capfd):
     assert "has no tokenizer" in capfd.readouterr().err
 
 
+@pytest.mark.usefixtures("default_runs")
 def test_the_default_model_holds_in_int8_at_about_a_third_of_its_size():
     result = run_make("onnx-check")
     assert result.returncode == 0 and last_line(result).startswith("pass")

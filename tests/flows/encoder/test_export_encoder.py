@@ -163,6 +163,7 @@ def test_a_cosmos_checkpoint_with_wrong_keys_is_refused(cosmos, monkeypatch, fau
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("default_runs")
 def test_the_default_encoder_passes():
     assert run_make("encoder-check").returncode == 0
     assert read_report("results/resnet-50/encoder_report.json")["output_shape"] == [1, 2048, 7, 7]

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 from itertools import pairwise
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from flows.frontier.blocks import hit_blocks
 from flows.frontier.rows import Row
 from flows.frontier.tokens import Encoder
 from support.frontier import Site, contents, load, load_lines, table, with_content, write_rows
-from support.steps import REPO, run_make, run_script
+from support.steps import run_make, run_script
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PASS = {"entries": 12, "red_flags": [], "status": "PASS"}
@@ -48,15 +47,6 @@ def test_make_fixtures_gives_the_same_bytes_in_any_folder(tmp_path):
 
     assert run_make("fixtures", "TRACE=absent.jsonl", cwd=folders[0]).returncode != 0
     assert not (folders[0] / "results/frontier/manifest.json").exists()
-
-
-@pytest.mark.slow
-def test_the_commands_in_the_manual_run():
-    page = (REPO / "docs/frontier.md").read_text(encoding="utf-8")
-    lines = "".join(re.findall(r"```sh\n(.*?)```", page, re.S)).splitlines()
-    assert lines
-    for line in lines:
-        assert json.loads(run_make(*shlex.split(line)[1:]).stdout)["status"] == "PASS"
 
 
 @pytest.mark.slow

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -62,12 +64,13 @@ def test_captured_rows_are_those_that_the_checkpoints_head_gives(tmp_path, famil
 
 
 @pytest.mark.slow
-def test_make_bundle_holds_40_db_on_256_held_out_rows_of_the_default_model(tmp_path):
+@pytest.mark.usefixtures("default_runs")
+def test_make_bundle_holds_40_db_on_256_held_out_rows_of_the_default_model():
     assert run_make("bundle").returncode == 0
     verified = run_make("verify")
 
     assert verified.returncode == 0 and "CPU only" in verified.stderr
-    (bundle,) = tmp_path.glob("results/*/bundle")
+    (bundle,) = Path("results").glob("*/bundle")
     report = read_report(bundle / "validation_report.json")
     assert (report["held_out"], report["npu_node_events"]) == (True, 0)
     assert len(report["npu_rows"]) >= 256

@@ -11,6 +11,7 @@ from support.webgpu import WEBGPU, webgpu_env
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.usefixtures("default_runs")
 def test_the_default_model_is_checked_on_a_host_that_has_no_torch(tmp_path_factory):
     with ssh_lab(tmp_path_factory.mktemp("lab")) as lab:
         host = "MAC_HOST=mac", f"MAC_PYTHON={lab.python}", f"SSH_CONFIG={lab.config}"
@@ -20,7 +21,7 @@ def test_the_default_model_is_checked_on_a_host_that_has_no_torch(tmp_path_facto
     block = read_report("results/mac/cpu_check_L128.json")["edgeproof"]
     assert (block["verdict"], block["placement"]["node_share"]) == ("pass", 1)
     assert "torch" not in block["env"]["packages"]
-    assert not Path("results/cpu_check_L128.json").exists()
+    assert (lab.home / "edgeproof-host/work").is_dir()
 
 
 def test_a_bundle_probed_through_powershell_names_its_provider_and_no_npu(tmp_path_factory):

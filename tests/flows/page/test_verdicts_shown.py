@@ -13,6 +13,7 @@ from flows.page import evidence, formats
 from flows.page.runs import read_runs
 from flows.page.table import Table
 from support.reports import checked, rewrite
+from support.row_rig import LAYERS, Rig, write_graph
 from support.steps import last_line, read_report, run_make, run_script
 
 REPORT = Path("results/good.json")
@@ -173,3 +174,19 @@ def test_with_no_report_left_the_old_page_goes_too():
     result = run_script("render_report.py")
     assert result.returncode == 2 and "holds no report" in last_line(result)
     assert not Path("results/report.html").exists()
+
+
+def test_a_row_check_still_stands_after_one_at_another_precision(tmp_path):
+    rig = Rig(tmp_path / "rig")
+
+    def shown():
+        runs = read_runs(rig.root / "results")
+        return sorted((run.precision, run.state) for run in runs if run.counts)
+
+    assert (rig.check().returncode, rig.check("--precision=int8").returncode) == (0, 1)
+    assert shown() == [("fp32", "pass"), ("int8", "fail")]
+
+    write_graph(rig.graph, layers=LAYERS * 1.01)
+    assert (rig.check().returncode, rig.check("--precision=int8").returncode) == (1, 1)
+    write_graph(rig.graph)  # the bytes of the first pass are back, but a newer run has failed
+    assert shown() == [("fp32", "stale"), ("int8", "stale")]

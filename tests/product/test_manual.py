@@ -1,0 +1,48 @@
+"""The manual's links lead somewhere, and its `sh` and `python` blocks run, in their order."""
+
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from support.steps import REPO, run_make
+
+PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
+# CI runs these itself, or they would start the tests again.
+NOT_FROM_A_TEST = {"make test", "make cpu-check L=1024"}
+
+
+def blocks(page):
+    return re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (name, anchor)
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text("utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("default_runs")
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
+def test_the_commands_run(page):
+    for language, code in blocks(page):
+        if language == "python":
+            subprocess.run([sys.executable, "-c", code], check=True)
+            continue
+        for words in (shlex.split(line, comments=True) for line in code.splitlines()):
+            if shlex.join(words) not in NOT_FROM_A_TEST:
+                assert words[0] == "make" and run_make(*words[1:]).returncode == 0
