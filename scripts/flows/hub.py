@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgeproof.console import say
 from edgeproof.errors import StepError, first_line, require
 
 TOKENIZER_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
@@ -51,7 +50,6 @@ def _from_hub(model: str, weights: bool) -> Source:
         return Source(name, folder, folder.name)
     if not sys.stderr.isatty():  # a log gets plain lines
         hub.utils.disable_progress_bars()
-    say(f"fetching {model} from the hub")
     try:
         downloaded = hub.snapshot_download(
             name,

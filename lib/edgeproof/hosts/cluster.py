@@ -32,7 +32,7 @@ class _Worker:
     error: StepError | None = None
     session: Session | None = None
     run: Run | None = None
-    future: Any = None
+    reply: dict[str, Any] | None = None
     since: float = 0.0
 
     def in_background(self, task: Callable[[], None]) -> None:
@@ -121,7 +121,7 @@ class ClusterWorkers:
                 worker.graph = link.send(worker.address, self._stall_s, hello["disk"], self._files)
 
             worker.in_background(send)
-        return bool(worker.graph) and not worker.error and not worker.future
+        return bool(worker.graph) and not worker.error and not worker.run
 
     def compute(self, runs: Iterable[Run], begin: Callable[[], Session]) -> Iterator[Outcome]:
         fresh = iter(runs)
@@ -142,7 +142,7 @@ class ClusterWorkers:
             self._watch()
             outcomes = []
             for worker in self._workers.values():
-                if (run := worker.run) and (worker.error or worker.future.done()):
+                if (run := worker.run) and (worker.error or worker.reply):
                     outcome = self._collect(worker, run, begin)
                     if outcome and open_runs.pop(id(run), None):
                         outcomes.append(outcome)
@@ -167,21 +167,20 @@ class ClusterWorkers:
 
     def _hand(self, worker: _Worker, run: Run) -> None:
         load = {**self._load, "graph": worker.graph}
-        worker.future = self._link.submit(
-            worker.address, "run", worker.token, load, pack(run.feed())
-        )
-        worker.future.add_done_callback(lambda _: self._woken.set())
+        future = self._link.submit(worker.address, "run", worker.token, load, pack(run.feed()))
         worker.run, worker.since = run, time.monotonic()
 
+        # Even a finished task's result is fetched from its worker, which may have frozen since.
+        def fetch() -> None:
+            worker.reply = self._link.result(worker.address, future)
+            self._woken.set()
+
+        worker.in_background(fetch)
+
     def _collect(self, worker: _Worker, run: Run, begin: Callable[[], Session]) -> Outcome | None:
-        future, worker.run, worker.future = worker.future, None, None
-        try:
-            if worker.error:
-                raise worker.error
-            reply = self._link.result(worker.address, future, self._stall_s)
-        except StepError as error:
-            worker.error = error
-            say(f"{error} Its row goes to another worker.")
+        reply, worker.run, worker.reply = worker.reply, None, None
+        if not reply:
+            say(f"{worker.error} Its row goes to another worker.")
             return None
         self._longest_s = max(self._longest_s, time.monotonic() - worker.since)
         session = worker.session = worker.session or begin()
@@ -194,7 +193,7 @@ class ClusterWorkers:
 
     def finish(self) -> None:
         for worker in self._workers.values():
-            if worker.session and not worker.error and not worker.future:
+            if worker.session and not worker.error and not worker.run:
                 with suppress(StepError):
                     facts = self._link.call(worker.address, _GREETING_S, "unload", worker.token)
                     worker.session.facts.update(facts)

@@ -8,6 +8,7 @@ import threading
 import time
 import uuid
 import warnings
+from asyncio import CancelledError
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -93,7 +94,10 @@ class Link:
     def result(self, address: str, future: Any, timeout: float | None = None) -> Any:
         try:
             succeeded, value = future.result(timeout)
-        except Exception as error:  # Dask raises its own kinds for a lost worker or task
+        except (
+            Exception,
+            CancelledError,
+        ) as error:  # Dask raises its own kinds for a lost worker or task
             succeeded, value = False, first_line(error)
         if not succeeded:
             raise StepError(f"the worker {address} failed: {value}")

@@ -82,8 +82,8 @@ def _by_layer(run: Run) -> Iterator[Plot]:
     values = [number(layer.get("worst_token_snr_db")) for layer in layers]
     if any(value is not None for value in values):
         image = plots.series(values, "layer", "worst token's SNR (dB)", None, floor=True)
-        record, position = run.document.get("record"), run.document.get("position")
-        caption = f"Record {record}, position {position}.{_undrawn(values)}"
+        drawn, worst, position = map(run.document.get, ("layers_of_record", "record", "position"))
+        caption = f"Record {drawn}. The worst is {worst}, at token {position}.{_undrawn(values)}"
         yield Plot("Error by layer", caption, image)
 
 
