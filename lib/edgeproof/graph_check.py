@@ -23,6 +23,7 @@ from edgeproof.step import Rows, Step
 from edgeproof.store import Row, refuse_repeated_ids
 from edgeproof.workers import Run
 
+FP16_LEFT_OPEN = "A CPU computes most of fp16 in fp32: overflow on fp16 hardware is still open."
 _CASES_TRIED_AS_CONTROL = 4
 
 
@@ -160,9 +161,7 @@ def _left_open(judge: Judge, options: RunOptions) -> list[str]:
     if graph.precision != precision:
         notes.append(f"The gates are {precision}'s, but the file's weights are {graph.precision}.")
     if options.provider == CPU_PROVIDER and "fp16" in (precision, graph.precision):
-        notes.append(
-            "A CPU computes most of fp16 in fp32: overflow on fp16 hardware is still open."
-        )
+        notes.append(FP16_LEFT_OPEN)
     if options.provider == CPU_PROVIDER and graph.precision == "int8":
         notes.append("int8 kernels differ between processors: check on the one that you ship to.")
     if left_out := [name for name in graph.outputs if name not in judge.scales]:

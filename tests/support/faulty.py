@@ -135,7 +135,7 @@ def renumber(path, seed=0):
     for tensor in graph.initializer:
         tensor.name = names[tensor.name]
     nodes = [graph.node[int(index)] for index in random.permutation(len(graph.node))]
-    for node in nodes:
+    for node in [*nodes, *(inner for n in nodes for a in n.attribute for inner in a.g.node)]:
         node.input[:] = [names.get(name, name) for name in node.input]
         node.output[:] = [names.get(name, name) for name in node.output]
     model.graph.CopyFrom(

@@ -10,7 +10,7 @@ from edgeproof.console import progress, say
 from edgeproof.errors import GateFailure, StepError
 from edgeproof.feeds import feed_for
 from edgeproof.gates import Check, Control, worst_of
-from edgeproof.graph_check import open_reference
+from edgeproof.graph_check import FP16_LEFT_OPEN, open_reference
 from edgeproof.graphs import Graph
 from edgeproof.judge import Judge, Limits
 from edgeproof.loop import open_graph
@@ -113,6 +113,8 @@ def locate_node(
         checks = _prove(step, gates, networks, list(failures), options, work, log)
     else:
         step.message_on_pass = f"nothing diverges: the graph holds the {limits.precision} gates"
+        if limits.precision == "fp16":
+            step.notes.append(FP16_LEFT_OPEN)
         if not precision:
             step.notes.append("The precision was inferred from the graph. PRECISION= sets another.")
     step.checks += checks

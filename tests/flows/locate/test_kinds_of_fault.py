@@ -208,7 +208,7 @@ def test_overflow_to_nan_in_an_fp16_stretch():
 
 
 @slow
-def test_a_norm_that_overflows_in_a_graph_that_is_fp16_throughout():
+def test_an_overflow_that_the_cpu_hides_by_computing_in_fp32_is_said_to_be_open():
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
     graph = Transformer(norm="spelled", loud="0/down")
@@ -218,7 +218,8 @@ def test_a_norm_that_overflows_in_a_graph_that_is_fp16_throughout():
     )
     onnx.save(half, path)
     report = locate(path, Transformer(norm="spelled", loud="0/down"))
-    assert report["culprits"] == ["/0/norm2/square/Mul"]
+    assert report["culprits"] == []
+    assert any("overflow on fp16 hardware is still open" in n for n in report["edgeproof"]["notes"])
 
 
 @slow
