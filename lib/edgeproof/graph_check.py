@@ -166,6 +166,8 @@ def _left_open(judge: Judge, options: RunOptions) -> list[str]:
         notes.append("int8 kernels differ between processors: check on the one that you ship to.")
     if left_out := [name for name in graph.outputs if name not in judge.scales]:
         notes.append(f"Left out by name, and not compared: {', '.join(left_out)}.")
+    if precision != "fp32" and not judge.logits:
+        notes.append("No output was judged as logits, so a changed label is open: see --logits.")
     if judge.all_zero:
         notes.append(f"The reference is all zeros for {', '.join(judge.all_zero)}: weak evidence.")
     return notes

@@ -1,6 +1,5 @@
 """The gates for any graph's outputs against a reference. Nothing here runs a graph."""
 
-import re
 from argparse import Namespace
 from collections.abc import Collection
 from dataclasses import dataclass, field, fields, replace
@@ -13,10 +12,11 @@ from edgeproof.errors import StepError
 from edgeproof.gates import Check
 from edgeproof.graphs import Graph
 from edgeproof.reference import Arrays, Reference
-from edgeproof.scale import MASK_LEVEL, Scale, as_rows, is_distribution
+from edgeproof.roles import LOGIT_NAME, Role
+from edgeproof.scale import MASK_LEVEL, Scale, as_rows, masks
 
-_LOGIT_NAME = re.compile("logit", re.IGNORECASE)
-_FEW_CLASSES = range(2, 17)
+# Runtimes approximate a sigmoid to about float32's step at 1, however near to 0 it is.
+_SIGMOIDS, _SIGMOID_ERROR = {"Sigmoid", "LOGISTIC"}, 2.4e-7
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Judge:
     """Reads the whole reference once, to refuse a bad one and to learn each output's scale.
 
     `logits` names the outputs that also get probability and top-label gates. By default they are
-    those named like logits, those that are probabilities, and a sole [batch, 2 to 16] output.
+    guessed, by `Role.looks_like_logits`.
     """
 
     def __init__(
@@ -81,20 +81,14 @@ class Judge:
                 f"{graph.path} has no compared output {', '.join(sorted(unknown))} (found: "
                 f"{', '.join(self.scales)}). Mend --logits."
             )
-        self._distributions, few_classes = set(self.scales), len(self.scales) == 1
-        filled, floats = set(), set()
+        self._roles = roles = {name: Role(name) for name in self.scales}
         for case in reference.cases:
             for name, stored in reference.outputs(case).items():
-                values = self._dequantized(name, stored)
-                if values.size and not (values.dtype.kind == "f" and np.isneginf(values).all()):
-                    filled.add(name)
+                roles[name].learn(values := self._dequantized(name, stored))
                 if values.size and values.dtype.kind == "f":
-                    floats.add(name)
                     self.scales[name].learn(values)
-                    few_classes &= values.ndim == 2 and values.shape[1] in _FEW_CLASSES
-                    if not is_distribution(as_rows(values)):
-                        self._distributions.discard(name)
-        empty = [name for name in self.scales if name not in filled]
+        filled = [name for name, role in roles.items() if role.filled]
+        empty = [name for name in roles if name not in filled]
         if empty or not filled:
             which = (
                 f"{empty[0]!r} is empty or all -inf in every case"
@@ -105,10 +99,10 @@ class Judge:
                 f"{reference.path}: {which}, so nothing would be compared. Record cases that "
                 "fill it, or leave it out with --exclude."
             )
-        guessed = {n for n in floats if _LOGIT_NAME.search(n) or n in self._distributions}
-        chosen = (floats if few_classes else guessed) if logits is None else floats & set(logits)
-        self.logits = sorted(chosen)
-        self.all_zero = sorted(name for name in floats if self.scales[name].all_zero)
+        if logits is None:
+            logits = [n for n, role in roles.items() if role.looks_like_logits(len(roles) == 1)]
+        self.logits = sorted(name for name in logits if roles[name].floats)
+        self.all_zero = sorted(name for name, role in roles.items() if role.all_zero)
 
     def compare(self, case: str, outputs: Arrays) -> Comparison:
         comparison = Comparison()
@@ -116,7 +110,7 @@ class Judge:
             expected, got = self._dequantized(name, stored), self._dequantized(name, outputs[name])
             measures = comparison.outputs[name] = {"shape": got.shape}
             with np.errstate(all="ignore"):
-                checks = self._compare(name, expected, got, measures)
+                checks = self._compare(case, name, expected, got, measures)
             where = f"case {case}, output {name}"
             comparison.checks += [
                 replace(check, detail=f"{where}: {check.detail}" if check.detail else where)
@@ -131,7 +125,7 @@ class Judge:
         return ((values.astype(np.float64) - quantization[1]) * quantization[0]).astype(np.float32)
 
     def _compare(
-        self, name: str, expected: np.ndarray, got: np.ndarray, measures: dict[str, Any]
+        self, case: str, name: str, expected: np.ndarray, got: np.ndarray, measures: dict[str, Any]
     ) -> list[Check]:
         halved = self.limits.precision != "fp32" and (expected.dtype, got.dtype) == ("f4", "f2")
         text = expected.dtype.kind == got.dtype.kind == "U"
@@ -149,20 +143,41 @@ class Judge:
             measures["mismatches"] = int(np.count_nonzero(expected != got))
             return [*checks, Check("exact_mismatches", measures["mismatches"], "==", 0)]
 
+        one_a_sample = name in self.logits and self._is_batch(case, name, got)
         expected, got = as_rows(expected), as_rows(got)
-        if (level := self.limits.mask_below) is not None:
-            masked = (expected <= level) & (got <= level)
-            expected, got = np.where(masked, -np.inf, expected), np.where(masked, -np.inf, got)
-        masked = np.isneginf(expected) & np.isneginf(got)
+        masked = self._same_masks(expected, got)
+        expected, got = np.where(masked, -np.inf, expected), np.where(masked, -np.inf, got)
         stray = int(np.count_nonzero(~(masked | (np.isfinite(expected) & np.isfinite(got)))))
         measures.update(masked=int(masked.sum()), nonfinite=stray)
         checks.append(Check("nonfinite_mismatches", stray, "==", 0))
         if stray:
             return checks
         checks += self._compare_values(name, expected, got, masked, measures)
+        if self._roles[name].holds_ids and self.limits.precision == "fp32":
+            moved = int(np.count_nonzero(np.abs(got - expected) > max(0.5, self.limits.atol)))
+            checks.append(Check("exact_mismatches", moved, "==", 0, "whole numbers"))
         if name in self.logits:
-            checks += self._compare_labels(name, expected, got, measures)
+            pair = (expected.T, got.T) if one_a_sample else (expected, got)
+            checks += self._compare_labels(name, pair[0], pair[1], measures)
         return checks
+
+    def _is_batch(self, case: str, name: str, output: np.ndarray) -> bool:
+        """Whether an output's only axis is the inputs' batch, and no row of classes."""
+        if output.ndim != 1:
+            return False
+        dynamic = any(isinstance(size, str) for size in self.graph.outputs[name].shape or ())
+        inputs = self.reference.inputs(case).values()
+        return any(x.shape[:1] == output.shape and (dynamic or x.ndim > 1) for x in inputs)
+
+    def _same_masks(self, expected: np.ndarray, got: np.ndarray) -> np.ndarray:
+        same = np.isneginf(expected) & np.isneginf(got)
+        if (level := self.limits.mask_below) is not None:
+            return same | ((expected <= level) & (got <= level))
+        if self.limits.precision == "fp32":
+            return same
+        # Converters to fp16 clamp a finite mask to what that type can hold.
+        finite = np.isfinite(expected) & np.isfinite(got)
+        return same | (finite & masks(expected) & (got <= MASK_LEVEL))
 
     def _compare_values(
         self,
@@ -176,9 +191,10 @@ class Judge:
         expected, got = np.where(masked, 0.0, expected), np.where(masked, 0.0, got)
         sizes = self.scales[name].sizes(expected, lone=0.1 if limits.precision == "fp32" else 1.0)
         error = np.abs(got - expected)
-        error[error <= limits.atol] = 0.0
+        sigmoid = self._roles[name].within_0_and_1 and _SIGMOIDS & self.graph.operators.keys()
+        error[error <= max(limits.atol, _SIGMOID_ERROR if sigmoid else 0.0)] = 0.0
         relative = np.where(error == 0, 0.0, error / sizes.of_values)
-        signal = expected > MASK_LEVEL
+        signal = ~masks(expected)
         noise = np.square(error * signal).sum(1) / np.maximum((signal & ~masked).sum(1), 1)
         row_snr = metrics.decibels(np.square(sizes.of_rows), noise)
         row, column = np.unravel_index(relative.argmax(), relative.shape)
@@ -201,7 +217,7 @@ class Judge:
         if expected.shape[1] == 1:  # a lone logit stands against 0; softmax would always give 1
             expected, got = (np.hstack([np.zeros_like(x), x]) for x in (expected, got))
         pair = expected, got
-        probabilities = pair if name in self._distributions else map(metrics.softmax, pair)
+        probabilities = pair if self._roles[name].distribution else map(metrics.softmax, pair)
         difference = metrics.max_abs_difference(*probabilities)
         changed = int(np.count_nonzero(expected.argmax(1) != got.argmax(1)))
         flips = int(np.count_nonzero(metrics.top_label_gap(*pair) > self.limits.tie_margin))
@@ -212,7 +228,8 @@ class Judge:
             ties=changed - flips,
         )
         limit = self.limits.max_probability_difference
+        guess = "" if LOGIT_NAME.search(name) else "judged as logits; --logits changes that"
         return [
-            Check("probability_difference", difference, "<=", limit),
-            Check("argmax_disagreements", flips, "<=", 0),
+            Check("probability_difference", difference, "<=", limit, guess),
+            Check("argmax_disagreements", flips, "<=", 0, guess),
         ]

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 MASK_LEVEL = -9900.0  # additive masks are -1e4 or lower, and must not count as signal
+_DEEP_MASK_LEVEL = -1e8
 _FINEST = 1e-4  # of the tensor's RMS: no value is judged against less
 _PROBABILITY_SIZE = 0.1
 
@@ -24,8 +25,21 @@ def is_distribution(rows: np.ndarray) -> bool:
     return rows.shape[1] > 1 and rows.min() >= 0 and bool(np.abs(rows.sum(1) - 1).max() < 1e-3)
 
 
+def masks(rows: np.ndarray) -> np.ndarray:
+    """Where masks are: -inf, and very low values that stand apart from all the others."""
+    finite = rows[np.isfinite(rows)]
+    lowest = finite.min(initial=0.0)
+    for level in (MASK_LEVEL, _DEEP_MASK_LEVEL):
+        if lowest <= level:
+            others = finite[finite > level]
+            all_alike = finite.max() <= 0.99 * lowest
+            if np.abs(others).max() < -level / 10 if others.size else all_alike:
+                return rows <= level
+    return np.isneginf(rows)
+
+
 def _signal(rows: np.ndarray) -> np.ndarray:
-    return np.where(rows <= MASK_LEVEL, 0.0, rows)
+    return np.where(masks(rows), 0.0, rows)
 
 
 def _median_size(signal: np.ndarray) -> float:
@@ -56,10 +70,6 @@ class Scale:
         self._typical: float | None = None
         self._columns: dict[int, np.ndarray] = defaultdict(lambda: np.zeros((2, 1)))
 
-    @property
-    def all_zero(self) -> bool:
-        return not self._medians
-
     def learn(self, values: np.ndarray) -> None:
         signal = _signal(as_rows(values))
         width = signal.shape[1]
@@ -78,8 +88,9 @@ class Scale:
             return Sizes(np.abs(rows), np.zeros(len(rows)))
         typical = max(_median_size(signal), float(_by_chance(self._typical, count.sum())))
         floor = _FINEST * float(_rms(power.sum(), count.sum()))
-        if is_distribution(rows):
-            floor = _PROBABILITY_SIZE
+        # A softmax magnifies errors in its tail, so that is judged against the row's peak.
+        peak = np.minimum(rows.max(1, keepdims=True), _PROBABILITY_SIZE)
+        least = peak if is_distribution(rows) else floor
         row = _rms(power, count)
         column_power, column_count = self._columns[rows.shape[1]]
         column = np.maximum(
@@ -87,6 +98,6 @@ class Scale:
         )
         peers = np.minimum(np.maximum(row, lone * _by_chance(typical, count))[:, None], column)
         return Sizes(
-            np.maximum(np.abs(rows), np.maximum(peers, floor)),
+            np.maximum(np.abs(rows), np.maximum(peers, least)),
             np.maximum(row, np.maximum(_by_chance(typical, count), floor)),
         )

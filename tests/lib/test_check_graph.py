@@ -176,9 +176,10 @@ def test_a_reference_that_cannot_tell_inputs_apart_fails_the_control():
     assert result.returncode == 1 and "cannot tell wrong inputs" in last_line(result)
 
 
-def test_m1_a_reference_of_zeros_passes_with_a_warning():
-    table_graph("model.onnx", y=TABLE * 0)
-    table_reference("reference.npz", y=TABLE * 0)
+@pytest.mark.parametrize("dtype", [np.float32, np.int64, bool])
+def test_m1_a_reference_of_zeros_passes_with_a_warning(dtype):
+    table_graph("model.onnx", y=np.zeros_like(TABLE, dtype))
+    table_reference("reference.npz", y=np.zeros_like(TABLE, dtype))
     result = check()
     assert result.returncode == 0 and "all zeros" in result.stderr
 

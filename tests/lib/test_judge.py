@@ -10,16 +10,19 @@ from hypothesis import strategies as st
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph, Tensor
 from edgeproof.judge import Judge, Limits
+from edgeproof.metrics import softmax
 from edgeproof.reference import ArrayFile, Reference
 from support.graphs import random_values, table_reference
 
 INF, NAN = np.inf, np.nan
 
 
-def compare(expected, got, precision="fp32", name="y", others=(), scale=None, **limits):
+def compare(expected, got, precision="fp32", name="y", others=(), scale=None, nodes=(), **limits):
     expected, got = (np.asarray(x, getattr(x, "dtype", np.float32)) for x in (expected, got))
     tensor = Tensor(str(got.dtype), None, scale)
-    graph = Graph(Path("g.onnx"), "onnx", {"index": tensor}, {name: tensor}, {}, {})
+    graph = Graph(
+        Path("g.onnx"), "onnx", {"index": tensor}, {name: tensor}, {}, dict.fromkeys(nodes, 1)
+    )
     logits = limits.pop("logits", None)
     with ArrayFile(table_reference("r.npz", **{name: [expected, *others]})) as arrays:
         reference = Reference(arrays, ["index"], [name])
@@ -46,6 +49,8 @@ WIDE = random_values(32, 64)
 BOXES = np.abs(random_values(16, 5)) * np.float32([900, 900, 900, 900, 0.5])
 QUIET_TOKEN = changed(WIDE, 7, WIDE[7] * 1e-3)
 MASKED = changed(WIDE, (slice(None), slice(4, None)), -1e9)
+FLAT = softmax(random_values(4, 1000)).astype("f4")
+LOW = 3000 * WIDE - 30000
 WRONG = {
     "f5_nan": (WIDE, changed(WIDE, (3, 3), NAN), "nonfinite_mismatches"),
     "f6_inf": (WIDE, changed(WIDE, (3, 3), INF), "nonfinite_mismatches"),
@@ -67,6 +72,14 @@ WRONG = {
         np.ones(10**6, "f4"),
         changed(np.ones(10**6, "f4"), 9, 6),
         "relative_error",
+    ),
+    "wide_softmax_twice": (FLAT, softmax(FLAT).astype("f4"), "worst_row_snr_db"),
+    "wide_softmax_halved": (FLAT, FLAT / 2, "worst_row_snr_db"),
+    "low_values_are_no_masks": (LOW, LOW * np.float32(1.4), "worst_row_snr_db"),
+    "wide_values_are_no_masks": (
+        WIDE * 3e4,
+        np.minimum(WIDE * 3e4, WIDE * 4.2e4),
+        "worst_row_snr_db",
     ),
     "one_token": (WIDE, changed(WIDE, 7, WIDE[8]), "worst_row_snr_db"),
     "one_quiet_token": (QUIET_TOKEN, changed(QUIET_TOKEN, 7, 0), "relative_error"),
@@ -151,8 +164,10 @@ def test_f12_m12_matching_masks_are_left_out_and_counted():
 
 def test_m13_a_finite_mask_is_no_signal_and_can_be_declared():
     assert measures([9, -9, -1e4], [-9, 9, -1e4])["snr_db"] == pytest.approx(-6.02, abs=0.01)
-    assert failed([9, -3e38], [9, -65504], "fp16") == ["relative_error"]
-    assert failed([9, -3e38], [9, -65504], "fp16", mask_below=-1e4) == []
+    assert failed([9, -3e38], [9, -65504], "fp16") == []
+    assert failed([9, -INF], [9, -65504], "fp16") == ["nonfinite_mismatches"]
+    assert failed([9, -3e38], [9, -65504]) == ["relative_error"]
+    assert failed([9, -3e38], [9, -65504], mask_below=-1e4) == []
     assert failed([9, -3e38], [9, 0], "fp16", mask_below=-1e4) != []
 
 
@@ -169,6 +184,10 @@ def test_f13_m15_a_tie_is_reported_and_a_near_tie_is_no_excuse():
         ("y", np.ones((1, 3), "f4"), True),
         ("y", np.full((1, 40), 1 / 40, "f4"), True),
         ("y", np.ones((1, 40), "f4"), False),
+        ("tag_scores", np.ones((1, 3, 40), "f4"), True),
+        ("embedding", np.ones((1, 8), "f4"), False),
+        ("attention_probs", np.full((1, 40), 1 / 40, "f4"), False),
+        ("y", np.full((1, 4), 300, "f4"), False),
     ],
 )
 def test_which_outputs_count_as_logits_by_default(name, expected, gated):
@@ -178,6 +197,30 @@ def test_which_outputs_count_as_logits_by_default(name, expected, gated):
 def test_a_lone_logit_that_changes_sign_is_a_changed_label():
     found = failed([[3], [2], [0.01]], [[3], [2], [-0.01]], "int8", "logits")
     assert found == ["argmax_disagreements"]
+
+
+def test_a_logit_for_each_sample_is_no_row_of_classes():
+    logits, tensor = np.float32([5, 5.01, 0.01]), Tensor("float32", None)
+    np.savez("r.npz", x=np.ones((3, 7), "f4"), logits=logits)
+    graph = Graph(Path("g.onnx"), "onnx", {"x": tensor}, {"logits": tensor}, {}, {})
+    with ArrayFile(Path("r.npz")) as arrays:
+        judge = Judge(graph, Reference(arrays, ["x"], ["logits"]), Limits.of("int8"))
+        assert judge.compare("case", {"logits": changed(logits, 0, 5.02)}).passed
+        assert not judge.compare("case", {"logits": changed(logits, 2, -0.01)}).passed
+
+
+def test_ids_held_as_floats_may_not_be_one_off():
+    ids = np.float32([[20556, 31000, 47001]])
+    assert failed(ids, ids + 1) == ["exact_mismatches"]
+    assert failed(ids, ids + np.float32(0.004)) == []
+
+
+def test_only_a_sigmoid_is_allowed_its_runtimes_approximation():
+    rare = np.float32([[2e-5], [3e-4], [1e-5]])
+    assert failed(rare, rare + np.float32(6e-8), nodes=["Sigmoid"]) == []
+    assert failed(rare, rare + np.float32(6e-8)) != []
+    assert failed(rare, rare + np.float32(6e-7), nodes=["Sigmoid"]) != []
+    assert failed(rare / 1000, rare / 900, nodes=["Sigmoid"]) != []
 
 
 def test_only_looser_precisions_take_an_fp16_output():

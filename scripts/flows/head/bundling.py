@@ -1,14 +1,16 @@
 """Bundle a graph whose report passes, under a manifest that says only what the report shows."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from edgeproof import bundle, strict_json
 from edgeproof.errors import StepError
 from edgeproof.feeds import feed_for
+from edgeproof.flags import PRECISIONS
 from edgeproof.gates import Check
 from edgeproof.graphs import Graph
+from edgeproof.judge import Limits
 from edgeproof.loop import open_graph
 from edgeproof.reference import Arrays
 from edgeproof.runtimes.onnx_profile import NPU
@@ -121,7 +123,8 @@ def _describe(evidence: Evidence, graph: Graph) -> dict[str, str]:
         return {
             "precision": graph.precision,
             "layout": f"{inputs} -> {outputs}",
-            "validation": f"{validated}; {evidence.rows} cases against their reference",
+            "validation": f"{validated}; {evidence.rows} cases against their reference"
+            + _gates_in_words(evidence.document.get("gates")),
         }
     rows, recipe = evidence.head_rows, evidence.text("recipe")
     quantization = evidence.text("quantization") or "not recorded"
@@ -140,6 +143,15 @@ def _describe(evidence: Evidence, graph: Graph) -> dict[str, str]:
         f"{len(rows) - ties} top-1 matches, {ties} near-ties; "
         f"lowest SNR {gates.lowest_snr_db(rows)[0]:.2f} dB; component only",
     }
+
+
+def _gates_in_words(stated: Any) -> str:
+    """Flags can loosen the gates, and a reader of the manifest should not have to find that out."""
+    if not isinstance(stated, dict) or stated.get("precision") not in PRECISIONS:
+        return ""
+    defaults = asdict(Limits.of(stated["precision"]))
+    changed = [f"{k} {stated[k]}" for k, v in defaults.items() if stated.get(k, v) != v]
+    return f"; {stated['precision']} gates" + (f", but {', '.join(changed)}" if changed else "")
 
 
 def _shapes(tensors: Any) -> str:

@@ -55,7 +55,8 @@ class Evidence:
     def component_check(self, component: str) -> Check:
         """A name is all that many readers see, so it may not claim more than was measured."""
         words = re.split("[^a-z0-9]+", component.lower())
-        claims = bool({"npu", NPU} & set(words)) and not component.endswith(self.name_suffix)
+        named = any(re.search("^npu|npu$|vitis|xdna", word) for word in words)
+        claims = named and not component.endswith(self.name_suffix)
         untrue = claims and self.target != NPU
         return Check("component_claims_unproven_npu", untrue, "==", False, component)
 
@@ -105,9 +106,23 @@ def read_evidence(document: Any, source: object) -> Evidence:
     if not isinstance(document, dict) or not {"edgeproof", "npu_rows"} & set(document):
         raise StepError(f"{source} is no validation report: it has no npu_rows. {_REMEDY}")
     evidence = _ours(document, source) if "edgeproof" in document else _users(document, source)
+    evidence.checks.append(_own_word(document, source))
     if "npu_rows" in document:
         _judge_head(evidence, source)
     return evidence
+
+
+def _own_word(document: dict[str, Any], source: object) -> Check:
+    """A report that says anywhere that it failed is believed."""
+    said = [str(document[key]) for key in ("status", "verdict") if key in document]
+    failed = [word for word in said if word.strip().lower() not in _GOOD_STATUS]
+    failed += [str(document["error"])[:200]] if document.get("error") else []
+    failed += ["passed is false"] if _optional(document, "passed", bool, source) is False else []
+    cases = _optional(document, "cases", list, source) or []
+    failed += (
+        ["a case"] if any(isinstance(c, dict) and c.get("passed") is False for c in cases) else []
+    )
+    return Check("report_says_failed", bool(failed), "==", False, ", ".join(failed))
 
 
 def _optional(document: dict[str, Any], key: str, kind: type, source: object) -> Any:
@@ -119,10 +134,6 @@ def _users(document: dict[str, Any], source: object) -> Evidence:
     share = npu / max(npu + cpu, 1)
     listed = _optional(document, "session_providers", list, source)
     has_npu = listed is None or NPU in [short_name(str(name)) for name in listed]
-    said = [str(document[key]) for key in ("status", "verdict") if key in document]
-    failed = [word for word in said if word.strip().lower() not in _GOOD_STATUS]
-    failed += [str(document["error"])[:200]] if document.get("error") else []
-    failed += ["passed is false"] if _optional(document, "passed", bool, source) is False else []
     left = f"{cpu} ran on the CPU; a listed provider and good numbers prove no placement"
     graph, activations = (
         strict_json.field(document, key, str, source).strip().lower()
@@ -132,7 +143,6 @@ def _users(document: dict[str, Any], source: object) -> Evidence:
         Check("npu_node_events", npu, ">=", MIN_NPU_EVENTS, left),
         Check("npu_node_share", share, ">=", MIN_NODE_SHARE, left),
         Check("session_has_vitisai", has_npu, "==", True),
-        Check("report_says_failed", bool(failed), "==", False, ", ".join(failed)),
     ]
     return Evidence(document, NPU, graph_sha256=graph, files=[("", activations)], checks=checks)
 
@@ -161,13 +171,16 @@ def _ours(document: dict[str, Any], source: object) -> Evidence:
     expected, evidence.rows = (get(block.get("rows"), key, int) for key in ("expected", "done"))
     recorded = [_recorded_check(entry, source) for entry in get(block, "checks", list)]
     failing = [str(check) for check in recorded if not check.passed]
-    accepted = sum(not get(control, "rejected", bool) for control in get(block, "controls", list))
+    rejected = [get(control, "rejected", bool) for control in get(block, "controls", list)]
     evidence.checks = [
         Check("recorded_gates", len(recorded), ">", 0),
         Check("recorded_gates_failing", len(failing), "==", 0, "".join(failing[:1])),
-        Check("controls_not_rejected", accepted, "==", 0),
+        Check("controls", len(rejected), ">", 0),
+        Check("controls_not_rejected", rejected.count(False), "==", 0),
         Check("rows_done", evidence.rows, "==", max(expected, 1)),
     ]
+    if "cases" in document:
+        evidence.checks.append(Check("cases", len(get(document, "cases", list)), "==", expected))
     if evidence.target != CPU:
         try:
             evidence.checks += _placement_checks(document, placement, source)

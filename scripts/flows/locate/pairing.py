@@ -66,6 +66,11 @@ class _Side:
         made = (name for node in network.readers[tensor] for name in network.nodes[node].output)
         return [name for name in made if name in network.activations]
 
+    def clamped(self, tensor: str) -> str | None:
+        """What a Relu or a Clip makes of `tensor`, if nothing else reads it."""
+        made = self.products(tensor)
+        return made[0] if len(made) == 1 and self.op_type(made[0]) in ("Relu", "Clip") else None
+
     def ahead(self, starts: list[str], taken: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
         """The nearest tensors after `starts` that are not taken, each with its distance."""
         queue, seen = deque((name, 0) for name in starts), set(starts)
@@ -158,6 +163,9 @@ class _Pairing:
                 and self.alike(tensor, other)
             ):
                 return other
+        # Quantizers drop a Relu, since the range of their QuantizeLinear does its work.
+        if self.graph.op_type(tensor) == "DequantizeLinear" and not self.graph.clamped(tensor):
+            partner = self.baseline.clamped(partner) or partner
         return partner if self.alike(tensor, partner) else None
 
     def best(self, tensor: str) -> str | None:
@@ -171,6 +179,12 @@ class _Pairing:
         direct = [other for other, _ in candidates if self.same_step(tensor, other)]
         weights = self.graph.weights(tensor)
         if len(direct) == 1 and weights == self.baseline.weights(direct[0]):
+            return direct[0]
+        # Such a tensor also takes the dropped Relu's name, though it holds the Relu's input.
+        quantized = [self.graph.op_type(t) for t in self.graph.products(tensor)] == [
+            "QuantizeLinear"
+        ]
+        if len(direct) == 1 and quantized and self.baseline.clamped(direct[0]):
             return direct[0]
         scores = {other: self.score(tensor, other) - far / 100 for other, far in candidates}
         partner = max(scores, key=scores.__getitem__, default=None)

@@ -13,6 +13,7 @@ from edgeproof.files import sha256_file
 from flows.head.evidence import read_evidence
 from support.graphs import random_values, table_graph, table_reference
 from support.heads import CPU
+from support.reports import rewrite
 from support.steps import last_line, read_report, run_script
 
 
@@ -59,7 +60,9 @@ def test_the_same_inputs_give_the_same_bytes(lab):
 def test_a_cpu_report_gives_no_npu_bundle(lab):
     refused = run_script("bundle_head.py", *lab.flags(lab.ours), "--checkpoint-revision", "a")
     assert (refused.returncode, refused.stdout) == (1, "") and "vitisai" in last_line(refused)
-    assert lab.bundle(lab.ours, "cpu", component="head_AMD-NPU").exit_code == 1
+    for name, code in (("head_AMD-NPU", 1), ("head_AMDNPU", 1), ("two_inputs", 0)):
+        assert lab.bundle(lab.ours, "cpu", component=name).exit_code == code
+    shutil.rmtree(lab.folder)
 
     report = read_report(lab.ours)
     del report["edgeproof"]
@@ -203,6 +206,27 @@ def test_f48_f49_external_weights_are_bundled_and_held_to_their_hash(lab, script
     shutil.rmtree("any")
     lab.folder = lab.folder.rename("elsewhere")
     assert lab.verify(run=True).exit_code == 0
+
+
+def test_f40_f42_a_checks_report_must_bear_out_its_pass_and_its_gates_are_stated(lab):
+    table = random_values(3, 40)
+    lab.graph = table_graph("model.onnx", y=table * np.float32(1.001))
+    lab.activations = table_reference("reference.npz", y=table)
+    files = ["--graph", lab.graph, "--reference", lab.activations, "--report", lab.ours]
+    loose = "--min-row-snr-db=50", "--max-relative-error=0.01"
+    assert run_script("check_graph.py", *files, *loose).returncode == 0
+    assert lab.bundle(lab.ours, "cpu").exit_code == 0
+    stated = read_report("bundle/manifest.json")["metadata"]["validation"]
+    assert stated.endswith("fp32 gates, but min_row_snr_db 50.0, max_relative_error 0.01")
+
+    for top, block, gate in (
+        ({"passed": False}, {}, "report_says_failed"),
+        ({"cases": [{"passed": False}] * 3}, {}, "report_says_failed"),
+        ({"cases": []}, {}, "cases"),
+        ({}, {"controls": []}, "controls"),
+    ):
+        edited = rewrite(lab.ours, "edited.json", top, **block)
+        assert lab.bundle(edited, "cpu").message.startswith(f"{gate} ")
 
 
 def test_f49_a_report_with_no_hash_for_the_weight_file_cannot_vouch_for_it(lab):

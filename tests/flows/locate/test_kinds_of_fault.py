@@ -1,12 +1,13 @@
 """Each kind of fault, on graphs that share no inner name and no node order with the baseline."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from edgeproof.judge import Limits
 from edgeproof.runner import RunOptions
@@ -14,8 +15,8 @@ from edgeproof.step import Step
 from flows.locate.proof import locate_node
 from flows.locate.ranking import rank_nodes
 from support.faulty import Transformer, record, renumber
-from support.graphs import value
-from support.steps import read_report
+from support.graphs import random_values, save_graph, value
+from support.steps import read_report, run_script
 
 slow = pytest.mark.slow
 
@@ -266,3 +267,28 @@ def test_the_ranking_names_each_quantized_weight_s_node_in_the_baseline():
     assert len(ranking) == 13
     assert all(s.baseline_name == s.name.replace("DequantizeLinear", "MatMul") for s in ranking)
     assert [path.suffix for path in Path("work").iterdir()] == [".log"]
+
+
+def test_a_wrong_activation_range_is_named_where_the_quantizer_dropped_a_relu():
+    from onnxruntime.quantization import quantize_static
+
+    nodes, weights = [], {f"w{n}": random_values(24, 24, seed=n) / 4 for n in range(4)}
+    for n, source in enumerate(["x", "relu0", "relu1", "relu2"]):
+        made = "y" if n == 3 else f"product{n}"
+        nodes.append(helper.make_node("MatMul", [source, f"w{n}"], [made], f"MatMul{n}"))
+        nodes += [helper.make_node("Relu", [made], [f"relu{n}"], f"Relu{n}")] * (n < 3)
+    ends = ([value(name, "f4", [8, 24])] for name in "xy")
+    baseline = save_graph("baseline.onnx", nodes, *ends, weights)
+    x = random_values(8, 24, seed=9)
+    np.savez("reference.npz", x=x, y=onnxruntime.InferenceSession(baseline).run(None, {"x": x})[0])
+    feeds = iter([{"x": x}, None])
+    quantize_static(baseline, "model.onnx", SimpleNamespace(get_next=feeds.__next__))
+    model = onnx.load("model.onnx")
+    assert "Relu" not in {node.op_type for node in model.graph.node}
+    (scale,) = (tensor for tensor in model.graph.initializer if tensor.name == "relu1_scale")
+    scale.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(scale) / 10, scale.name))
+    onnx.save(model, "model.onnx")
+
+    files = "--graph=model.onnx", "--baseline=baseline.onnx", "--reference=reference.npz"
+    assert run_script("locate_fault.py", *files).returncode == 0
+    assert read_report("results/locate.json")["culprits"] == ["relu1_QuantizeLinear"]
