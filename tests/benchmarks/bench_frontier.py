@@ -75,7 +75,7 @@ def race(name, records, target, folder):
     """CPU seconds, so that our batches gain nothing from a second core. Each run starts cold."""
     rows = [Row(fields, n, "row", len(json.dumps(fields))) for n, fields in enumerate(records)]
     seconds, results = {"ours": [], "plain": []}, {}
-    for side in ("ours", "plain") * 3:
+    for side in ("ours", "plain") * 5:
         encoder = Encoder(hub.resolve(TOKENIZER, weights=False).folder, folder / "tokenizer.log")
         tokenizer = encoder.tokenizer
         tokenizer.apply_chat_template([{"role": "user", "content": "a"}])  # compiles the template

@@ -1,11 +1,10 @@
 """A head of Spark's size: the export's memory, and verifying beside plain hashing."""
 
-import os
 import subprocess
 import sys
 import time
 
-from measure import Result, cost
+from measure import AS_FOR_A_USER, Result, cost
 
 from support.heads import seeded_head
 from support.steps import command
@@ -22,13 +21,11 @@ for entry in os.scandir(sys.argv[1]):
 
 def fastest(commands, folder, rounds=9):
     """Taken in turns, and timed directly: `cost` polls too coarsely for so short a run."""
-    # With compiled modules cached, as they are for a user from the second run on.
-    env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "pyc")}
     times = [[] for _ in commands]
     for _ in range(rounds):
         for words, taken in zip(commands, times, strict=True):
             started = time.perf_counter()
-            subprocess.run(words, cwd=folder, env=env, check=True, capture_output=True)
+            subprocess.run(words, cwd=folder, env=AS_FOR_A_USER, check=True, capture_output=True)
             taken.append(time.perf_counter() - started)
     return [min(taken) for taken in times]
 

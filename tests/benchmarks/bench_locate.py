@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -18,7 +17,7 @@ _PEER_CASE = (16, 8)  # batch and length
 
 
 def run(folder):
-    subprocess.run(command("export_classifier.py", "--model", MODEL, "--root", folder), check=True)
+    cost(command("export_classifier.py", "--model", MODEL, "--root", folder))
     yield from compare(folder / "onnx/model.onnx", folder / "validation/reference.npz", folder)
 
 

@@ -50,7 +50,8 @@ def check(folder, graph, *flags):
 def run(folder):
     model = hub.resolve(DEFAULT_MODEL).folder  # a download is no part of the first run
     target = make_command("cpu-check", f"L={LENGTH}")
-    first, again = cost(target, folder), cost(target, folder)
+    first, *reruns = (cost(target, folder) for _ in range(4))
+    again = sorted(reruns, key=lambda rerun: rerun.wall_s)[1]
     yield Result(
         "cpu-check, unchanged rerun / first run", again.wall_s, first.wall_s, "s", "<=", 0.03
     )

@@ -11,6 +11,9 @@ import psutil
 
 from edgeproof.gates import Check
 
+# With compiled modules cached, as they are from a user's second run on.
+AS_FOR_A_USER = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -42,7 +45,7 @@ def cost(command, cwd=None, expect=0, env=None):
         process = psutil.Popen(
             [str(word) for word in command],
             cwd=cwd,
-            env={**os.environ, **(env or {})},
+            env={**AS_FOR_A_USER, **(env or {})},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

@@ -1,9 +1,12 @@
 """Chat messages as APIs log them, made into what a chat template expects."""
 
 import json
+from functools import lru_cache
 from typing import Any
 
 from flows.frontier.rows import Row
+
+_parsed = lru_cache(maxsize=256)(json.loads)  # each request of a chat repeats its earlier calls
 
 
 def renderable(row: Row, field: str = "messages") -> list[dict[str, Any]]:
@@ -48,7 +51,7 @@ def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
     if isinstance(call.get("function"), dict):
         return {**call, "function": _with_parsed_arguments(call["function"])}
     try:
-        arguments = json.loads(call["arguments"])
+        arguments = _parsed(call["arguments"])
     except (KeyError, TypeError, ValueError, RecursionError):
         return call  # models do write broken arguments, and those stay text
     return {**call, "arguments": arguments} if isinstance(arguments, dict) else call

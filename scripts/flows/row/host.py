@@ -63,6 +63,7 @@ class HostModel:
         tied = self.config.values.get("tie_word_embeddings")
         self._head = table if tied else self._weights.find("lm_head.weight") or table
         self._tables: dict[tuple[str, int, int], tuple[np.ndarray, np.ndarray]] = {}
+        self._input_keys: dict[tuple[int, ...], str] = {}
 
     @property
     def files(self) -> list[Path]:
@@ -78,7 +79,10 @@ class HostModel:
             )
 
     def input_key(self, ids: Sequence[int]) -> str:
-        return content_key(embeds=self._weights.read(self._table, list(ids)), ropes=self.ropes)
+        if (tokens := tuple(ids)) not in self._input_keys:
+            embeds = self._weights.read(self._table, list(ids))
+            self._input_keys[tokens] = content_key(embeds=embeds, ropes=self.ropes)
+        return self._input_keys[tokens]
 
     def feed(self, shape: RowShape, records: Sequence[Sequence[int]]) -> Arrays:
         """One row. Each record gets its own number in `valid`, and positions that start at 0."""
