@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import os
 import random
 import time
 from array import array
 from itertools import chain
+from unittest.mock import patch
 
 from measure import Result, cost
 
@@ -71,8 +73,9 @@ def ours(encoder, rows):
     return tokens, blocks
 
 
+@patch.dict(os.environ, TOKENIZERS_PARALLELISM="false")
 def race(name, records, target, folder):
-    """CPU seconds, so that our batches gain nothing from a second core. Each run starts cold."""
+    """On one core, so that our batches gain nothing from a second. Each run starts cold."""
     rows = [Row(fields, n, "row", len(json.dumps(fields))) for n, fields in enumerate(records)]
     seconds, results = {"ours": [], "plain": []}, {}
     for side in ("ours", "plain") * 5:

@@ -1,7 +1,7 @@
 """Fuzz one parser with atheris:  run.py manifest -max_total_time=60
 
 A target is a module `fuzz_<name>.py` with `SEEDS` and `one_input(data)`. It may refuse its input
-with a StepError; any other exception is a finding, and belongs in `found/<name>/` once mended.
+with one of our errors; any other exception is a finding, and belongs in `found/<name>/` once mended.
 """
 
 import importlib
@@ -19,12 +19,12 @@ sys.path[:0] = [str(HERE.parents[1] / folder) for folder in ("lib", "scripts", "
 def main():
     name, *options = sys.argv[1:]
     with atheris.instrument_imports(include=["edgeproof", "flows"]):
-        from edgeproof.errors import StepError
+        from edgeproof.errors import GateFailure, StepError
 
         target = importlib.import_module(f"fuzz.fuzz_{name}")
 
     def one_input(data):
-        with suppress(StepError):
+        with suppress(StepError, GateFailure):
             target.one_input(data)
 
     with tempfile.TemporaryDirectory() as corpus:

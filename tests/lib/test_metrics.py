@@ -75,3 +75,9 @@ def test_a_control_is_rejected_only_by_a_failed_check():
     assert Control.judged("c", [Check("x", 0, "<=", 1), Check("y", 2, "<=", 1)]).rejected
     assert not Control.judged("c", [Check("x", 0, "<=", 1)]).rejected
     assert not Control.judged("c", []).rejected
+
+
+def test_a_margin_is_positive_on_the_passing_side():
+    assert (Check("x", 1, "<=", 3).margin, Check("x", 1, ">", 3).margin) == (2, -2)
+    assert str(Check("x", 1, "<", 3)) == "x 1, needs < 3, margin 2"
+    assert str(Check("x", 1, "==", 1)) == "x 1, needs == 1"

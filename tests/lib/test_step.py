@@ -91,6 +91,8 @@ def test_a_key_follows_content_and_not_names():
     zeros = np.zeros(4, "f4")
     unlike = [Path("a"), Path("c"), zeros, zeros + 1, zeros.reshape(2, 2), zeros.view("i4"), 1, "1"]
     assert len({content_key(x=part) for part in unlike} | {content_key(y=1)}) == len(unlike) + 1
+    with pytest.raises(TypeError):  # or every set would have the same key
+        content_key(x={1})
 
 
 def test_m19_reports_are_strict_json_with_a_reason_for_each_null():

@@ -102,6 +102,7 @@ def test_a_users_fallback_report_is_no_cpu_bundle_either(lab):
         pytest.param({"passed": False}, 1, "report_says_failed", id="f42-flag"),
         pytest.param({"error": "compiler died"}, 1, "compiler died", id="f42-error"),
         pytest.param({"npu_rows": rows(1)}, 1, "rows 1", id="f43"),
+        pytest.param({"npu_rows": rows(3)}, 1, "rows 3", id="f43-three"),
         pytest.param({"npu_rows": rows(1) * 4}, 1, "distinct_rows", id="f43-repeated"),
         pytest.param({"npu_rows": rows(9)}, 1, "rows_in_activations", id="f43-invented"),
         pytest.param({"npu_rows": rows(snr_db=40)}, 1, "row 3", id="f44"),

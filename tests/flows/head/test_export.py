@@ -9,6 +9,7 @@ from edgeproof.graphs import read_graph
 from edgeproof.metrics import row_snr_db
 from edgeproof.runner import Runner, RunOptions
 from flows.head.activations import CPU_SESSION
+from flows.head.gates import row_checks
 from support.graphs import save_graph, value
 from support.heads import save_safetensors, seeded_head
 from support.steps import failed_checks, last_line, read_report, run_script
@@ -164,6 +165,19 @@ def test_bad_input_gets_its_cause_named(tmp_path, spoil, said):
     spoil(head)
     step = head.export()
     assert step.exit_code == 2 and said in step.message
+
+
+def test_weights_that_are_slightly_off_the_recorded_logits_fail_before_any_rounding(tmp_path):
+    head = seeded_head(tmp_path)
+    _resave(head.held_out, hidden_out=lambda y: y * np.float32(1.0001))
+    step = head.export()
+    assert step.exit_code == 1 and "float_head_snr_db" in step.message
+
+
+def test_too_few_rows_are_no_evidence():
+    row = {"finite": True, "top1_match": True, "snr_db": 50.0}
+    held = [all(check.passed for check in row_checks([row] * count)) for count in (0, 3, 4)]
+    assert held == [False, False, True]
 
 
 @pytest.mark.slow
