@@ -1,7 +1,7 @@
 """Fuzz one parser with atheris:  run.py manifest -max_total_time=60
 
 A target is a module `fuzz_<name>.py` with `SEEDS` and `one_input(data)`. It may refuse its input
-with one of our errors; any other exception is a finding, and belongs in `found/<name>/` once mended.
+with one of our errors. Any other exception is a finding, to be kept in `found/<name>/`.
 """
 
 import importlib

@@ -8,8 +8,9 @@ import onnx
 import pytest
 
 from edgeproof import strict_json
-from edgeproof.bundle import Manifest
-from edgeproof.files import sha256_file
+from edgeproof.bundle import Manifest, write_bundle
+from edgeproof.errors import StepError
+from edgeproof.files import HashedFile, sha256_file
 from flows.head.evidence import read_evidence
 from support.graphs import random_values, table_graph, table_reference
 from support.heads import CPU
@@ -235,6 +236,19 @@ def test_f49_a_report_with_no_hash_for_the_weight_file_cannot_vouch_for_it(lab):
     lab.write_users_report()
     step = lab.bundle()
     assert step.exit_code == 1 and "head.data" in step.message
+
+
+@pytest.mark.parametrize("name", ["inputs.npz", "Manifest.json"])
+def test_a_weight_file_cannot_take_the_place_of_a_bundles_own(lab, name):
+    with pytest.raises(StepError, match="a bundle has its own"):
+        write_bundle(lab.folder, {name: HashedFile.of(lab.graph)}, "head", {}, {"x": np.ones(1)})
+
+
+def test_an_empty_folder_is_used_and_a_file_is_left_alone(lab):
+    lab.folder.mkdir()
+    assert lab.bundle().exit_code == 0
+    lab.folder = lab.ours
+    assert "is not a bundle" in lab.bundle().message
 
 
 def test_f50_an_older_bundle_is_replaced_whole(lab):

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -73,7 +74,8 @@ def test_verifying_needs_only_python():
 
 
 @pytest.mark.parametrize(
-    "name", ["../head.onnx", "/head.onnx", "a\\b", "C:x", "a/../../x", "", "a/", "manifest.json"]
+    "name",
+    ["../head.onnx", "/head.onnx", "a\\b", "C:x", "a/../../x", "", "a/", "manifest.json", "\x1b"],
 )
 def test_a_name_that_is_no_file_of_the_folder_is_refused(lab, name):
     edit_json(MANIFEST, lambda m: m["files"].update({name: sha256_file(lab.graph)}))
@@ -92,6 +94,9 @@ def test_a_link_out_of_the_folder_is_refused(lab, name):
     [
         (lambda m: m.update(extra=1), 2),
         (lambda m: m.update(schema_version=2), 2),
+        (lambda m: m.update(schema_version=1), 0),
+        (lambda m: m["files"].update(dict.fromkeys(map(str, range(9_990)), "0" * 64)), 1),
+        (lambda m: m["files"].update(dict.fromkeys(map(str, range(10_000)), "0" * 64)), 2),
         (lambda m: m.update(files={}), 2),
         (lambda m: m["files"].update({"graph.onnx": "abc"}), 2),
         (lambda m: m["metadata"].update(graph_file="other.onnx"), 2),
@@ -105,6 +110,18 @@ def test_a_link_out_of_the_folder_is_refused(lab, name):
 def test_a_manifest_that_breaks_the_format_or_claims_too_much_is_refused(lab, edit, code):
     edit_json(MANIFEST, edit)
     assert lab.verify().exit_code == code
+
+
+def test_a_subfolder_that_cannot_be_listed_may_hide_extra_files(lab, monkeypatch):
+    (lab.folder / "closed").mkdir()
+
+    def scandir(path, listing=os.scandir):  # permissions do not bind root
+        if Path(path).name == "closed":
+            raise PermissionError(13, "Permission denied", path)
+        return listing(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+    assert lab.verify().exit_code == 2
 
 
 def test_matching_hashes_do_not_save_failing_evidence(lab):
