@@ -109,7 +109,7 @@ encoder-check: ## Export a fixed-shape image encoder and check it: [MODEL= ENCOD
 	    --graph=$(call in_folder,/encoder.onnx) --reference=$(call in_folder,/encoder_fixtures.npz) \
 	    --report=$(call in_folder,/encoder_placement.json) $(ARGS))
 
-head:
+head: ## Export an A16W8 output head, and no more: [MODEL= RECIPE= TEXTS=]
 	$(call setup,onnx-export)
 	$(call here,capture_activations) --model=$(model) --output-dir=$(call in_folder,/head) $(call opt,--texts,TEXTS)
 	$(call here,export_head) --model=$(model) --output=$(call in_folder,/head/head.onnx) \
@@ -148,7 +148,7 @@ fixtures: ## Prepare prompt-free Frontier fixtures in results/frontier: [TRACE= 
 	    $(if $(filter-out 0,$(cells)),--expect-cells=$(cells))
 
 locate: ## Name the node or layer at fault: GRAPH= [BASELINE= REFERENCE=]; alone, for the failed row check
-	$(call setup,$(if $(call get,BASELINE),onnx-tools,litert))
+	$(call setup,$(if $(call get,BASELINE)$(findstring .onnx,$(call get,GRAPH)),onnx-tools,litert))
 	$(call here,locate_fault) $(call opt,--graph,GRAPH) $(call opt,--baseline,BASELINE) \
 	    $(call opt,--reference,REFERENCE) $(call opt,--model,MODEL) --report=results/locate.json \
 	    $(if $(findstring command,$(origin PRECISION)),$(call opt,--precision,PRECISION)) $(ARGS)

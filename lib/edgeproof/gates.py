@@ -39,7 +39,7 @@ class Check:
         if self.observed is None or math.isnan(self.observed):
             return -math.inf
         distance = float(self.limit) - float(self.observed)
-        return distance if self.comparison in ("<=", "<") else -distance
+        return distance if self.comparison in ("<=", "<") else 0.0 - distance  # never -0
 
     def describe(self) -> dict[str, Any]:
         described = {**asdict(self), "passed": self.passed}

@@ -99,7 +99,7 @@ class Step:
             if made["key"] == key and [f.sha256 for f in found] == list(made["files"].values()):
                 facts = made["facts"]
                 self._outputs.update({file.path: file for file in found})
-                say(f"{self.name}: nothing has changed, so the stored result is used")
+                say(f"{self.name}: reusing the stored work whose inputs are unchanged")
                 return facts
         paths, facts = build()
         self.confirm_inputs()

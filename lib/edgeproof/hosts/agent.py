@@ -14,6 +14,7 @@ import importlib.util
 import json
 import os
 import queue
+import shlex
 import shutil
 import subprocess
 import sys
@@ -44,6 +45,11 @@ def _sha256(path: Path) -> str:
     return digest.hexdigest()
 
 
+def pip_command(packages: list[str]) -> str:
+    words = [sys.executable, "-m", "pip", "install", *packages]
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
 def _relay(stream: IO[bytes], name: str) -> None:
     for line in stream:
         _tell(stream=name, text=line.decode(errors="replace").rstrip("\r\n"))
@@ -62,7 +68,7 @@ class Agent:
             raise RuntimeError(f"its Python is {sys.version.split()[0]}; give one of 3.10 or later")
         for module in modules:
             if not importlib.util.find_spec(module):
-                install = f"{sys.executable} -m pip install {module.replace('_', '-')}"
+                install = pip_command([module.replace("_", "-")])
                 raise RuntimeError(f"{module} is not installed there; run `{install}` on it")
         self.folder = Path.home() / Path(folder).expanduser()
         self.blobs = self.folder / "blobs"

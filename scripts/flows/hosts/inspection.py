@@ -10,6 +10,7 @@ from typing import Any
 from edgeproof import machine
 from edgeproof.console import say
 from edgeproof.errors import StepError, first_line
+from edgeproof.hosts.agent import pip_command
 
 # Work, the extra that brings it, and the modules that it needs.
 _NEEDS = {
@@ -32,7 +33,7 @@ def inspect(root: Path, ep_dir: str | None) -> dict[str, Any]:
     targets = {}
     for work, (extra, modules) in _NEEDS.items():
         missing = [name.replace("_", "-") for name in modules if not find_spec(name)]
-        mend = f"{sys.executable} -m pip install {' '.join(missing)}" if missing else None
+        mend = pip_command(missing) if missing else None
         targets[work] = {"ready": not missing, "extra": extra, "mend": mend}
     psutil = __import__("psutil") if find_spec("psutil") else None
     return {
@@ -46,6 +47,10 @@ def inspect(root: Path, ep_dir: str | None) -> dict[str, Any]:
         "onnxruntime": _onnx_runtime(ep_dir) if find_spec("onnxruntime") else None,
         "targets": targets,
     }
+
+
+def _is_makes_own() -> bool:
+    return Path(sys.prefix).resolve() == Path(__file__).resolve().parents[3] / ".venv"
 
 
 def _onnx_runtime(ep_dir: str | None) -> dict[str, Any]:
@@ -93,4 +98,9 @@ def show(facts: dict[str, Any]) -> None:
     for name, text in lines.items():
         say(f"  {name:<12}{text}")
     for work, state in facts["targets"].items():
-        say(f"  can run     {work}" if state["ready"] else f"  cannot run  {work}: {state['mend']}")
+        if state["ready"]:
+            say(f"  can run     {work}")
+        elif _is_makes_own():
+            say(f"  can run     {work}: Make installs its packages on first use")
+        else:
+            say(f"  cannot run  {work}: {state['mend']}")

@@ -60,7 +60,7 @@ def test_make_checks_three_variants_of_a_users_model_on_their_texts(model):
         content = (root / f"onnx/model{name}.onnx").read_bytes()
         assert not any(str(path).encode() in content for path in (REPO, sys.prefix, model))
     assert [1, 40] in [case["shape"] for case in report["cases"]]
-    assert run_make(*target).stderr.count("nothing has changed") == 3
+    assert run_make(*target).stderr.count("reusing") == 3
 
 
 def test_f2_a_model_that_changes_while_it_is_exported_fails(model, monkeypatch):

@@ -78,7 +78,7 @@ def test_f19_a_vision_model_passes_and_is_exported_again_only_if_need_be(
     assert export_here(monkeypatch, "--encoder", vision_model) == 0
     Path("out/encoder.onnx.data").unlink()
     assert export_here(monkeypatch, "--encoder", vision_model) == 0
-    assert capfd.readouterr().err.count("nothing has changed") == 1
+    assert capfd.readouterr().err.count("reusing") == 1
 
 
 @pytest.mark.slow

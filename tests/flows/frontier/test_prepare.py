@@ -103,7 +103,7 @@ def test_the_public_manifest_keeps_to_its_keys(passed):
 
 def test_a_rerun_gives_the_same_bytes_from_stored_or_damaged_work(passed):
     first = contents(passed.output)
-    assert "nothing has changed" in passed.prepare().stderr
+    assert "reusing" in passed.prepare().stderr
     assert contents(passed.output) == first
     for damaged in ("low1.jsonl", "cache/low1.keys"):
         (passed.private / damaged).write_bytes(b"")

@@ -33,7 +33,7 @@ def test_the_plain_recipe_is_taken_where_it_holds_and_a_second_run_does_no_work(
     assert (graph.inputs["x"].dtype, graph.inputs["x"].shape) == ("float32", (1, 1, 32))
     assert graph.outputs["logits_concatenated"].shape == (1, 700)
     onnx.checker.check_model(head.graph, full_check=True)
-    assert "nothing has changed" in run_script(*command).stderr
+    assert "reusing" in run_script(*command).stderr
 
 
 def test_an_outlier_fails_the_plain_recipe_and_is_held_by_the_whitened_one(tmp_path):
