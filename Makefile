@@ -61,6 +61,8 @@ default_model = HuggingFaceTB/SmolLM2-135M-Instruct
 in_folder = $(call quote,results/$(name)$(1))
 
 .DEFAULT_GOAL = help
+# Tests and benchmarks start Make again, and must not inherit ARGS= or any other variable.
+MAKEOVERRIDES =
 .NOTPARALLEL:
 .PHONY: help cpu-check check onnx-check encoder-check head npu-probe bundle verify fixtures \
     locate report doctor test test-slow lint bench clean

@@ -156,6 +156,7 @@ def test_a_file_that_is_not_what_was_validated_is_refused(lab, spoil, code, said
         pytest.param(lambda r: r["npu_rows"].pop(), 1, id="f43"),
         pytest.param(lambda r: r["edgeproof"].update(verdict="incomplete"), 1, id="f42"),
         pytest.param(lambda r: r["edgeproof"]["checks"][0].update(observed=1), 1, id="f42-gate"),
+        pytest.param(lambda r: r["edgeproof"]["checks"][0].update(comparison="about"), 1),
         pytest.param(lambda r: r["edgeproof"]["checks"].clear(), 1),
         pytest.param(lambda r: r["edgeproof"]["controls"][0].update(rejected=False), 1),
         pytest.param(lambda r: r["edgeproof"]["rows"].update(expected=9), 1),

@@ -10,6 +10,7 @@ from flows.probe import run
 from flows.probe.workloads import HeadRows
 from support.graphs import random_values, save_graph, value
 from support.heads import CPU, node_event, profile_events, seeded_head
+from support.reports import rewrite
 from support.steps import failed_checks, last_line, read_report, run_script, verdict
 from support.webgpu import WEBGPU, webgpu_env
 
@@ -156,6 +157,8 @@ def test_an_npu_session_is_judged_on_its_own_numbers_and_bundles_as_one(
     if not code:
         assert read_report("bundle/manifest.json")["component"] == "model_output_head_amd_npu"
         assert "qualified for the AMD NPU" in run_script("verify_bundle.py", "bundle").stderr
+        rewrite("probe.json", top={"npu_node_events": 3})
+        assert "npu_node_events 3" in last_line(bundle(head))
 
 
 def test_a_real_plugin_proves_a_matmul_placed():
