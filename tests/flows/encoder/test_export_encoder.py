@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from edgeproof import strict_json
 from edgeproof.files import sha256_file
 from flows.encoder.export import pictures
 from support.steps import REPO, failed_checks, last_line, read_report, run_make, run_script
@@ -167,3 +168,15 @@ def test_a_cosmos_checkpoint_with_wrong_keys_is_refused(cosmos, monkeypatch, fau
 def test_the_default_encoder_passes():
     assert run_make("encoder-check").returncode == 0
     assert read_report("results/resnet-50/encoder_report.json")["output_shape"] == [1, 2048, 7, 7]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("default_runs")
+def test_our_report_has_every_key_of_a_recorded_one(public_data):
+    recorded = strict_json.read(public_data("data/npu/cosmos_export_report.json"))
+    assert (recorded["status"], len(recorded["node_op_types"])) == ("passed", 22)
+    assert run_make("encoder-check").returncode == 0
+    ours = read_report("results/resnet-50/encoder_report.json")
+    assert recorded.keys() <= ours.keys()
+    for key in ("cpu_parity", "artifact", "fixtures"):
+        assert recorded[key].keys() == ours[key].keys()
