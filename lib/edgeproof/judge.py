@@ -13,7 +13,7 @@ from edgeproof.gates import Check
 from edgeproof.graphs import Graph
 from edgeproof.reference import Arrays, Reference
 from edgeproof.roles import LOGIT_NAME, Role
-from edgeproof.scale import MASK_LEVEL, Scale, as_rows, masks
+from edgeproof.scale import DEEP_MASK_LEVEL, MASK_LEVEL, Scale, as_rows, masks
 
 # Runtimes approximate a sigmoid to about float32's step at 1, however near to 0 it is.
 _SIGMOIDS, _SIGMOID_ERROR = {"Sigmoid", "LOGISTIC"}, 2.4e-7
@@ -177,7 +177,8 @@ class Judge:
             return same
         # Converters to fp16 clamp a finite mask to what that type can hold.
         finite = np.isfinite(expected) & np.isfinite(got)
-        return same | (finite & masks(expected) & (got <= MASK_LEVEL))
+        deep = masks(expected) & (expected <= DEEP_MASK_LEVEL)
+        return same | (finite & deep & (got <= MASK_LEVEL))
 
     def _compare_values(
         self,

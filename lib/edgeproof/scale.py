@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 MASK_LEVEL = -9900.0  # additive masks are -1e4 or lower, and must not count as signal
-_DEEP_MASK_LEVEL = -1e8
+DEEP_MASK_LEVEL = -1e8
 _FINEST = 1e-4  # of the tensor's RMS: no value is judged against less
 _PROBABILITY_SIZE = 0.1
 
@@ -29,10 +29,10 @@ def masks(rows: np.ndarray) -> np.ndarray:
     """Where masks are: -inf, and very low values that stand apart from all the others."""
     finite = rows[np.isfinite(rows)]
     lowest = finite.min(initial=0.0)
-    for level in (MASK_LEVEL, _DEEP_MASK_LEVEL):
+    for level in (MASK_LEVEL, DEEP_MASK_LEVEL):
         if lowest <= level:
             others = finite[finite > level]
-            all_alike = finite.max() <= 0.99 * lowest
+            all_alike = finite.size > 1 and finite.max() <= 0.99 * lowest
             if np.abs(others).max() < -level / 10 if others.size else all_alike:
                 return rows <= level
     return np.isneginf(rows)

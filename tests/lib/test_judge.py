@@ -81,6 +81,8 @@ WRONG = {
         np.minimum(WIDE * 3e4, WIDE * 4.2e4),
         "worst_row_snr_db",
     ),
+    "a_lone_low_value": ([-20000.0], [-28000.0], "worst_row_snr_db"),
+    "a_low_value_beside_small_ones": ([1, 2, -20000], [1, 2, -60000], "relative_error"),
     "one_token": (WIDE, changed(WIDE, 7, WIDE[8]), "worst_row_snr_db"),
     "one_quiet_token": (QUIET_TOKEN, changed(QUIET_TOKEN, 7, 0), "relative_error"),
     "small_beside_large": (BOXES, changed(BOXES, (slice(None), 4), 0), "relative_error"),
