@@ -51,6 +51,8 @@ check = $(call on,$(CHECK_ON),$(1)) $(call opt,--cluster,CLUSTER) $(call opt,--t
 provider = $(or $(call opt,--provider,PROVIDER),$(call opt,--provider,TARGET))
 probe = $(call on,$(PROBE_ON),probe_placement) $(provider) $(call opt,--ep-dir,$(PROBE_ON)_EP_DIR)
 accelerator_asked = $(call get,$(PROBE_ON)_HOST)$(call get,$(PROBE_ON)_EP_DIR)$(provider)
+# The probe and locate infer the precision, unless it is typed or is not the default.
+claimed = $(if $(findstring command,$(origin PRECISION))$(filter-out fp32,$(PRECISION)),$(call opt,--precision,PRECISION))
 cpu_will_do = $(if $(accelerator_asked),,--cpu-if-no-npu)
 # The folder into which a host's reports come back.
 fetched = results$(if $(call get,$(1)_HOST),/$(call get,$(1)_HOST))
@@ -121,10 +123,10 @@ head: ## Export an A16W8 output head, and no more: [MODEL= RECIPE= TEXTS=]
 probe_head = $(probe) --graph=$(call in_folder,/head/head.onnx) \
     --activations=$(call in_folder,/head/held_out.npz) --report=$(call in_folder,/head/$(1).json)
 
-npu-probe: $(if $(call get,GRAPH),,head) ## Prove where the head, or GRAPH= with REFERENCE=, runs: [PROVIDER= NPU_EP_DIR=]
+npu-probe: $(if $(call get,GRAPH),,head) ## Prove where the head, or GRAPH= with REFERENCE=, runs: [PROVIDER= PRECISION= NPU_EP_DIR=]
 	$(call setup,onnx)
 	$(if $(call get,GRAPH),$(probe) $(call opt,--graph,GRAPH) $(call opt,--reference,REFERENCE) \
-	    --report=results/placement.json,$(call probe_head,placement)) $(ARGS)
+	    $(claimed) --report=results/placement.json,$(call probe_head,placement)) $(ARGS)
 
 bundle: head ## Export an A16W8 output head, probe it and bundle it: [MODEL= RECIPE= TARGET=]
 	$(call probe_head,validation) $(cpu_will_do) $(ARGS)
@@ -153,7 +155,7 @@ locate: ## Name the node or layer at fault: GRAPH= [BASELINE= REFERENCE=]; alone
 	$(call setup,$(if $(call get,BASELINE)$(findstring .onnx,$(call get,GRAPH)),onnx-tools,litert))
 	$(call here,locate_fault) $(call opt,--graph,GRAPH) $(call opt,--baseline,BASELINE) \
 	    $(call opt,--reference,REFERENCE) $(call opt,--model,MODEL) --report=results/locate.json \
-	    $(if $(findstring command,$(origin PRECISION)),$(call opt,--precision,PRECISION)) $(ARGS)
+	    $(claimed) $(ARGS)
 
 report: ## Show every result on one page, as JUnit XML and as a Markdown table
 	$(call setup,report)

@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Compare every output of an .onnx or .tflite graph with a recorded reference.
 
-The reference is an .npz of <case>_<tensor> arrays, or of bare tensor names for one case.
+The reference is an .npz or .safetensors file of <case>_<tensor> arrays (bare tensor names for one
+case), or a folder of ONNX's test_data_set_N folders.
 """
 
 import sys
@@ -10,10 +11,11 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags, machine
-from edgeproof.graph_check import run_check
-from edgeproof.judge import Limits
-from edgeproof.loop import Schedule
-from edgeproof.runner import CPU_PROVIDER, RunOptions
+from edgeproof.compare.precision import Limits
+from edgeproof.compare.reference import OutputOptions
+from edgeproof.running.graph_check import run_check
+from edgeproof.running.loop import Schedule
+from edgeproof.running.runner import CPU_PROVIDER, RunOptions
 from edgeproof.step import Step
 
 
@@ -38,9 +40,8 @@ def main() -> int:
             Limits.from_flags(args.precision, args),
             RunOptions(args.threads or machine.default_threads(4), args.provider, args.ep_dir),
             Schedule.from_flags(args),
-            logits=args.logits,
-            exclude=args.exclude,
-            signature=args.signature,
+            OutputOptions.from_flags(args),
+            args.signature,
         )
     return step.exit_code
 

@@ -11,16 +11,16 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
-from edgeproof.loop import Schedule
-from edgeproof.runner import RunOptions
+from edgeproof.running.loop import Schedule
+from edgeproof.running.runner import RunOptions
 from edgeproof.step import Step
 from flows.classifier.check import THREADS, check_variant
-from flows.classifier.folder import Folder
+from flows.classifier.folder import GRAPH_NAMES, Folder
 
 
 def main() -> int:
     parser = flags.parser(__doc__)
-    parser.add_argument("variant", choices=flags.PRECISIONS, help="the graph to check")
+    parser.add_argument("variant", choices=list(GRAPH_NAMES), help="the graph to check")
     flags.add_schedule(parser)
     args = parser.parse_args()
 

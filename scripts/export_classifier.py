@@ -10,12 +10,14 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
-from edgeproof import flags, graph_check, machine
-from edgeproof.judge import Limits
-from edgeproof.keys import content_key
-from edgeproof.loop import open_graph
-from edgeproof.runner import RunOptions
+from edgeproof import flags, machine
+from edgeproof.compare.precision import CLASSIFIER
+from edgeproof.running import graph_check
+from edgeproof.running.loop import open_graph
+from edgeproof.running.references import open_reference
+from edgeproof.running.runner import RunOptions
 from edgeproof.step import Step
+from edgeproof.storage.keys import content_key
 from flows import hub, onnx_export
 from flows.classifier import export
 from flows.classifier.folder import Folder
@@ -58,9 +60,9 @@ def main() -> int:
         step.notes += describe(counts)
 
         graph = open_graph(step, folder.graph("fp32"))
-        search = graph_check.open_reference(step, folder.search, graph)
+        search = open_reference(step, folder.search, graph)
         options = RunOptions(machine.default_threads(4))
-        graph_check.check_graph(step, graph, search, Limits.of("fp32"), options)
+        graph_check.check_graph(step, graph, search, CLASSIFIER["fp32"], options)
     return step.exit_code
 
 

@@ -8,7 +8,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
 from edgeproof.step import Step
-from flows.row.exporting import export_row, preflight
+from flows.row.exporting import EXPORTED, export_row, preflight
 from flows.row.families import DEFAULT_MODEL
 
 
@@ -16,7 +16,7 @@ def main() -> int:
     parser = flags.parser(__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub id or a folder")
     parser.add_argument("--length", type=flags.positive, default=1024, help="L, in tokens")
-    parser.add_argument("--precision", choices=flags.PRECISIONS, default="fp32")
+    parser.add_argument("--precision", choices=EXPORTED, default="fp32")
     parser.add_argument("--output", type=flags.path, help="default: under ROOT/cache/graphs/")
     parser.add_argument("--preflight", action="store_true", help="only say whether it can be done")
     args = parser.parse_args()

@@ -10,7 +10,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
-from edgeproof.gates import Check
+from edgeproof.compare.gates import Check
 from edgeproof.hosts.mirror import Mirror
 from edgeproof.hosts.remote import Job, RemoteStep, run_on
 from edgeproof.hosts.ssh import Host

@@ -15,9 +15,10 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags, machine
+from edgeproof.compare.precision import Limits
+from edgeproof.compare.reference import OutputOptions
 from edgeproof.errors import StepError, require
-from edgeproof.judge import Limits
-from edgeproof.runner import RunOptions
+from edgeproof.running.runner import RunOptions
 from edgeproof.step import Step
 
 
@@ -28,7 +29,9 @@ def main() -> int:
     parser.add_argument("--reference", type=flags.path, help="the .npz of the failed check")
     parser.add_argument("--model", help="of a row graph: a folder or a Hugging Face id")
     parser.add_argument("--report", type=flags.path, help="default: ROOT/results/locate.json")
-    parser.add_argument("--precision", choices=flags.PRECISIONS, help="default: the graph's")
+    parser.add_argument(
+        "--precision", choices=flags.PRECISIONS, help="default: inferred, and marked so"
+    )
     parser.add_argument("--threads", type=flags.positive, help="threads for ONNX Runtime")
     flags.add_gates(parser)
     args = parser.parse_args()
@@ -59,8 +62,7 @@ def main() -> int:
                 partial(Limits.from_flags, flags=args),
                 args.precision,
                 RunOptions(args.threads or machine.default_threads(4)),
-                args.logits,
-                args.exclude,
+                OutputOptions.from_flags(args),
             )
     return step.exit_code
 

@@ -11,14 +11,15 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags, machine
+from edgeproof.compare.reference import OutputOptions
 from edgeproof.errors import StepError
-from edgeproof.loop import open_graph
-from edgeproof.runner import RunOptions
+from edgeproof.running.loop import open_graph
+from edgeproof.running.runner import RunOptions
 from edgeproof.runtimes.onnx_profile import NPU
 from edgeproof.runtimes.onnx_providers import DEVICE_TYPES
 from edgeproof.step import Step
 from flows.probe.run import choose_target, probe
-from flows.probe.workloads import HeadRows, ReferenceCases, Workload
+from flows.probe.workloads import HeadRows, Probed, ReferenceCases
 
 
 def main() -> int:
@@ -34,9 +35,12 @@ def main() -> int:
     parser.add_argument(
         "--cpu-if-no-npu", action="store_true", help="if no provider is named, and none is there"
     )
-    parser.add_argument("--precision", choices=flags.PRECISIONS, help="default: the file's")
+    parser.add_argument(
+        "--precision", choices=flags.PRECISIONS, help="default: inferred, and marked so"
+    )
     parser.add_argument("--threads", type=flags.positive, default=machine.default_threads(4))
     parser.add_argument("--time-limit-s", type=flags.seconds, default=600, help="a load or a row")
+    flags.add_outputs(parser)
     args = parser.parse_args()
     if args.precision and args.activations:
         parser.error("a head's gates are fixed: --precision goes with --reference")
@@ -46,11 +50,13 @@ def main() -> int:
         if graph.format != "onnx":
             raise StepError(f"{args.graph} is no ONNX graph. Check it with check_graph.py.")
         step.subject["model"] = args.graph.name
-        work: Workload
+        work: Probed
         if args.activations:
             work = HeadRows(step, graph, args.activations)
         else:
-            work = ReferenceCases(step, graph, args.reference, args.precision)
+            work = ReferenceCases(
+                step, graph, args.reference, args.precision, OutputOptions.from_flags(args)
+            )
         asked = RunOptions(args.threads, args.provider or NPU, args.ep_dir, args.device_type)
         target = choose_target(asked, args.cpu_if_no_npu and not args.provider)
         probe(step, graph, work, target, args.time_limit_s)

@@ -11,8 +11,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags, machine
-from edgeproof.judge import Limits
-from edgeproof.runner import RunOptions
+from edgeproof.compare.precision import Limits
+from edgeproof.compare.reference import OutputOptions
+from edgeproof.running.runner import RunOptions
 from edgeproof.step import Step
 from flows.quantize.publish import Job, quantize
 
@@ -36,8 +37,7 @@ def main() -> int:
             args.held_out,
             Limits.from_flags("int8", args),
             RunOptions(args.threads or machine.default_threads(4)),
-            args.logits,
-            args.exclude,
+            OutputOptions.from_flags(args),
         )
         quantize(step, job)
     return step.exit_code

@@ -11,11 +11,11 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
+from edgeproof.compare.gates import Check
 from edgeproof.console import chatter_to
 from edgeproof.errors import StepError, require
-from edgeproof.files import write_bytes
-from edgeproof.gates import Check
 from edgeproof.step import Step
+from edgeproof.storage.files import write_bytes
 from flows.page.runs import read_runs
 from flows.page.table import Table
 

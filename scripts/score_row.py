@@ -11,7 +11,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
 from edgeproof.step import Step
-from edgeproof.store import file_stem
+from edgeproof.storage.store import file_stem
 from flows.row.checking import score_folder
 from flows.row.reports import SUMMARY_KEYS
 

@@ -13,8 +13,8 @@ if sys.version_info < (3, 10):  # noqa: UP036 - the system's python3 starts this
     sys.exit("error: edgeproof needs Python 3.10 or newer as `python3`, or PYTHON=<interpreter>.")
 
 from edgeproof.console import say
-from edgeproof.files import exclusive
-from edgeproof.keys import content_key
+from edgeproof.storage.files import exclusive
+from edgeproof.storage.keys import content_key
 
 VENV = KIT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgeproof import strict_json
+from edgeproof.compare.gates import Check
 from edgeproof.errors import StepError
-from edgeproof.files import HashedFile, atomic_folder, inside, sha256_file
-from edgeproof.gates import Check
-from edgeproof.strict_json import field
+from edgeproof.storage import strict_json
+from edgeproof.storage.files import HashedFile, atomic_folder, inside, sha256_file
+from edgeproof.storage.strict_json import field
 
 MANIFEST, INPUTS, REPORT = "manifest.json", "inputs.npz", "validation_report.json"
 SCHEMA_VERSION = 1
@@ -104,7 +104,7 @@ def write_bundle(
     example: Mapping[str, Any],
 ) -> Manifest:
     """Replace `folder`, whole or not at all. Each copy must hash to what was judged."""
-    from edgeproof.reference import write_arrays  # numpy, which verifying does without
+    from edgeproof.storage.arrays import write_arrays  # numpy, which verifying does without
 
     refuse_other_folder(folder)
     with atomic_folder(folder) as partial:

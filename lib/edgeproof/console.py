@@ -19,8 +19,11 @@ def say(message: str) -> None:
 
 @contextmanager
 def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], object]]:
-    """Yield `advance(count)`: a bar with the time left on a terminal, plain lines elsewhere."""
-    if sys.stderr.isatty() and find_spec("tqdm"):
+    """Yield `advance(count)`: a bar with the time left on a terminal, plain lines elsewhere.
+
+    With no label, nothing is shown.
+    """
+    if label and sys.stderr.isatty() and find_spec("tqdm"):
         from tqdm import tqdm
 
         with tqdm(desc=label, total=total, initial=done, leave=False, smoothing=0) as bar:
@@ -34,7 +37,7 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], 
         nonlocal count, printed
         count += step
         now = time.monotonic()
-        if step and (count >= total or now - printed >= _LOG_LINE_EVERY_S):
+        if label and step and (count >= total or now - printed >= _LOG_LINE_EVERY_S):
             left = (now - started) / (count - done) * (total - count)
             say(f"{label}: {count}/{total}" + (f", about {left:.0f} s left" if left > 0 else ""))
             printed = now

@@ -3,8 +3,11 @@
 import argparse
 import math
 from pathlib import Path
+from typing import Any
 
-PRECISIONS = ("fp32", "fp16", "int8")
+from edgeproof.compare import precision
+
+PRECISIONS = tuple(precision.PRECISIONS)
 
 
 def positive(text: str) -> int:
@@ -23,6 +26,13 @@ def seconds(text: str) -> float:
     if (value := finite(text)) < 0:
         raise argparse.ArgumentTypeError(f"{text!r} is a negative time")
     return value
+
+
+def pair(text: str) -> tuple[str, str]:
+    name, _, value = text.partition("=")
+    if not (name and value):
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    return name, value
 
 
 def path(text: str) -> Path:
@@ -62,13 +72,31 @@ def add_host(to: argparse.ArgumentParser, required: bool) -> None:
 
 
 def add_gates(to: argparse.ArgumentParser) -> None:
-    """The flags of `judge.Limits.from_flags`, and those that say what the outputs are."""
+    """The flags of `Limits.from_flags` and of `OutputOptions.from_flags`."""
     group = to.add_argument_group("gates (the defaults follow the precision)")
-    group.add_argument("--min-row-snr-db", type=finite, help="for the worst token or sample")
-    group.add_argument("--max-relative-error", type=finite, help="for the worst single value")
-    group.add_argument("--max-probability-difference", type=finite, help="for logits")
-    group.add_argument("--tie-margin", type=finite, help="logit gap that excuses a changed label")
-    group.add_argument("--atol", type=finite, help="differences up to this count as none")
-    group.add_argument("--mask-below", type=finite, help="values this low on both sides match")
+    for name, meaning in precision.FLAGS.items():
+        group.add_argument(f"--{name.replace('_', '-')}", type=finite, metavar="X", help=meaning)
+    add_outputs(to)
+
+
+def add_outputs(to: argparse.ArgumentParser) -> None:
+    group = to.add_argument_group("outputs")
+    pairs: dict[str, Any] = {"type": pair, "action": "append", "default": []}
+    group.add_argument(
+        "--meaning",
+        **pairs,
+        metavar="OUTPUT=KIND",
+        help="such as y=logits,axis=1,valid=attention_mask",
+    )
     group.add_argument("--logits", nargs="*", metavar="OUTPUT", help="the outputs that are logits")
-    group.add_argument("--exclude", nargs="+", action="extend", default=[], metavar="OUTPUT")
+    group.add_argument(
+        "--exclude",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="OUTPUT",
+        help="or a pattern: 'present.*'",
+    )
+    group.add_argument(
+        "--rename", **pairs, metavar="GRAPH=STORED", help="a tensor's name in the reference"
+    )

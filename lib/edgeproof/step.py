@@ -2,6 +2,7 @@
 
 import errno
 import signal
+import tempfile
 import threading
 import time
 import traceback
@@ -12,11 +13,12 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, TypeVar
 
-from edgeproof import machine, strict_json
+from edgeproof import machine, summary
+from edgeproof.compare.gates import Check, Control
 from edgeproof.console import say
 from edgeproof.errors import GateFailure, Incomplete, StepError, first_line
-from edgeproof.files import HashedFile, exclusive, existing_file, relative
-from edgeproof.gates import Check, Control
+from edgeproof.storage import strict_json
+from edgeproof.storage.files import HashedFile, exclusive, existing_file, relative
 
 SCHEMA = 1
 EXIT_CODES = {"pass": 0, "fail": 1, "error": 2, "incomplete": 3}
@@ -53,6 +55,9 @@ class Step:
         self.placement: dict[str, Any] | None = None
         self.rows: Rows | None = None
         self.notes: list[str] = []  # what a pass leaves open
+        self.unchecked: list[str] = []  # parts of the graph, which the verdict must name
+        self.finding: str | None = None  # on a graph's numbers, in a word and in a sentence
+        self.conclusion = ""
         self.message_on_pass = ""
         self.next_on_failure = ""
         self.report_when_incomplete = True
@@ -111,11 +116,17 @@ class Step:
         """Keep a lock, a file or a child process open until the step ends."""
         return self._cleanup.enter_context(resource)
 
+    def scratch(self) -> Path:
+        """A new folder that lasts until the step ends. In cache/, as /tmp may be in memory."""
+        (cache := self.root / "cache").mkdir(parents=True, exist_ok=True)
+        folder = tempfile.TemporaryDirectory(".partial", f"{self.name}-", cache, True)
+        return Path(self.hold(folder))
+
     def print_summary(self, *keys: str) -> None:
         """One line of JSON for programs: the verdict, the report's path and some of its keys."""
         told = {key: self.fields[key] for key in keys if key in self.fields}
-        summary = {"verdict": self.verdict, "report": self.report, **told}
-        print(strict_json.encode(summary, indent=None).decode(), end="", flush=True)
+        line = {"verdict": self.verdict, "report": self.report, **told}
+        print(strict_json.encode(line, indent=None).decode(), end="", flush=True)
 
     def block(self, folder: Path | None = None) -> dict[str, Any]:
         """The part of a report that is the same for every step, for a report in `folder`."""
@@ -127,6 +138,8 @@ class Step:
             "step": self.name,
             "verdict": self.verdict,
             "message": self.message,
+            "finding": self.finding,
+            "conclusion": summary.opening(self),
             "key": self.key,
             "subject": self.subject,
             "inputs": [file.describe(base) for file in self._inputs.values()],
@@ -193,7 +206,8 @@ class Step:
         if missed := [control for control in self.controls if not control.rejected]:
             return "fail", f"the control {missed[0].name} was not rejected: {missed[0].detail}"
         held = f"{self.rows.done} rows, every gate held" if self.rows else "every gate held"
-        return "pass", self.message_on_pass or held
+        unchecked = f"; not checked: {', '.join(self.unchecked)}" if self.unchecked else ""
+        return "pass", (self.message_on_pass or held) + unchecked
 
     def _explain(self, stop: BaseException) -> tuple[str, str]:
         if isinstance(stop, KeyboardInterrupt):
@@ -225,18 +239,8 @@ class Step:
                 self.verdict, self.message, self.report = "error", _explain_os_error(error), None
 
     def _summarize(self) -> None:
-        if self.verdict in ("pass", "fail"):
-            for check in self.checks:
-                say(f"  {'ok  ' if check.passed else 'FAIL'}  {check}")
-            for control in self.controls:
-                outcome = "ok    control rejected" if control.rejected else "FAIL  control accepted"
-                say(f"  {outcome}: {control.name}")
-            if self.rows and self.rows.skipped:
-                say(f"  skipped, not checked: {', '.join(self.rows.skipped)}")
-            for note in self.notes:
-                say(f"  note: {note}")
-        if self.verdict == "fail" and self.next_on_failure:
-            say(f"  next: {self.next_on_failure}")
+        for line in summary.lines(self):
+            say(line)
         where = f" [{self.report}, {time.monotonic() - self._started:.1f} s]" if self.report else ""
         say(f"{self.verdict}: {self.name}: {self.message}{where}")
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgeproof import strict_json
 from edgeproof.errors import StepError
-from edgeproof.files import existing_file
-from edgeproof.store import refuse_repeated_ids
+from edgeproof.storage import strict_json
+from edgeproof.storage.files import existing_file
+from edgeproof.storage.store import refuse_repeated_ids
 
 MAX_BYTES = 256 << 20
 TEXT_KEYS = ("text", "sentence", "prompt", "content")

@@ -13,9 +13,9 @@ from measure import Result, cost
 from polygraphy.comparator import IterationResult, RunResults
 from polygraphy.json import save_json
 
-from edgeproof import strict_json
-from edgeproof.files import sha256_file
-from edgeproof.reference import write_arrays
+from edgeproof.storage import strict_json
+from edgeproof.storage.arrays import write_arrays
+from edgeproof.storage.files import sha256_file
 from flows.classifier.folder import Folder
 from support.steps import command
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from edgeproof.gates import Check
+from edgeproof.compare.gates import Check
 
 # With compiled modules cached, as they are from a user's second run on.
 AS_FOR_A_USER = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from edgeproof import strict_json
 from edgeproof.graphs import onnx_file, read_graph, tflite_file  # noqa: F401 - to be instrumented
+from edgeproof.storage import strict_json
 from support.graphs import table_graph
 from support.row_rig import write_graph
 

@@ -1,6 +1,6 @@
 """LiteRT's log, through to the delegation gates: no log passes without XNNPACK in it."""
 
-from edgeproof.runner import fatal_line
+from edgeproof.running.runner import fatal_line
 from edgeproof.runtimes.litert_log import delegation_checks, parse_log
 
 SEEDS = [

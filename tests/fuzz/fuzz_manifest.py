@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from edgeproof import strict_json
 from edgeproof.bundle import Manifest
+from edgeproof.storage import strict_json
 
 _FOLDER = Path(__file__).resolve().parent / "no such bundle"
 _MANIFEST = {

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from edgeproof import strict_json
+from edgeproof.storage import strict_json
 from flows.frontier import LEVELS, inputs
 from flows.frontier.fixture import files_of
 from flows.frontier.selection import evidence

@@ -1,7 +1,7 @@
 """ONNX Runtime's profiles, through to the placement gates."""
 
-from edgeproof import strict_json
 from edgeproof.runtimes.onnx_profile import placement_checks, summarize_profile
+from edgeproof.storage import strict_json
 from support.heads import CPU, node_event, profile_events
 
 _RUN = [

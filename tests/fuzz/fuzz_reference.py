@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from edgeproof.reference import ArrayFile, Reference
+from edgeproof.compare.reference import Reference
+from edgeproof.storage.arrays import ArrayFile
 
 
 def _seed(save) -> bytes:

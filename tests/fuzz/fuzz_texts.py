@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from edgeproof.store import file_stem
+from edgeproof.storage.store import file_stem
 from flows.texts import read_texts
 
 _SUFFIXES = ".txt", ".csv", ".jsonl", ".tsv"

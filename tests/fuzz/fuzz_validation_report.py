@@ -1,8 +1,8 @@
 """Validation reports, users' own and ours, through to the gates that bundling applies."""
 
-from edgeproof import strict_json
-from edgeproof.gates import Check
+from edgeproof.compare.gates import Check
 from edgeproof.runtimes.onnx_profile import summarize_profile
+from edgeproof.storage import strict_json
 from flows.head.evidence import read_evidence
 from support.heads import CPU, node_event, profile_events
 

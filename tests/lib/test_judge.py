@@ -7,11 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from edgeproof.compare.judge import Judge
+from edgeproof.compare.metrics import softmax
+from edgeproof.compare.precision import Limits
+from edgeproof.compare.reference import Reference
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph, Tensor
-from edgeproof.judge import Judge, Limits
-from edgeproof.metrics import softmax
-from edgeproof.reference import ArrayFile, Reference
+from edgeproof.storage.arrays import ArrayFile
 from support.graphs import random_values, table_reference
 
 INF, NAN = np.inf, np.nan

@@ -2,7 +2,7 @@ import struct
 
 import pytest
 
-from edgeproof import placement
+from edgeproof.running import placement
 from edgeproof.runtimes.litert_log import XNNPACK, delegated_share, delegation_checks, parse_log
 from edgeproof.runtimes.litert_verbose import SEVERITY, find_switch, macho_symbols
 from edgeproof.step import Step

@@ -3,8 +3,8 @@ import math
 import numpy as np
 import pytest
 
-from edgeproof import metrics
-from edgeproof.gates import Check, Control, worst_of
+from edgeproof.compare import metrics
+from edgeproof.compare.gates import Check, Control, worst_of
 
 
 @pytest.mark.parametrize(

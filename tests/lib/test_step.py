@@ -4,12 +4,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from edgeproof import strict_json
+from edgeproof.compare.gates import Check, Control
 from edgeproof.errors import GateFailure, Incomplete, StepError
-from edgeproof.files import HashedFile, atomic_folder, inside
-from edgeproof.gates import Check, Control
-from edgeproof.keys import content_key
 from edgeproof.step import Rows, Step
+from edgeproof.storage import strict_json
+from edgeproof.storage.files import HashedFile, atomic_folder, inside
+from edgeproof.storage.keys import content_key
 from support.steps import read_report, verdict
 
 REPORT = Path("report.json")

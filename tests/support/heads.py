@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from edgeproof.files import sha256_file
 from edgeproof.step import Step
+from edgeproof.storage.files import sha256_file
 from flows.head.export import export_head
 from flows.head.gates import RECIPES
 

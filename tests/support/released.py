@@ -1,11 +1,12 @@
 """What a release offers and stores, gathered in one way from any checkout.
 
-To pin a release, run this file from the `tests` folder, with that release's checkout:
+To pin a release, run this file with that release's checkout:
 
-    PYTHONPATH=<checkout>/lib:<checkout>/scripts:. python support/released.py <checkout> <name>
+    PYTHONPATH=<checkout>/lib:<checkout>/scripts:<checkout>/tests python <this> <checkout> <name>
 """
 
 import argparse
+import hashlib
 import inspect
 import json
 import re
@@ -24,9 +25,8 @@ from support.frontier import CELLS, token_rows, write_rows
 from support.graphs import random_values, save_graph, value
 from support.heads import seeded_head
 from support.row_rig import Rig
-from support.steps import REPO
 
-PINS = REPO / "tests" / "released"
+PINS = Path(__file__).resolve().parents[1] / "released"
 _CASES = "--reference=reference.npz"
 _HEAD = "--graph=head/head.onnx --activations=head/held_out.npz"
 # Each is run in the folder that `write_inputs` fills, in this order, with the report it writes.
@@ -67,7 +67,9 @@ def write_inputs(folder):
     from onnx import helper
 
     import edgeproof
-    from edgeproof.files import sha256_file
+
+    def sha256_file(path):
+        return hashlib.sha256(path.read_bytes()).hexdigest()
 
     weight = random_values(16, 3)
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from edgeproof.graph_check import run_check
-from edgeproof.judge import Limits
-from edgeproof.runner import RunOptions
+from edgeproof.compare.precision import Limits
+from edgeproof.running.graph_check import run_check
+from edgeproof.running.runner import RunOptions
 from edgeproof.step import Step
 from support.graphs import random_values, table_graph
 

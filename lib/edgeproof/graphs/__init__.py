@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from edgeproof.errors import StepError
-from edgeproof.files import existing_file
 from edgeproof.graphs.info import Graph, Tensor
+from edgeproof.storage.files import existing_file
 
 __all__ = ["Graph", "Tensor", "read_graph"]
 

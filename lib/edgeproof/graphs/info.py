@@ -5,15 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-_PRECISION_OF_TYPE = {
-    "float32": "fp32",
-    "float16": "fp16",
-    "bfloat16": "fp16",
-    "int8": "int8",
-    "uint8": "int8",
-    "int4": "int8",
-    "uint4": "int8",
-}
+from edgeproof.compare.precision import PRECISIONS
+
+_RANDOM = {
+    "Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
+    "RandomUniformLike", "MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM",
+    "RANDOM_UNIFORM_INT", "STABLEHLO_RNG_BIT_GENERATOR", "CUSTOM",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -22,6 +20,24 @@ class Tensor:
     shape: tuple[int | str, ...] | None  # a name stands for a dynamic size; None for any rank
     quantization: tuple[float, int] | None = None  # scale and zero point
     optional: bool = False
+    # The rest comes from the operators beside it, named as in ONNX.
+    step: float = 0.0  # to which the graph rounds it; NaN if that follows its range
+    made_by: str = ""
+    node: int = -1  # the outputs of one operator have the same number
+    channel_axis: int | None = None
+    keys: tuple[int | str, ...] = ()  # of a map, in the graph's order
+
+
+@dataclass(frozen=True)
+class Constant:
+    """Where a stored tensor's bytes lie."""
+
+    file: str  # relative to the graph's folder
+    span: range
+    dtype: str
+    shape: tuple[int, ...]
+    varints: bool = False  # protobuf's numbers of any length, not raw values
+    quantizer: "tuple[Constant, int] | None" = None  # the scale and axis by which it is rounded
 
 
 @dataclass(frozen=True)
@@ -35,6 +51,11 @@ class Graph:
     external_files: tuple[Path, ...] = ()
     opset: Mapping[str, int] = field(default_factory=dict)
     signature: str | None = None
+    other_signatures: tuple[str, ...] = ()
+    stateful: bool = False  # a run leaves something behind for the next
+    rounds_to: frozenset[str] = frozenset()  # the types to which it casts or quantizes
+    activation_scales: str = ""  # "static" or "dynamic", if it quantizes activations
+    constants: tuple[Constant, ...] = field(default=(), repr=False)  # those that were rounded
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -42,14 +63,29 @@ class Graph:
 
     def share(self, precision: str) -> float:
         """The share of the weights that the file stores at `precision`."""
-        known = {t: count for t, count in self.weights.items() if t in _PRECISION_OF_TYPE}
-        held = sum(count for t, count in known.items() if _PRECISION_OF_TYPE[t] == precision)
-        return held / max(sum(known.values()), 1)
+        counts = {
+            name: sum(self.weights.get(dtype, 0) for dtype in entry.weight_types)
+            for name, entry in PRECISIONS.items()
+        }
+        return counts[precision] / max(sum(counts.values()), 1)
 
     @property
     def precision(self) -> str:
         """The lowest precision that holds a real part of the weights."""
-        return next((p for p in ("int8", "fp16") if self.share(p) > 0.05), "fp32")
+        return next((name for name in reversed(PRECISIONS) if self.share(name) > 0.05), "fp32")
+
+    @property
+    def inferred_precision(self) -> str:
+        """The lowest in which it stores or computes: for a user who claims none."""
+        return next(
+            name
+            for name, entry in reversed(PRECISIONS.items())
+            if name == self.precision or self.rounds_to.intersection(entry.weight_types)
+        )
+
+    @property
+    def may_draw_random_numbers(self) -> bool:
+        return not _RANDOM.isdisjoint(self.operators)
 
     def describe(self) -> dict[str, Any]:
         def tensors(group: Mapping[str, Tensor]) -> dict[str, Any]:

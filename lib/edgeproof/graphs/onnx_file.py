@@ -6,136 +6,177 @@ The field numbers are those of onnx.proto.
 
 import math
 import mmap
+import struct
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from edgeproof.errors import StepError
-from edgeproof.files import existing_file, inside
-from edgeproof.graphs.info import Graph, Tensor
+from edgeproof.graphs.ends import Dataflow, Node
+from edgeproof.graphs.info import Constant, Graph, Tensor
+from edgeproof.graphs.protobuf import MALFORMED, Message, ProtobufReader
+from edgeproof.storage.files import existing_file, inside
 
 MAX_SUBGRAPH_DEPTH = 32
-_TYPES = {
+TYPES = {
     1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64",
     8: "str", 9: "bool", 10: "float16", 11: "float64", 12: "uint32", 13: "uint64",
-    16: "bfloat16", 21: "uint4", 22: "int4",
+    16: "bfloat16", 21: "uint4", 22: "int4", 25: "uint2", 26: "int2",
 }  # fmt: skip
-_Message = dict[int, list[Any]]  # field number -> integers, or byte ranges of the file
+NO_TENSOR = "not a tensor"  # a sequence, a map or an optional
+_DYNAMIC = {"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul"}
+_QUANTIZED = {*_DYNAMIC, "DequantizeLinear", "MatMulInteger", "MatMulNBits", "QuantizeLinear"}
+# The inputs that hold zero points or indices: exact integers, which stand beside the weights.
+_EXACT_INPUTS = {
+    "DequantizeLinear": (2,), "QuantizeLinear": (2,), "MatMulInteger": (2, 3),
+    "MatMulNBits": (3, 4), "GatherBlockQuantized": (1, 3), "DynamicQuantizeLSTM": (9, 11),
+    "DynamicQuantizeMatMul": (3,), "MatMulIntegerToFloat": (4, 5), "QLinearMatMul": (2, 5, 7),
+}  # fmt: skip
+_PACKED_INPUT = {"MatMulNBits": 1, "GatherBlockQuantized": 0}  # several values to a uint8
+
+_Operator = tuple[Node, dict[str, Message]]  # with its attributes by name
 
 
-class ProtobufReader:
-    def __init__(self, data: Any) -> None:
-        self.data = data
-        self.weights: Counter[str] = Counter()
-        self.operators: Counter[str] = Counter()
+class _Scanner(ProtobufReader):
+    """Gathers the stored tensors and the operators, wherever they are."""
+
+    def __init__(self, data: Any, name: str) -> None:
+        super().__init__(data)
+        self._name = name
+        self.stored: list[tuple[str, Constant]] = []
+        self.operators: list[_Operator] = []
         self.locations: set[str] = set()
 
-    def varint(self, at: int) -> tuple[int, int]:
-        value = 0
-        for shift in range(0, 70, 7):
-            byte = self.data[at]
-            at += 1
-            value |= (byte & 0x7F) << shift
-            if byte < 0x80:
-                return value, at
-        raise ValueError("a number is too long")
-
-    def message(self, span: range) -> _Message:
-        fields: _Message = defaultdict(list)
-        at = span.start
-        while at < span.stop:
-            tag, at = self.varint(at)
-            if tag & 7 == 0:
-                value, at = self.varint(at)
-                fields[tag >> 3].append(value)
-            elif tag & 7 == 2:
-                size, at = self.varint(at)
-                fields[tag >> 3].append(range(at, at + size))
-                at += size
-            else:
-                at += {1: 8, 5: 4}[tag & 7]
-        if at != span.stop:
-            raise ValueError("a field runs past the end")
-        return fields
-
-    def messages(self, *groups: list[range]) -> Iterator[_Message]:
-        return (self.message(span) for group in groups for span in group)
-
-    def text(self, spans: list[range]) -> str:
-        return self.data[spans[-1].start : spans[-1].stop].decode() if spans else ""
-
-    def integers(self, items: list[int | range]) -> Iterator[int]:
-        for item in items:
-            if isinstance(item, int):
-                yield item
-                continue
-            at = item.start
-            while at < item.stop:
-                value, at = self.varint(at)
-                yield value
-
-    def scan(self, graph: _Message, nodes: list[range], depth: int = 0) -> None:
-        """Count weights and operators, and note every external file, wherever it is named."""
+    def scan(self, graph: Message, nodes: list[range], depth: int = 0) -> None:
         if depth > MAX_SUBGRAPH_DEPTH:
             raise ValueError(f"its subgraphs are nested deeper than {MAX_SUBGRAPH_DEPTH}")
-        self.scan_tensors(graph[5], sparse=graph[15])
+        self._scan_tensors(graph[5], graph[15])
         for node in self.messages(nodes):
-            self.operators[self.text(node[4])] += 1
-            self.scan_attributes(node[5], depth)
+            inputs, outputs = ([self.text([span]) for span in node[side]] for side in (1, 2))
+            attributes = self.scan_attributes(node[5], depth, "".join(outputs[:1]))
+            self.operators.append((Node(self.text(node[4]), inputs, outputs), attributes))
 
-    def scan_attributes(self, attributes: list[range], depth: int) -> None:
-        for attribute in self.messages(attributes):
-            self.scan_tensors(attribute[5] + attribute[10], sparse=attribute[22] + attribute[23])
+    def scan_attributes(self, spans: list[range], depth: int, name: str = "") -> dict[str, Message]:
+        attributes = {}
+        for attribute in self.messages(spans):
+            attributes[self.text(attribute[1])] = attribute
+            self._scan_tensors(attribute[5] + attribute[10], attribute[22] + attribute[23], name)
             for subgraph in self.messages(attribute[6], attribute[11]):
                 self.scan(subgraph, subgraph[1], depth + 1)
+        return attributes
 
-    def scan_tensors(self, dense: list[range], sparse: list[range]) -> None:
+    def _scan_tensors(self, dense: list[range], sparse: list[range], name: str = "") -> None:
         parts = [span for tensor in self.messages(sparse) for span in tensor[1] + tensor[2]]
         for tensor in self.messages(dense, parts):
-            sizes = list(self.integers(tensor[1]))
-            if len(sizes) > 64:
+            shape = tuple(self.integers(tensor[1]))
+            if len(shape) > 64:
                 raise ValueError("a tensor has over 64 axes")
-            self.weights[_type_name(tensor[2])] += math.prod(sizes)
-            for entry in self.messages(tensor[13]):
-                if self.text(entry[1]) == "location" and tensor[14] == [1]:
-                    self.locations.add(self.text(entry[2]))
+            raw = tensor[9] + tensor[4] + tensor[10]
+            spans = [span for span in raw + tensor[5] if isinstance(span, range)]
+            file, span = self._name, spans[0] if spans else range(0)
+            if external := tensor[14] == [1]:
+                place = {self.text(e[1]): self.text(e[2]) for e in self.messages(tensor[13])}
+                self.locations.add(file := place["location"])
+                start = int(place.get("offset") or 0)
+                span = range(start, start + int(place.get("length") or 1 << 62))
+            constant = Constant(file, span, _type_name(tensor[2]), shape, not (raw or external))
+            self.stored.append((name or self.text(tensor[8]), constant))
+
+    def numbers(self, attributes: dict[str, Message], name: str) -> list[int]:
+        found = attributes.get(name, defaultdict(list))
+        return [n - (1 << 64) * (n >> 63) for n in self.integers(found[3] + found[8])]
+
+    def dataflow(self) -> Dataflow:
+        stored, nodes = dict(self.stored), []
+        for node, attributes in self.operators:
+            if node.operator in _DYNAMIC:
+                node = replace(node, step=math.nan)
+            elif node.operator in ("QuantizeLinear", "DequantizeLinear"):
+                node = replace(node, step=self._scalar(stored.get(str(node.inputs[1]))))
+            elif node.operator == "Transpose":
+                node = replace(node, permutation=self.numbers(attributes, "perm"))
+            elif node.operator == "ZipMap":
+                texts = attributes.get("classlabels_strings", {9: []})[9]
+                labels = self.numbers(attributes, "classlabels_int64s")
+                node = replace(node, keys=(*labels, *(self.text([span]) for span in texts)))
+            nodes += [node] if node.operator != "Constant" else []
+        return Dataflow(nodes)
+
+    def _scalar(self, scale: Constant | None) -> float:
+        if scale and (scale.file, scale.dtype, len(scale.span)) == (self._name, "float32", 4):
+            return abs(struct.unpack_from("<f", self.data, scale.span.start)[0])
+        return 0.0
+
+    def weights(self) -> tuple[dict[str, int], tuple[Constant, ...]]:
+        """The count of values by type, and the constants, as their operators read them."""
+        stored = dict(self.stored)
+        exact: set[Any] = set()
+        bits: dict[Any, int] = {}
+        quantizers = {}
+        for node, attributes in self.operators:
+            slots = _EXACT_INPUTS.get(node.operator, ())
+            exact.update(name for slot, name in enumerate(node.inputs) if slot in slots)
+            if node.operator in _PACKED_INPUT:
+                packed = node.inputs[_PACKED_INPUT[node.operator]]
+                bits[packed] = [*self.numbers(attributes, "bits"), 4][0]
+            if node.operator == "QuantizeLinear" and (scale := stored.get(str(node.inputs[1]))):
+                quantizers[node.inputs[0]] = scale, [*self.numbers(attributes, "axis"), 1][0]
+        counts: Counter[str] = Counter()
+        constants = []
+        for name, constant in self.stored:
+            count = math.prod(constant.shape)
+            if constant.dtype == "uint8" and bits.get(name) in (2, 4):
+                count *= 8 // bits[name]
+                constant = replace(constant, dtype=f"uint{bits[name]}")
+            counts[constant.dtype] += count
+            if name not in exact and count > 1:
+                constants.append(replace(constant, quantizer=quantizers.get(name)))
+        return dict(counts), tuple(constants)
+
+    def rounds_to(self) -> frozenset[str]:
+        casts = (self.numbers(found, "to") for n, found in self.operators if n.operator == "Cast")
+        halves = {_type_name(codes) for codes in casts} & {"float16", "bfloat16"}
+        quantized = any(node.operator in _QUANTIZED for node, _ in self.operators)
+        return frozenset(halves | ({"int8"} if quantized else set()))
 
     def tensors(self, values: list[range], defaults: set[str]) -> dict[str, Tensor]:
         described = {}
         for value in self.messages(values):
             name = self.text(value[1])
-            dtype, shape = "not a tensor", None
+            dtype, shape = NO_TENSOR, None
             for kind in self.messages(value[2]):
                 for tensor in self.messages(kind[1]):
                     dtype = _type_name(tensor[1])
                     for axes in self.messages(tensor[2]):
-                        shape = tuple(self.size(axis) for axis in self.messages(axes[1]))
+                        shape = tuple(self._size(axis) for axis in self.messages(axes[1]))
             described[name] = Tensor(dtype, shape, optional=name in defaults)
         return described
 
-    def size(self, axis: _Message) -> int | str:
+    def _size(self, axis: Message) -> int | str:
         fixed = axis[1] and axis[1][-1] < 1 << 63  # some exporters write -1 for "any"
         return int(axis[1][-1]) if fixed else self.text(axis[2]) or "?"
 
 
 def _type_name(codes: list[int]) -> str:
-    return _TYPES.get(codes[-1], f"onnx type {codes[-1]}") if codes else "unknown"
+    return TYPES.get(codes[-1], f"onnx type {codes[-1]}") if codes else "unknown"
 
 
 def parse_onnx(data: Any, path: Path) -> Graph:
-    reader = ProtobufReader(data)
+    reader = _Scanner(data, path.name)
     try:
         model = reader.message(range(len(data)))
         (graph,) = reader.messages(model[7])
         reader.scan(graph, graph[1])
+        flow = reader.dataflow()
         for function in reader.messages(model[25]):
             reader.scan(defaultdict(list), function[7])
             reader.scan_attributes(function[11], 0)
         defaults = {reader.text(tensor[8]) for tensor in reader.messages(graph[5])}
         inputs, outputs = reader.tensors(graph[11], defaults), reader.tensors(graph[12], set())
         opset = {reader.text(o[1]) or "ai.onnx": int(o[2][-1]) for o in reader.messages(model[8])}
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        (weights, constants), rounds_to = reader.weights(), reader.rounds_to()
+    except MALFORMED as error:
         cause = f" ({error})" if type(error) is ValueError and "unpack" not in str(error) else ""
         raise StepError(
             f"{path} is cut short or is not an ONNX graph{cause}. Export or copy it again."
@@ -145,8 +186,19 @@ def parse_onnx(data: Any, path: Path) -> Graph:
         existing_file(inside(path.parent, location, path), remedy)
         for location in sorted(reader.locations)
     ]
-    weights, operators = dict(reader.weights), dict(reader.operators)
-    return Graph(path, "onnx", inputs, outputs, weights, operators, tuple(external), opset)
+    return Graph(
+        path,
+        "onnx",
+        {name: flow.input(name, tensor) for name, tensor in inputs.items()},
+        {name: flow.output(name, tensor) for name, tensor in outputs.items()},
+        weights,
+        dict(Counter(node.operator for node, _ in reader.operators)),
+        tuple(external),
+        opset,
+        rounds_to=rounds_to,
+        activation_scales=flow.activation_scales,
+        constants=constants,
+    )
 
 
 def read_onnx(path: Path) -> Graph:

@@ -3,18 +3,28 @@
 import math
 import struct
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from edgeproof.errors import StepError, require
-from edgeproof.graphs.info import Graph, Tensor
+from edgeproof.graphs.ends import Dataflow, Node
+from edgeproof.graphs.info import Constant, Graph, Tensor
 
 DEFAULT_SIGNATURE = "serving_default"
+_CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")
 _WITH_WEIGHTS = {
-    "FULLY_CONNECTED", "BATCH_MATMUL", "CONV_2D", "CONV_3D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV",
-    "DEQUANTIZE", "GATHER", "EMBEDDING_LOOKUP",
+    *_CONVOLUTIONS, "FULLY_CONNECTED", "BATCH_MATMUL", "CONV_3D", "DEQUANTIZE", "GATHER",
+    "EMBEDDING_LOOKUP",
+}  # fmt: skip
+# Where a name is not simply ONNX's in capitals.
+_AS_IN_ONNX = {
+    **dict.fromkeys(_CONVOLUTIONS, "ConvChannelsLast"), "DEQUANTIZE": "DequantizeLinear",
+    "EXPAND_DIMS": "Unsqueeze", "L2_NORMALIZATION": "LpNormalization", "LOGISTIC": "Sigmoid",
+    "QUANTIZE": "QuantizeLinear", "RESIZE_BILINEAR": "Resize", "RESIZE_NEAREST_NEIGHBOR": "Resize",
+    "TOPK_V2": "TopK",
 }  # fmt: skip
 
 
@@ -22,87 +32,127 @@ def _names(enumeration: type) -> dict[int, str]:
     return {code: name for name, code in vars(enumeration).items() if name.isupper()}
 
 
+def _items(table: Any, vector: str) -> list[Any]:
+    return [getattr(table, vector)(i) for i in range(getattr(table, f"{vector}Length")())]
+
+
 def read_tflite(path: Path, signature: str | None = None) -> Graph:
     schema = require("ai_edge_litert.schema_py_generated", "litert")
-    data = np.memmap(path, np.uint8, mode="r").data
+    data = np.memmap(path, np.uint8, mode="r")
     try:
         if bytes(data[4:8]) != b"TFL3":
             raise ValueError
-        return _describe(schema, schema.Model.GetRootAs(data), len(data), path, signature)
+        return _File(schema, data, path).describe(signature)
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, struct.error):
         raise StepError(
             f"{path} is cut short or is not a LiteRT graph. Export or copy it again."
         ) from None
 
 
-def _describe(schema: Any, model: Any, size: int, path: Path, wanted: str | None) -> Graph:
-    types = {code: name.lower() for code, name in _names(schema.TensorType).items()}
-    signature = _signature(model, path, wanted)
-    subgraph = model.Subgraphs(signature.SubgraphIndex() if signature else 0)
+class _File:
+    def __init__(self, schema: Any, data: np.ndarray, path: Path) -> None:
+        self._model, self._data, self._path = schema.Model.GetRootAs(data.data), data, path
+        self._types = {code: name.lower() for code, name in _names(schema.TensorType).items()}
+        builtins = _names(schema.BuiltinOperator)
+        self._operator_names = [
+            builtins.get(max(code.BuiltinCode(), code.DeprecatedBuiltinCode()), "?")
+            for code in _items(self._model, "OperatorCodes")
+        ]
+        self._spans = [self._span(buffer) for buffer in _items(self._model, "Buffers")]
 
-    def tensor(index: int) -> Tensor:
-        stored = subgraph.Tensors(index)
-        sizes = [stored.Shape(i) for i in range(stored.ShapeLength())]
-        declared = [stored.ShapeSignature(i) for i in range(stored.ShapeSignatureLength())]
+    def _span(self, buffer: Any) -> range:
+        start, size = buffer.Offset(), buffer.Size()
+        if buffer.DataLength():  # NumPy raises if the file ends before it
+            start = buffer.DataAsNumpy().ctypes.data - self._data.ctypes.data
+            size = buffer.DataLength()
+        if start + size > len(self._data):
+            raise ValueError
+        return range(start, start + size)
+
+    def describe(self, wanted: str | None) -> Graph:
+        signatures = {s.SignatureKey().decode(): s for s in _items(self._model, "SignatureDefs")}
+        key = _signature(list(signatures), self._path, wanted)
+        signature = signatures.get(key or "")
+        subgraph = self._model.Subgraphs(signature.SubgraphIndex() if signature else 0)
+        tensors = _items(subgraph, "Tensors")
+        operators = [
+            (self._operator_names[o.OpcodeIndex()], _items(o, "Inputs"), _items(o, "Outputs"))
+            for o in _items(subgraph, "Operators")
+        ]
+        flow = Dataflow([self._node(tensors, *operator) for operator in operators])
+
+        def side(name: str) -> dict[str, int]:
+            if signature:
+                return {i.Name().decode(): i.TensorIndex() for i in _items(signature, name)}
+            return {tensors[index].Name().decode(): index for index in _items(subgraph, name)}
+
+        # Masks and shapes are constants, but no weights. Tensors can share a buffer.
+        read = (
+            tensors[i]
+            for name, inputs, _ in operators
+            if name in _WITH_WEIGHTS
+            for i in inputs
+            if i >= 0
+        )
+        weights: Counter[str] = Counter()
+        for stored in {t.Buffer(): t for t in read if self._spans[t.Buffer()]}.values():
+            weights[self._types[stored.Type()]] += math.prod(_items(stored, "Shape"))
+        counts = Counter(name for name, _, _ in operators)
+        return Graph(
+            self._path,
+            "tflite",
+            {n: flow.input(i, self._tensor(tensors[i])) for n, i in side("Inputs").items()},
+            {n: flow.output(i, self._tensor(tensors[i])) for n, i in side("Outputs").items()},
+            dict(weights),
+            dict(counts),
+            signature=key,
+            other_signatures=tuple(name for name in signatures if name != key),
+            stateful="VAR_HANDLE" in self._operator_names or any(t.IsVariable() for t in tensors),
+            rounds_to=frozenset({"int8"} if "QUANTIZE" in counts else ()),
+            activation_scales=flow.activation_scales,
+            constants=tuple({constant.span: constant for constant in self._constants()}.values()),
+        )
+
+    def _tensor(self, stored: Any) -> Tensor:
+        sizes = _items(stored, "ShapeSignature") or _items(stored, "Shape")
         scales = stored.Quantization()
         quantized = scales and scales.ScaleLength() == 1
         return Tensor(
-            types[stored.Type()],
-            tuple("?" if n < 0 else n for n in declared or sizes),
+            self._types[stored.Type()],
+            tuple("?" if n < 0 else n for n in sizes),
             (scales.Scale(0), scales.ZeroPoint(0)) if quantized else None,
         )
 
-    def side(name: str) -> dict[str, Tensor]:
-        owner = signature or subgraph
-        items = [getattr(owner, name)(i) for i in range(getattr(owner, f"{name}Length")())]
-        if signature:
-            return {item.Name().decode(): tensor(item.TensorIndex()) for item in items}
-        return {subgraph.Tensors(index).Name().decode(): tensor(index) for index in items}
+    def _node(self, tensors: list[Any], name: str, inputs: list[int], outputs: list[int]) -> Node:
+        step, permutation = 0.0, []
+        if name in ("QUANTIZE", "DEQUANTIZE"):
+            quantized = self._tensor(tensors[outputs[0] if name == "QUANTIZE" else inputs[0]])
+            step = quantized.quantization[0] if quantized.quantization else 0.0
+        elif name in ("FULLY_CONNECTED", *_CONVOLUTIONS):  # these quantize floats as they come
+            types = [self._types[tensors[index].Type()] for index in inputs[:2]]
+            step = math.nan if types in (["float32", "int8"], ["float32", "int4"]) else 0.0
+        elif name == "TRANSPOSE":
+            span = self._spans[tensors[inputs[1]].Buffer()][:256]
+            permutation = np.frombuffer(self._data[span.start : span.stop], "<i4").tolist()
+        return Node(_AS_IN_ONNX.get(name, name.title()), inputs, outputs, step, permutation)
 
-    for index in range(model.BuffersLength()):
-        buffer = model.Buffers(index)
-        if buffer.Offset() + buffer.Size() > size:
-            raise ValueError
-        if buffer.DataLength():
-            buffer.Data(buffer.DataLength() - 1)  # raises if the file ends before it
-    weights, operators = _count(schema, model, subgraph, types)
-    key = signature.SignatureKey().decode() if signature else None
-    return Graph(
-        path, "tflite", side("Inputs"), side("Outputs"), dict(weights), dict(operators),
-        signature=key,
-    )  # fmt: skip
-
-
-def _count(
-    schema: Any, model: Any, subgraph: Any, types: dict[int, str]
-) -> tuple[Counter[str], Counter[str]]:
-    """The weights by type, and the operators. Masks and shapes are constants, but no weights."""
-    builtins = _names(schema.BuiltinOperator)
-    codes = [model.OperatorCodes(index) for index in range(model.OperatorCodesLength())]
-    names = [builtins.get(max(c.BuiltinCode(), c.DeprecatedBuiltinCode()), "?") for c in codes]
-    weights: Counter[str] = Counter()
-    operators: Counter[str] = Counter()
-    counted = set()  # buffers, as tensors can share one
-    for operator in map(subgraph.Operators, range(subgraph.OperatorsLength())):
-        operators[name := names[operator.OpcodeIndex()]] += 1
-        inputs = map(operator.Inputs, range(operator.InputsLength()))
-        for stored in (subgraph.Tensors(i) for i in inputs if i >= 0 and name in _WITH_WEIGHTS):
-            buffer = model.Buffers(stored.Buffer())
-            if (buffer.DataLength() or buffer.Size()) and stored.Buffer() not in counted:
-                counted.add(stored.Buffer())
-                sizes = map(stored.Shape, range(stored.ShapeLength()))
-                weights[types[stored.Type()]] += math.prod(sizes)
-    return weights, operators
+    def _constants(self) -> Iterator[Constant]:
+        """Of every subgraph, as one may call another. An integer with no scale is exact."""
+        for subgraph in _items(self._model, "Subgraphs"):
+            for stored in _items(subgraph, "Tensors"):
+                if span := self._spans[stored.Buffer()]:
+                    dtype, scales = self._types[stored.Type()], stored.Quantization()
+                    scaled = scales and (scales.ScaleLength() or scales.DetailsType())
+                    if scaled or "float" in dtype:
+                        yield Constant(self._path.name, span, dtype, tuple(_items(stored, "Shape")))
 
 
-def _signature(model: Any, path: Path, wanted: str | None) -> Any:
-    definitions = [model.SignatureDefs(i) for i in range(model.SignatureDefsLength())]
-    found = {definition.SignatureKey().decode(): definition for definition in definitions}
+def _signature(found: list[str], path: Path, wanted: str | None) -> str | None:
     if wanted is None and len(found) < 2:
-        return next(iter(found.values()), None)
+        return next(iter(found), None)
     if (wanted or DEFAULT_SIGNATURE) not in found:
         raise StepError(
             f"{path} has no signature {wanted or DEFAULT_SIGNATURE!r} (found: "
             f"{', '.join(found) or 'none'}). Choose one with --signature."
         )
-    return found[wanted or DEFAULT_SIGNATURE]
+    return wanted or DEFAULT_SIGNATURE

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from edgeproof.errors import require
-from edgeproof.files import atomic_file
 from edgeproof.graphs.info import Graph
+from edgeproof.storage.files import atomic_file
 
 _ALIGNMENT = 64
 _SMALL_BYTES = 1024

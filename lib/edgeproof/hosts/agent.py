@@ -93,7 +93,9 @@ class Agent:
     def run(self, code: str, client: str, files: dict[str, str], argv: list[str]) -> dict[str, Any]:
         kit, self.work = self._unpacked(code), self.folder / "work" / client
         sys.path.insert(0, str(kit / "lib"))
-        self._held.enter_context(importlib.import_module("edgeproof.files").exclusive(self.work))
+        self._held.enter_context(
+            importlib.import_module("edgeproof.storage.files").exclusive(self.work)
+        )
         self._lay_out(files)
         before = self._products(files)
         self.step = subprocess.Popen(

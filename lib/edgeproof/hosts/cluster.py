@@ -11,12 +11,12 @@ from typing import Any
 
 from edgeproof.console import say
 from edgeproof.errors import StepError
-from edgeproof.files import HashedFile, write_bytes
 from edgeproof.graphs import Graph
 from edgeproof.hosts.cluster_link import Link
 from edgeproof.hosts.cluster_worker import pack, unpack
-from edgeproof.runner import Result, RunOptions, RunRefused
-from edgeproof.workers import Outcome, Run, Schedule, Session
+from edgeproof.running.runner import Result, RunOptions, RunRefused
+from edgeproof.running.workers import Outcome, Run, Schedule, Session
+from edgeproof.storage.files import HashedFile, write_bytes
 
 _GREETING_S = 10  # for which the first workers are awaited, so that unlike ones are noticed
 _OVERDUE_S = 10  # at least, before an idle worker repeats a run that another may be frozen on
@@ -197,6 +197,15 @@ class ClusterWorkers:
                 with suppress(StepError):
                     facts = self._link.call(worker.address, _GREETING_S, "unload", worker.token)
                     worker.session.facts.update(facts)
+
+    def switch_to(self, graph: Graph) -> None:
+        self._graph, self._files = graph, [HashedFile.of(path) for path in graph.files]
+        for address, worker in list(self._workers.items()):
+            if worker.run:  # it may be frozen, and would then hold up those that share its disk
+                worker.error = StepError(f"the worker {address} still owes an earlier row.")
+            self._workers[address] = _Worker(address, hello=worker.hello, error=worker.error)
+            if not (worker.hello or worker.error):
+                self._greet(self._workers[address])
 
     def close(self) -> None:
         with suppress(OSError, TimeoutError):

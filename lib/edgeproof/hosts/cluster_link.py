@@ -16,8 +16,8 @@ from typing import Any
 
 from edgeproof import machine
 from edgeproof.errors import StepError, first_line, require
-from edgeproof.files import HashedFile, relative
 from edgeproof.hosts.kit import pack_code
+from edgeproof.storage.files import HashedFile, relative
 
 _CHUNK_BYTES = 32 << 20
 _CONNECT_S = 15

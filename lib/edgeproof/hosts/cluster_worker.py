@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof import machine, strict_json
-from edgeproof.files import inside, sha256_file
+from edgeproof import machine
 from edgeproof.graphs import read_graph
-from edgeproof.reference import Arrays
-from edgeproof.runner import Runner, RunOptions, RunRefused, runtime_identity
-from edgeproof.workers import run_once
+from edgeproof.running.runner import Runner, RunOptions, RunRefused, runtime_identity
+from edgeproof.running.workers import run_once
+from edgeproof.storage import strict_json
+from edgeproof.storage.arrays import Arrays
+from edgeproof.storage.files import inside, sha256_file
 
 FOLDER = (Path(__file__).parent / "../../../../..").resolve()  # <FOLDER>/kit/<hash>/lib holds us
 _IDLE_S = 300  # after which a graph is unloaded, as its client may have been killed

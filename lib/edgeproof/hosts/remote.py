@@ -11,15 +11,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from edgeproof import strict_json
 from edgeproof.console import say
 from edgeproof.errors import StepError
-from edgeproof.files import HashedFile, atomic_path, inside, move_aside, relative, sha256_file
 from edgeproof.hosts.kit import pack_code
 from edgeproof.hosts.mirror import Mirror
 from edgeproof.hosts.ssh import Connection, Host
-from edgeproof.keys import content_key
 from edgeproof.step import EXIT_CODES, Step
+from edgeproof.storage import strict_json
+from edgeproof.storage.files import (
+    HashedFile,
+    atomic_path,
+    inside,
+    move_aside,
+    relative,
+    sha256_file,
+)
+from edgeproof.storage.keys import content_key
 
 
 @dataclass

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from edgeproof.errors import StepError
-from edgeproof.files import existing_file
 from edgeproof.hosts import agent
+from edgeproof.storage.files import existing_file
 
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=10")
 _HEARTBEAT_S = 5

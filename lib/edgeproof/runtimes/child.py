@@ -17,12 +17,19 @@ if __name__ == "__main__":
 from edgeproof import machine
 from edgeproof.errors import first_line
 from edgeproof.graphs import Graph
-from edgeproof.reference import Arrays
-from edgeproof.runner import RunOptions
+from edgeproof.running.runner import RunOptions
+from edgeproof.storage.arrays import Arrays
 
 
 def _listing(folder: Path) -> list[str]:
     return sorted(path.name for path in folder.iterdir())
+
+
+def _needs_interpreter(graph: Graph) -> bool:
+    """CompiledModel cannot reset a graph's state, and sizes its outputs before the run."""
+    sized_by_values = {"NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "UNIQUE", "WHERE"}
+    dynamic = any("?" in (tensor.shape or ()) for tensor in graph.outputs.values())
+    return graph.stateful or dynamic or not sized_by_values.isdisjoint(graph.operators)
 
 
 class Session:
@@ -32,6 +39,8 @@ class Session:
         backend: Any
         if graph.format == "onnx":
             from edgeproof.runtimes import onnx_runtime as backend
+        elif _needs_interpreter(graph):
+            from edgeproof.runtimes import litert_interpreter as backend
         else:
             from edgeproof.runtimes import litert as backend
 

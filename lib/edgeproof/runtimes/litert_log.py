@@ -6,7 +6,7 @@ Healthy logs hold "ERROR", "Failed" and "NPU accelerator registered"; none of th
 import re
 from typing import Any
 
-from edgeproof.gates import Check
+from edgeproof.compare.gates import Check
 
 XNNPACK = "TfLiteXNNPackDelegate"
 MAX_KEY_LINES = 80

@@ -9,9 +9,9 @@ import re
 from collections import Counter, defaultdict
 from typing import Any
 
+from edgeproof.compare.gates import Check
 from edgeproof.errors import StepError
-from edgeproof.gates import Check
-from edgeproof.strict_json import field
+from edgeproof.storage.strict_json import field
 
 MIN_TIME_SHARE = 0.5
 MIN_WORK_SHARE = 0.8

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from edgeproof.errors import StepError, first_line
-from edgeproof.runner import CPU_PROVIDER, RunOptions
+from edgeproof.running.runner import CPU_PROVIDER, RunOptions
 from edgeproof.runtimes.onnx_profile import CPU, NPU, short_name
 
 DEVICE_TYPES = ("NPU", "GPU", "CPU")  # in order of preference

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof import strict_json
 from edgeproof.errors import require
-from edgeproof.graphs import Graph
-from edgeproof.reference import Arrays
-from edgeproof.runner import CPU_PROVIDER, RunOptions
+from edgeproof.graphs import Graph, Tensor
+from edgeproof.running.runner import CPU_PROVIDER, RunOptions
 from edgeproof.runtimes.onnx_profile import CPU, short_name, summarize_profile
 from edgeproof.runtimes.onnx_providers import attach_provider
+from edgeproof.storage import strict_json
+from edgeproof.storage.arrays import Arrays, from_bfloat16, stacked
 
 ort = require("onnxruntime", "onnx")
 _BFLOAT16 = 16  # its code in onnx.proto; NumPy has no such type
@@ -48,7 +48,7 @@ class Model:
             self.facts["exporter_note"] = note
         self._graph, self._log = graph, log
         self._runs, self._last_feed = 0, Arrays()
-        self._outputs = [name for name, t in graph.outputs.items() if t.dtype != "not a tensor"]
+        self._outputs = list(graph.outputs)
         tensors = [*graph.inputs.values(), *graph.outputs.values()]
         self._has_bfloat16 = any(tensor.dtype == "bfloat16" for tensor in tensors)
 
@@ -61,8 +61,8 @@ class Model:
             values = self._session.run(self._outputs, feed)
         seconds = time.perf_counter() - started
         self._runs, self._last_feed = self._runs + 1, feed
-        arrays = [value.astype(str) if value.dtype == object else value for value in values]
-        return dict(zip(self._outputs, arrays, strict=True)), seconds
+        named = zip(self._graph.outputs.items(), values, strict=True)
+        return {name: _as_array(value, tensor) for (name, tensor), value in named}, seconds
 
     def close(self) -> None:
         del self._session
@@ -89,9 +89,17 @@ class Model:
         return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(rounded, _BFLOAT16)
 
 
+def _as_array(value: Any, tensor: Tensor) -> np.ndarray:
+    """A map gives its values, in the order of the graph's labels; a sequence, one more axis."""
+    if isinstance(value, dict):
+        return np.array([value[key] for key in tensor.keys or value], np.float32)
+    if value is None or isinstance(value, list):
+        return stacked([_as_array(item, tensor) for item in value or ()])
+    return value.astype(str) if value.dtype == object else value
+
+
 def _unwrap(value: Any) -> np.ndarray:
     if value.element_type() != _BFLOAT16:
         return value.numpy()
     raw = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
-    bits = np.frombuffer(raw, np.uint16).astype(np.uint32) << 16
-    return bits.view(np.float32).reshape(value.shape())
+    return from_bfloat16(np.frombuffer(raw, np.uint16)).reshape(value.shape())

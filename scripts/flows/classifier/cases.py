@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from edgeproof.errors import StepError
-from edgeproof.keys import content_key
+from edgeproof.storage.keys import content_key
 from flows.texts import Text
 
 # Texts in the batch, and the multiple to which its length is padded. 0 is the model's limit.

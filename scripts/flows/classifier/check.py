@@ -2,19 +2,25 @@
 
 import platform
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
-from edgeproof import graph_check, strict_json
-from edgeproof.errors import GateFailure, StepError
-from edgeproof.gates import Check
+from edgeproof.compare.gates import Check
+from edgeproof.compare.noise import Rounding
+from edgeproof.compare.precision import CLASSIFIER
+from edgeproof.compare.reference import OutputOptions, Reference
+from edgeproof.console import chatter_to
+from edgeproof.errors import GateFailure, StepError, require
 from edgeproof.graphs import Graph
-from edgeproof.judge import Limits
-from edgeproof.loop import Schedule, open_graph
-from edgeproof.reference import Reference
-from edgeproof.runner import RunOptions
+from edgeproof.running import graph_check
+from edgeproof.running.loop import Schedule, open_graph
+from edgeproof.running.references import open_reference
+from edgeproof.running.runner import RunOptions
 from edgeproof.step import Step
-from edgeproof.store import refuse_repeated_ids
-from edgeproof.strict_json import field
+from edgeproof.storage import strict_json
+from edgeproof.storage.store import refuse_repeated_ids
+from edgeproof.storage.strict_json import field
+from flows import hub
 from flows.classifier.folder import GRAPH_NAMES, Folder
 
 THREADS = 4
@@ -28,7 +34,7 @@ _LIMITATIONS = (
 def check_variant(
     step: Step, folder: Folder, variant: str, options: RunOptions, schedule: Schedule
 ) -> None:
-    limits, path = Limits.of(variant), folder.graph(variant)
+    limits, path = CLASSIFIER[variant], folder.graph(variant)
     step.subject = {"model": folder.root.resolve().name, "precision": variant}
     step.closing_fields = lambda step: {"passed": step.verdict == "pass"}
     step.fields.update(
@@ -46,13 +52,15 @@ def check_variant(
 
     graph = open_graph(step, path)
     logits = _logits_name(graph)
-    reference = graph_check.open_reference(
-        step, folder.reference, graph, aliases={logits: "logits"}
-    )
+    outputs = OutputOptions(logits=[logits], rename={logits: "logits"})
+    reference = open_reference(step, folder.reference, graph, outputs)
+    rerun_in_float64(step, reference, logits)
     _require_same_cases(folder, shapes, reference)
     baseline = None if variant == "fp32" else folder.graph("fp32")
-    step.next_on_failure = graph_check.locate_command(path, folder.reference, variant, baseline)
-    checked = graph_check.check_graph(step, graph, reference, limits, options, schedule, [logits])
+    step.next_on_failure = graph_check.locate_command(
+        path, folder.reference, variant, baseline, outputs
+    )
+    checked = graph_check.check_graph(step, graph, reference, limits, options, schedule, outputs)
 
     done = {case["id"]: case for case in checked.cases}
     cases = [_case_fields(done[name], shapes[name], logits) for name in shapes if name in done]
@@ -67,6 +75,26 @@ def check_variant(
         load_seconds=checked.sessions[-1]["load_seconds"] if checked.sessions else None,
     )
     step.notes.append(f"{step.fields['samples']} samples were compared; others may differ more.")
+
+
+def rerun_in_float64(step: Step, reference: Reference, logits: str) -> None:
+    """Where PyTorch and the model are at hand, they can say how far their own rounding goes."""
+
+    @cache
+    def recorder() -> Any:
+        from flows.classifier.export import Classifier
+
+        return Classifier(hub.resolve(step.subject["model_source"]), step.log()).recorder
+
+    def rounding(case: str) -> dict[str, Rounding]:
+        with suppress(StepError, KeyError), chatter_to(step.log()):
+            torch, inputs = require("torch", "torch"), reference.inputs(case)
+            given = {name: torch.tensor(values) for name, values in inputs.items()}
+            return {logits: recorder().rounding(given, *recorder().run(given))["logits"]}
+        return {}
+
+    if "model_source" in step.subject:
+        reference.float64_runner = rounding
 
 
 def _read_index(step: Step, folder: Folder) -> dict[str, list[Any]]:
@@ -84,6 +112,9 @@ def _read_index(step: Step, folder: Folder) -> dict[str, list[Any]]:
             )
     with suppress(StepError):  # only our own folders name their model
         step.subject["model"] = field(index, "model", str, folder.index)
+        step.subject["model_source"] = (
+            f"{index['model']}@{field(index, 'revision', str, folder.index)}"
+        )
     listed = []
     for place, case in enumerate(field(index, "cases", list, folder.index), 1):
         where = f"{folder.index}, case {place}"

@@ -1,18 +1,20 @@
 """Record a transformers sequence classifier in PyTorch, and write its fp32 and fp16 graphs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from edgeproof import metrics, strict_json
-from edgeproof.console import chatter_to, progress, say
+from edgeproof.compare import metrics
+from edgeproof.console import chatter_to, say
 from edgeproof.errors import StepError, first_line, require
-from edgeproof.files import sha256_file
 from edgeproof.graphs import read_graph
-from edgeproof.reference import write_arrays
+from edgeproof.recording import Recorder
+from edgeproof.storage import strict_json
+from edgeproof.storage.arrays import ArrayFile
+from edgeproof.storage.files import sha256_file
 from flows import onnx_export
 from flows.classifier.cases import Case, Sample, batches, split
 from flows.classifier.folder import GRAPH_NAMES, Folder
@@ -96,10 +98,9 @@ class Classifier:
             tokens[row, place], mask[row, place] = sample.tokens, 1
         return {"input_ids": tokens, "attention_mask": mask}
 
-    def logits(self, feed: dict[str, np.ndarray]) -> np.ndarray:
-        torch, module = require("torch", EXTRA), self.module
-        with chatter_to(self.log), torch.no_grad():
-            return module(*map(torch.from_numpy, feed.values())).numpy()
+    @cached_property
+    def recorder(self) -> Recorder:
+        return Recorder(self.module, output_names=["logits"], meanings={"logits": "logits"})
 
 
 def record(classifier: Classifier, texts: Sequence[Text], origin: Path, folder: Folder) -> Built:
@@ -118,6 +119,7 @@ def record(classifier: Classifier, texts: Sequence[Text], origin: Path, folder: 
     strict_json.write(folder.fixtures, {"cases": fixtures})
     index = {
         "model": classifier.source.name,
+        "revision": classifier.source.revision,
         "cases": [{"id": case.id, "shape": [len(case.samples), case.length]} for case in cases],
         "reference_npz_sha256": sha256_file(folder.reference),
         "fixtures_sha256": sha256_file(folder.fixtures),
@@ -135,22 +137,16 @@ def record(classifier: Classifier, texts: Sequence[Text], origin: Path, folder: 
 
 def _write_cases(classifier: Classifier, cases: Sequence[Case], path: Path) -> int:
     """Returns the number of texts that the model is unsure of."""
-    unsure = 0
-
-    def arrays() -> Iterator[tuple[str, np.ndarray]]:
-        nonlocal unsure
-        with progress(f"recording {path.name}", len(cases)) as advance:
-            for case in cases:
-                feed = classifier.feed(case)
-                logits = classifier.logits(feed)
-                yield from ((f"{case.id}_{k}", v) for k, v in {**feed, "logits": logits}.items())
-                if logits.shape[1] == 1:  # a lone logit stands against 0
-                    logits = np.hstack([np.zeros_like(logits), logits])
-                unsure += int((metrics.softmax(logits).max(1) < UNSURE_BELOW).sum())
-                advance(1)
-
-    write_arrays(path, arrays())
-    return unsure
+    torch, recorder = require("torch", EXTRA), classifier.recorder
+    feeds = {c.id: {k: torch.from_numpy(v) for k, v in classifier.feed(c).items()} for c in cases}
+    say(f"recording {len(cases)} cases in {path.name}")
+    with chatter_to(classifier.log):
+        recorder.write(feeds, path)
+    with ArrayFile(path) as arrays:
+        logits = np.concatenate([arrays[f"{case.id}_logits"] for case in cases])
+    if logits.shape[1] == 1:  # a lone logit stands against 0
+        logits = np.hstack([np.zeros_like(logits), logits])
+    return int((metrics.softmax(logits).max(1) < UNSURE_BELOW).sum())
 
 
 def write_graphs(classifier: Classifier, folder: Folder) -> Built:

@@ -3,23 +3,21 @@
 from pathlib import Path
 from typing import Any
 
-from edgeproof import graph_check, machine
+from edgeproof import machine
+from edgeproof.compare.gates import Check
+from edgeproof.compare.precision import ENCODER
+from edgeproof.compare.reference import OutputOptions
 from edgeproof.console import chatter_to, say
 from edgeproof.errors import StepError
-from edgeproof.gates import Check
-from edgeproof.judge import Limits
-from edgeproof.keys import content_key
-from edgeproof.loop import open_graph
-from edgeproof.runner import RunOptions
+from edgeproof.running import graph_check
+from edgeproof.running.loop import open_graph
+from edgeproof.running.references import open_reference
+from edgeproof.running.runner import RunOptions
 from edgeproof.step import Step
+from edgeproof.storage.keys import content_key
 from flows import onnx_export
 from flows.encoder import export
 from flows.encoder.models import Encoder
-
-MAX_RELATIVE_L2 = 1e-4
-# A row of a feature map is a few values of one channel, and sound exports reach only 82 dB on the
-# worst of them. So rows and values get 10 dB more room than in a plain fp32 check.
-_LIMITS = Limits.of("fp32", min_row_snr_db=70.0, max_relative_error=3e-3)
 
 
 def start_report(step: Step) -> None:
@@ -66,7 +64,7 @@ def export_and_check(
 
 def _check_parity(step: Step, output: Path, fixtures: Path) -> None:
     graph = open_graph(step, output)
-    reference = graph_check.open_reference(step, fixtures, graph, aliases={"latent": "reference"})
+    reference = open_reference(step, fixtures, graph, OutputOptions(rename={"latent": "reference"}))
     base = step.report.parent if step.report else step.root
     graph_file, *weight_files = (step.input(path).describe(base) for path in graph.files)
     step.fields.update(
@@ -79,10 +77,12 @@ def _check_parity(step: Step, output: Path, fixtures: Path) -> None:
     # The exporter keeps its own opset, with only a warning, where it cannot convert.
     step.checks.append(Check("opset", graph.opset["ai.onnx"], "==", onnx_export.OPSET))
     options = RunOptions(machine.default_threads(4))
-    checked = graph_check.check_graph(step, graph, reference, _LIMITS, options, logits=[])
+    checked = graph_check.check_graph(
+        step, graph, reference, ENCODER, options, outputs=OutputOptions(logits=[])
+    )
     parity = step.fields["cpu_parity"] = {}
     for case in checked.cases:
         measures = case["outputs"]["latent"]
-        error = 10 ** (-measures["snr_db"] / 20) if "snr_db" in measures else None
+        error = measures.get("relative_l2")
         parity[case["id"]] = {"max_abs": measures.get("max_abs_difference"), "relative_l2": error}
-        step.checks.append(Check(f"relative_l2_{case['id']}", error, "<=", MAX_RELATIVE_L2))
+        step.checks.append(Check(f"relative_l2_{case['id']}", error, "<=", ENCODER.max_relative_l2))

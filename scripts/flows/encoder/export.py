@@ -9,7 +9,9 @@ import numpy as np
 
 from edgeproof.errors import GateFailure, StepError, first_line, require
 from edgeproof.graphs import read_graph
-from edgeproof.reference import write_arrays
+from edgeproof.recording import Recorder
+from edgeproof.storage.arrays import ArrayFile
+from edgeproof.storage.files import atomic_path
 from flows import onnx_export
 from flows.encoder.models import Encoder, Shape
 from flows.onnx_export import EXTRA
@@ -33,7 +35,7 @@ def build(
     encoder: Encoder, output: Path, fixtures: Path, optimize: bool
 ) -> tuple[list[Path], dict[str, Any]]:
     model, shape = encoder.load()
-    torch, onnx = require("torch", EXTRA), require("onnx", EXTRA)
+    torch = require("torch", EXTRA)
 
     class Latent(torch.nn.Module):  # type: ignore[name-defined]
         def forward(self, pixels: Any) -> Any:
@@ -43,17 +45,24 @@ def build(
     module = Latent()
     module.model = model
     # The reference comes first, from a model that no exporter has touched.
-    arrays = {}
-    for name, pixels in pictures(shape).items():
-        with torch.no_grad():
-            latent = module.eval()(torch.tensor(pixels)).numpy()
-        if not np.isfinite(latent).all():
+    cases = {name: torch.tensor(pixels) for name, pixels in pictures(shape).items()}
+    recorder = Recorder(module, ["pixels"], ["reference"])
+    with atomic_path(fixtures) as recorded:  # it appears only with the graph
+        recorder.write(cases, recorded, compress=True)
+        with ArrayFile(recorded) as arrays:
+            latents = [arrays[f"{name}_reference"] for name in cases]
+        if not np.isfinite(latents).all():
             raise StepError(f"{encoder.name} gives NaN or infinity in PyTorch. Check its weights.")
-        arrays.update({f"{name}_pixels": pixels, f"{name}_reference": latent})
+        seconds = _export(module, cases["ramp"], output, optimize)
+    facts = {"input_shape": shape, "output_shape": latents[0].shape, "export_s": seconds}
+    return [*read_graph(output).files, fixtures], facts
 
+
+def _export(module: Any, example: Any, output: Path, optimize: bool) -> float:
+    """Returns the seconds that it took."""
+    onnx = require("onnx", EXTRA)
     started = time.perf_counter()
-    example = {"pixels": torch.tensor(arrays["ramp_pixels"])}
-    program = onnx_export.export(module, example, "latent", optimize=optimize)
+    program = onnx_export.export(module, {"pixels": example}, "latent", optimize=optimize)
     with onnx_export.staged(output) as partial:
         program.save(partial, external_data=True)
         seconds = time.perf_counter() - started
@@ -64,6 +73,4 @@ def build(
                 f"the ONNX checker rejects the export ({first_line(error)}). "
                 "Try it with, or without, --optimize."
             ) from error
-        write_arrays(fixtures, arrays.items(), compress=True)
-    facts = {"input_shape": shape, "output_shape": latent.shape, "export_s": seconds}
-    return [*read_graph(output).files, fixtures], facts
+    return seconds

@@ -10,8 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from edgeproof import strict_json
 from edgeproof.errors import StepError, first_line, require
+from edgeproof.storage import strict_json
 from flows import hub
 from flows.onnx_export import EXTRA, load_pretrained
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgeproof import strict_json
-from edgeproof.files import atomic_file
+from edgeproof.storage import strict_json
+from edgeproof.storage.files import atomic_file
 from flows.frontier import ROLES
 from flows.frontier.formats import read_trace
 from flows.frontier.rows import MAX_LINE_BYTES, Row

@@ -6,8 +6,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from edgeproof import strict_json
-from edgeproof.files import sha256_file
+from edgeproof.storage import strict_json
+from edgeproof.storage.files import sha256_file
 from flows.frontier import BLOCK_TOKENS, ROLES
 from flows.frontier.blocks import Keys, PrefixTrie, hit_blocks
 from flows.frontier.inputs import Cell

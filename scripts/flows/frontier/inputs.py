@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgeproof import strict_json
 from edgeproof.errors import StepError
-from edgeproof.strict_json import field
+from edgeproof.storage import strict_json
+from edgeproof.storage.strict_json import field
 from flows.frontier import LEVELS, ROLES
 from flows.frontier.bands import DEFAULT_BANDS, Window
 from flows.frontier.formats import FORMATS

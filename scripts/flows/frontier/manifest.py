@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgeproof.files import sha256_file
+from edgeproof.storage.files import sha256_file
 from flows.frontier import LEVELS, ROLES
 from flows.frontier.bands import WINDOWS
 from flows.frontier.fixture import Fixture, Simulator, files_of

@@ -5,10 +5,10 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from edgeproof import strict_json
+from edgeproof.compare.gates import Check
 from edgeproof.errors import StepError
-from edgeproof.gates import Check
 from edgeproof.step import Step
+from edgeproof.storage import strict_json
 from flows import hub
 from flows.frontier import LEVELS, ROLES, bands, sample
 from flows.frontier.private import real, run_step

@@ -8,10 +8,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from edgeproof import strict_json
 from edgeproof.errors import StepError
-from edgeproof.files import HashedFile
 from edgeproof.step import Step
+from edgeproof.storage import strict_json
+from edgeproof.storage.files import HashedFile
 from flows import hub
 from flows.frontier import ROLES, bands, inputs, manifest, publish, red_flags
 from flows.frontier.fixture import FRONTIER_COMMIT, Fixture, Simulator

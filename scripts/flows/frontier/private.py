@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import TextIO
 
 from edgeproof.errors import StepError
-from edgeproof.files import write_bytes
 from edgeproof.step import Step
+from edgeproof.storage.files import write_bytes
 from flows.frontier.tokens import torch_hidden
 
 _ABSOLUTE_FOLDER = r"(?:[A-Za-z]:)?[/\\](?:[^\s/\\]+[/\\])+"

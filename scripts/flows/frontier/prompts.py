@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.files import atomic_file
+from edgeproof.storage.files import atomic_file
 from flows.frontier.blocks import KeyMaker, Keys
 from flows.frontier.rows import Row, read_rows
 from flows.frontier.tokens import ID_BYTES, Encoder

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from edgeproof import strict_json
 from edgeproof.errors import StepError
-from edgeproof.files import atomic_file
+from edgeproof.storage import strict_json
+from edgeproof.storage.files import atomic_file
 from flows.frontier import ROLES
 from flows.frontier.fixture import files_of
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgeproof import strict_json
 from edgeproof.errors import StepError
+from edgeproof.storage import strict_json
 from flows.frontier import BLOCK_TOKENS
 
 MAX_LINE_BYTES = 16 << 20

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from edgeproof.files import write_bytes
+from edgeproof.storage.files import write_bytes
 
 CONVERSATIONS = 400
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.files import sha256_file
+from edgeproof.storage.files import sha256_file
 
 MIN_IDENTIFIER = 8  # shorter ids, and plain words, occur in harmless names by chance
 _CSV_HEADER = b"arrived_at,num_prefill_tokens,num_decode_tokens,session_id,block_hash_ids\n"

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from edgeproof.errors import StepError
-from edgeproof.files import HashedFile
-from edgeproof.keys import content_key
 from edgeproof.machine import package_version
 from edgeproof.step import Step
+from edgeproof.storage.files import HashedFile
+from edgeproof.storage.keys import content_key
 from flows import hub
 from flows.frontier import ROLES, bands
 from flows.frontier.private import same_file

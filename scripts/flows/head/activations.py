@@ -1,27 +1,38 @@
-"""Recorded hidden states before the final norm, the logits that they gave, and a row's measures."""
+"""Recorded hidden states before the final norm and the logits that they gave, as cases to judge."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from edgeproof import metrics
+from edgeproof.compare.judge import Judge
+from edgeproof.compare.precision import HEAD
+from edgeproof.compare.reference import Cases
 from edgeproof.errors import GateFailure, StepError
-from edgeproof.graphs import Graph
-from edgeproof.reference import ArrayFile, Arrays, write_arrays
+from edgeproof.graphs import Graph, Tensor
+from edgeproof.running.workers import Run
+from edgeproof.running.workload import Workload
+from edgeproof.storage.arrays import ArrayFile, Arrays, write_arrays
 from flows.head.gates import Row
 
 REMEDY = "Record it with capture_activations.py."
 # With QDQ fusions on, the CPU would run other arithmetic than the graph under test.
 CPU_SESSION = {"session.disable_quant_qdq": "1"}
+_EXACT_DB = 300.0  # so that an exact row still has a number in JSON
 
 
-@dataclass(frozen=True)
-class Activations:
+@dataclass
+class Activations(Cases):
     path: Path
     x: np.ndarray  # [rows, 1, 1, hidden]
     logits: np.ndarray  # [rows, vocabulary]
+
+    def __post_init__(self) -> None:
+        self.cases, self.output_names = [str(place) for place in range(len(self.x))], ["logits"]
 
     @classmethod
     def read(cls, path: Path) -> "Activations":
@@ -46,43 +57,60 @@ class Activations:
         """A mark for each row, by which it is known again in another file."""
         return [hashlib.sha256(row.tobytes()).hexdigest()[:12] for row in self.x]
 
-    def feed(self, graph: Graph, place: int) -> Arrays:
-        takes = [(tensor.dtype, list(tensor.shape or ())) for tensor in graph.inputs.values()]
-        x = self.x[place]
-        if takes != [("float32", list(x.shape))] or len(graph.outputs) != 1:
-            raise StepError(
-                f"{graph.path} takes {takes}, but a head for {self.path} takes one float32 "
-                f"{list(x.shape)} and has one output. Give this graph's own activations, or "
-                "probe it with --reference."
-            )
-        return dict.fromkeys(graph.inputs, x)
+    def output(self, case: str, name: str) -> np.ndarray:
+        return self.logits[None, int(case)]
 
-    def measure(self, place: int, outputs: Arrays) -> Row:
-        (logits,) = outputs.values()
-        expected = self.logits[place]
-        if logits.shape not in ((1, expected.size), (1, 1, expected.size)) or logits.dtype != "f4":
+    def stated_meaning(self, name: str) -> dict[str, Any]:
+        return {"kind": "logits", "axis": -1}
+
+    @cached_property
+    def judge(self) -> Judge:
+        return Judge({"logits": Tensor("float32", None)}, self, HEAD)
+
+
+def head_row(measures: dict[str, Any]) -> Row:
+    """The judge's measures, under the keys that users' own probes write."""
+    return {
+        "snr_db": min(measures.get("snr_db", -np.inf), _EXACT_DB),
+        "centered_snr_db": min(measures.get("centered_snr_db", -np.inf), _EXACT_DB),
+        "max_abs_diff": measures.get("max_abs_difference", np.inf),
+        "top1_match": measures.get("argmax_disagreements") == measures.get("ties") == 0,
+        "top1_gap": measures.get("top_label_gap", np.inf),
+        "finite": not measures["nonfinite"],
+    }
+
+
+class HeadWork(Workload):
+    """A head takes one state, under any name, and gives the whole vocabulary."""
+
+    corrupts_outputs = False
+
+    def __init__(self, graph: Graph, activations: Activations, count: int | None = None) -> None:
+        super().__init__(graph, activations, activations.cases[:count])
+        self.activations = activations
+        takes = [(tensor.dtype, list(tensor.shape or ())) for tensor in graph.inputs.values()]
+        if takes != [("float32", list(activations.x[0].shape))] or len(graph.outputs) != 1:
+            raise StepError(
+                f"{graph.path} takes {takes}, but a head for {activations.path} takes one float32 "
+                f"{list(activations.x[0].shape)} and has one output. Give this graph's own "
+                "activations, or probe it with --reference."
+            )
+
+    def feed(self, case: str) -> Arrays:
+        return dict.fromkeys(self.graph.inputs, self.activations.x[int(case)])
+
+    def runs(self, cases: Sequence[str]) -> list[Run]:
+        return [replace(run, split=self._logits) for run in super().runs(cases)]
+
+    def wrong_runs(self) -> Iterator[tuple[str, str, Run]]:
+        for name, case, run in super().wrong_runs():
+            yield name, case, replace(run, split=self._logits)
+
+    def _logits(self, outputs: Arrays) -> list[Arrays]:
+        (logits,), size = outputs.values(), self.activations.logits.shape[1]
+        if logits.shape not in ((1, size), (1, 1, size)) or logits.dtype != "f4":
             raise GateFailure(
                 f"the graph gives {logits.dtype} {list(logits.shape)}, but the logits in "
-                f"{self.path} are float32 {[1, expected.size]}. Export the whole head."
+                f"{self.activations.path} are float32 {[1, size]}. Export the whole head."
             )
-        return measure_row(expected, logits.ravel())
-
-
-def measure_row(expected: np.ndarray, got: np.ndarray) -> Row:
-    expected, got = expected.astype(np.float64), got.astype(np.float64)
-    with np.errstate(all="ignore"):
-        return {
-            "snr_db": _snr_db(expected, got),
-            # Softmax ignores the logits' common offset, which plain SNR counts as signal.
-            "centered_snr_db": _snr_db(expected - expected.mean(), got - got.mean()),
-            "max_abs_diff": metrics.max_abs_difference(expected, got),
-            "top1_match": bool(expected.argmax() == got.argmax()),
-            "top1_gap": float(metrics.top_label_gap(expected, got)),
-            "finite": bool(np.isfinite(got).all()),
-        }
-
-
-def _snr_db(expected: np.ndarray, got: np.ndarray) -> float:
-    """With a floor under the error, so that an exact row still has a number in JSON."""
-    noise = np.maximum(np.square(expected - got).sum(), 1e-24)
-    return float(metrics.decibels(np.square(expected).sum(), noise))
+        return [{"logits": logits.reshape(1, size)}]

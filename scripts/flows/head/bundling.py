@@ -1,22 +1,25 @@
 """Bundle a graph whose report passes, under a manifest that says only what the report shows."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgeproof import bundle, strict_json
+from edgeproof import bundle
+from edgeproof.compare.gates import Check
+from edgeproof.compare.precision import CLASSIFIER, FLAGS, Limits
+from edgeproof.compare.reference import OutputOptions
 from edgeproof.errors import StepError
-from edgeproof.feeds import feed_for
 from edgeproof.flags import PRECISIONS
-from edgeproof.gates import Check
 from edgeproof.graphs import Graph
-from edgeproof.judge import Limits
-from edgeproof.loop import open_graph
-from edgeproof.reference import Arrays
+from edgeproof.running.feeds import feed_for
+from edgeproof.running.loop import open_graph
 from edgeproof.runtimes.onnx_profile import NPU
 from edgeproof.step import Step
+from edgeproof.storage import strict_json
+from edgeproof.storage.array_formats import files_of
+from edgeproof.storage.arrays import Arrays
 from flows.head import gates
-from flows.head.activations import Activations
+from flows.head.activations import Activations, HeadWork
 from flows.head.evidence import Evidence, read_evidence, slug, weight_files
 from flows.probe.workloads import open_cases
 
@@ -36,7 +39,10 @@ class Request:
 
 def make_bundle(step: Step, request: Request) -> bundle.Manifest | None:
     """None if a gate failed, and then nothing was written."""
-    report, activations = step.input(request.report), step.input(request.activations)
+    report, activations = (
+        step.input(request.report),
+        list(map(step.input, files_of(request.activations))),
+    )
     evidence = read_evidence(strict_json.read(request.report), request.report)
     model = evidence.text("model") or request.graph.name
     step.subject = {"model": model, "precision": evidence.text("precision") or "a16w8"}
@@ -47,7 +53,7 @@ def make_bundle(step: Step, request: Request) -> bundle.Manifest | None:
 
     graph_file = step.input(request.graph)
     step.checks.append(evidence.graph_check(graph_file.sha256))
-    step.checks.append(evidence.activations_check(activations.sha256))
+    step.checks.append(evidence.activations_check([file.sha256 for file in activations]))
     if not _passing(step):
         return None
     graph = open_graph(step, request.graph)
@@ -87,8 +93,12 @@ def _example(step: Step, evidence: Evidence, graph: Graph, path: Path) -> Arrays
     if evidence.head_rows is not None:
         activations = Activations.read(path)
         step.checks.append(Check("rows_in_activations", len(activations.x), ">=", evidence.rows))
-        return activations.feed(graph, 0)
-    cases = open_cases(step, path, graph, exclude=graph.outputs)
+        return HeadWork(graph, activations).feed("0")
+    names = evidence.document.get("stored_names")
+    rename = (
+        {name: str(stored) for name, stored in names.items()} if isinstance(names, dict) else {}
+    )
+    cases = open_cases(step, path, graph, OutputOptions(exclude=graph.outputs, rename=rename))
     example = evidence.document.get("example")
     case = example.get("case") if isinstance(example, dict) else None
     return feed_for(graph, cases, case if case in cases.cases else cases.cases[0])
@@ -121,10 +131,11 @@ def _describe(evidence: Evidence, graph: Graph) -> dict[str, str]:
     validated = f"{bundle.REPORT}; qualified for {evidence.where()}"
     if evidence.head_rows is None:
         return {
-            "precision": graph.precision,
+            **evidence.precision_claim(),
+            "weights": graph.precision,
             "layout": f"{inputs} -> {outputs}",
             "validation": f"{validated}; {evidence.rows} cases against their reference"
-            + _gates_in_words(evidence.document.get("gates")),
+            + _gates_in_words(evidence),
         }
     rows, recipe = evidence.head_rows, evidence.text("recipe")
     quantization = evidence.text("quantization") or "not recorded"
@@ -145,13 +156,23 @@ def _describe(evidence: Evidence, graph: Graph) -> dict[str, str]:
     }
 
 
-def _gates_in_words(stated: Any) -> str:
+def _gates_in_words(evidence: Evidence) -> str:
     """Flags can loosen the gates, and a reader of the manifest should not have to find that out."""
+    stated = evidence.document.get("gates")
     if not isinstance(stated, dict) or stated.get("precision") not in PRECISIONS:
         return ""
-    defaults = asdict(Limits.of(stated["precision"]))
-    changed = [f"{k} {stated[k]}" for k, v in defaults.items() if stated.get(k, v) != v]
-    return f"; {stated['precision']} gates" + (f", but {', '.join(changed)}" if changed else "")
+    if not isinstance(given := stated.get("given"), list):  # format 1 had fixed limits
+        defaults = Limits.of(stated["precision"])
+        if stated["precision"] == "fp32":
+            defaults = CLASSIFIER["fp32"]
+        given = [
+            name for name in FLAGS if stated.get(name, vars(defaults)[name]) != vars(defaults)[name]
+        ]
+    words = f"; {stated['precision']} gates"
+    if evidence.text("precision_source") == "inferred":
+        words += " (inferred from the graph: nobody claimed that precision)"
+    changed = [f"{name} {stated[name]}" for name in FLAGS if name in given and name in stated]
+    return words + (f", but {', '.join(changed)}" if changed else "")
 
 
 def _shapes(tensors: Any) -> str:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from edgeproof import machine
+from edgeproof.compare.gates import Check
 from edgeproof.console import chatter_to, progress, say
 from edgeproof.errors import StepError, first_line, require
-from edgeproof.gates import Check
-from edgeproof.keys import content_key
 from edgeproof.step import Rows, Step
+from edgeproof.storage.keys import content_key
 from flows import hub
 from flows.head.activations import Activations
 from flows.head.gates import MIN_ROWS

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from edgeproof import strict_json
 from edgeproof.errors import StepError
-from flows.head.activations import Activations, measure_row
+from edgeproof.storage import strict_json
+from flows.head.activations import Activations, head_row
 from flows.head.gates import Row
 from flows.weights import Weights
 
@@ -59,7 +59,10 @@ class FloatHead:
         normed, logits = self.normed(activations), np.empty_like(activations.logits)
         for block, weights in self.blocks():
             logits[:, block.start : block.stop] = normed @ weights.T
-        return [measure_row(*pair) for pair in zip(activations.logits, logits, strict=True)]
+        compared = (
+            activations.judge.compare(str(n), {"logits": x[None]}) for n, x in enumerate(logits)
+        )
+        return [head_row(comparison.outputs["logits"]) for comparison in compared]
 
 
 def _cut(columns: range, size: int) -> list[range]:

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, get_args
 
-from edgeproof import strict_json
+from edgeproof.compare.gates import Check, Comparison
 from edgeproof.errors import GateFailure, StepError
-from edgeproof.gates import Check, Comparison
 from edgeproof.graphs import Graph
 from edgeproof.runtimes import onnx_profile
 from edgeproof.runtimes.onnx_profile import CPU, NPU, short_name
 from edgeproof.step import SCHEMA
+from edgeproof.storage import strict_json
 from flows.head import gates
 
 MIN_NPU_EVENTS = 4
@@ -79,8 +79,15 @@ class Evidence:
         detail = f"the report has no such hash for {', '.join(unproven)}" if unproven else ""
         return Check("weight_files_not_validated", len(unproven), "==", 0, detail)
 
-    def activations_check(self, sha256: str) -> Check:
-        same = any(sha256 == known for _, known in self.files)
+    def precision_claim(self) -> dict[str, str]:
+        """The precision at which the graph passed, and who said that it has that one."""
+        # Only the probe infers one, and it has not always recorded whether it did.
+        probed = self.document["edgeproof"]["step"] == "probe_placement"
+        source = self.text("precision_source") or ("not recorded" if probed else "claimed")
+        return {"precision": self.text("precision") or "not recorded", "precision_source": source}
+
+    def activations_check(self, hashes: list[str]) -> Check:
+        same = set(hashes) <= {known for _, known in self.files}
         remedy = "" if same else "give the file that the probe ran"
         return Check("activations_are_the_validated_ones", same, "==", True, remedy)
 

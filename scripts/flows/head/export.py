@@ -1,27 +1,30 @@
 """Export a head by the plainest recipe that holds on rows which calibration never saw."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from edgeproof import machine
-from edgeproof.console import progress, say
+from edgeproof.compare.gates import Check, Control
+from edgeproof.console import say
 from edgeproof.errors import StepError
-from edgeproof.gates import Check, Control
 from edgeproof.graphs import read_graph
-from edgeproof.keys import content_key
-from edgeproof.runner import Runner, RunOptions, runtime_identity
+from edgeproof.running.examine import examine
+from edgeproof.running.loop import CheckLoop
+from edgeproof.running.runner import RunOptions, runtime_identity
 from edgeproof.step import Rows, Step
+from edgeproof.storage.keys import content_key
 from flows import hub, weights
 from flows.head import gates, recipes
-from flows.head.activations import CPU_SESSION, REMEDY, Activations
+from flows.head.activations import CPU_SESSION, REMEDY, Activations, HeadWork, head_row
 from flows.head.checkpoint import FloatHead
 from flows.head.graph import OPSET
 from flows.head.note import Note
 
 _MAX_WEIGHTS = 1_900_000_000  # an ONNX file ends at 2 GiB
 _EXPORTING_MODULES = ("activations", "checkpoint", "export", "gates", "graph", "note", "recipes")
+_FIRST_ROWS = 16
 _USERS_ROW_KEYS = ("snr_db", "max_abs_diff", "top1_match", "finite")
 
 
@@ -112,19 +115,18 @@ def _write(job: _Job, recipe: str, float_rows: list[gates.Row]) -> None:
 
 
 def _try(job: _Job, recipe: str, last: bool) -> dict[str, Any]:
-    """Run the held-out rows on the CPU. A recipe with a successor is dropped at its first miss."""
-    graph, held_out, rows = read_graph(job.output), job.held_out, []
-    options = RunOptions(machine.default_threads(4), session_config=CPU_SESSION)
-    log = job.step.log(f"export_head_{recipe}.runtime.log")
-    with Runner(graph, options, log) as runner, progress(recipe, len(held_out.x)) as advance:
-        for place in range(len(held_out.x)):
-            rows.append(held_out.measure(place, runner.run(held_out.feed(graph, place)).outputs))
-            advance(1)
-            if not last and not all(check.passed for check in gates.value_checks(rows[-1:])):
+    """Run the held-out rows on the CPU. A recipe with a successor is dropped at an early miss."""
+    graph, options = (
+        read_graph(job.output),
+        RunOptions(machine.default_threads(4), session_config=CPU_SESSION),
+    )
+    with CheckLoop(job.step, graph, options, keep=False) as loop:
+        for count in [None] if last else [_FIRST_ROWS, None]:
+            found = examine(loop, job.held_out.judge, HeadWork(graph, job.held_out, count))
+            if not found.whole.passed:
                 break
-        negated = {name: -x for name, x in held_out.feed(graph, 0).items()}
-        control = held_out.measure(0, runner.run(negated).outputs)
-    return {"recipe": recipe, "rows": rows, "control": control}
+    rows = [head_row(comparison.outputs["logits"]) for comparison in found.cases.values()]
+    return {"recipe": recipe, "rows": rows, "controls": list(map(asdict, found.controls))}
 
 
 def _judge(job: _Job, facts: dict[str, Any]) -> None:
@@ -141,7 +143,7 @@ def _judge(job: _Job, facts: dict[str, Any]) -> None:
     rows = taken["rows"]
     step.rows = Rows(len(job.held_out.x), len(rows))
     step.checks += gates.row_checks(rows)
-    step.controls.append(Control.judged("negated input", gates.value_checks([taken["control"]])))
+    step.controls += [Control(**control) for control in taken["controls"]]
     step.fields.update(recipe=taken["recipe"], **gates.summary(rows), held_out_rows=rows)
     for trial in dropped:
         missed = next(check for check in gates.row_checks(trial["rows"]) if not check.passed)

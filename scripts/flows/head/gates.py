@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from edgeproof.gates import Check
+from edgeproof.compare.gates import Check
+from edgeproof.compare.precision import HEAD
 
 MIN_ROWS = 4
-MIN_SNR_DB = 40.0
+MIN_SNR_DB, NEAR_TIE = HEAD.min_row_snr_db, HEAD.tie_margin
 MIN_FLOAT_SNR_DB = 100.0
-NEAR_TIE = 0.1  # a gap in the reference's logits that int8 weights cannot be asked to resolve
 FLOAT_NODES = "whitening"  # in the name of each MatMul that is not a shard
 RECIPES = ("plain", "whitened")  # the plainest first
 

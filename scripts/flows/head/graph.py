@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from edgeproof.errors import require
-from edgeproof.files import write_bytes
+from edgeproof.storage.files import write_bytes
 
 INPUT, OUTPUT = "x", "logits_concatenated"
 OPSET, IR_VERSION = 21, 10

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any, get_origin, get_type_hints
 
-from edgeproof import strict_json
+from edgeproof.storage import strict_json
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
-from edgeproof import bundle, strict_json
+from edgeproof import bundle
 from edgeproof.bundle_hash import EarlyHash
+from edgeproof.compare.gates import Check
 from edgeproof.errors import GateFailure
-from edgeproof.gates import Check
 from edgeproof.graphs import Graph, read_graph
 from edgeproof.runtimes.onnx_profile import NPU, short_name
 from edgeproof.step import Step
+from edgeproof.storage import strict_json
 from flows.head.evidence import Evidence, read_evidence, weight_files
 
 
@@ -35,6 +36,10 @@ def verify(step: Step, folder: Path, run: bool, early: EarlyHash) -> None:
         evidence.component_check(manifest.component),
         evidence.graph_check(hashes[graph_name]),
     ]
+    # Older manifests name the weights' type instead, and their reports no finding.
+    if evidence.head_rows is None and evidence.document["edgeproof"].get("finding"):
+        for key, shown in evidence.precision_claim().items():
+            step.checks.append(Check(f"manifest_{key}", manifest.metadata.get(key), "==", shown))
     if evidence.target != NPU:
         stated = "NPU placement was measured" in str(manifest.metadata.get("validation"))
         step.checks.append(Check("manifest_disclaims_the_npu", stated, "==", True))

@@ -56,7 +56,7 @@ def _is_makes_own() -> bool:
 def _onnx_runtime(ep_dir: str | None) -> dict[str, Any]:
     import onnxruntime as ort
 
-    from edgeproof.runner import RunOptions
+    from edgeproof.running.runner import RunOptions
     from edgeproof.runtimes.onnx_providers import attach_provider
     from flows.probe.driver import npu_driver
 

@@ -4,11 +4,12 @@ import posixpath
 from collections.abc import Sequence
 from pathlib import Path
 
-from edgeproof import flags, strict_json
+from edgeproof import flags
 from edgeproof.graphs import read_graph
 from edgeproof.hosts.mirror import Mirror
 from edgeproof.hosts.remote import Job
-from edgeproof.store import file_stem
+from edgeproof.storage import strict_json
+from edgeproof.storage.store import file_stem
 from flows import hub
 from flows.row import records, reports
 from flows.row.families import DEFAULT_MODEL
@@ -16,7 +17,16 @@ from flows.row.host import HostModel
 from flows.row.parts import stem
 
 _WRITTEN = ("--report", "--output", "--output-dir", "--root")
-_NO_PATHS = ("--ep-dir", "--provider", "--tag", "--cluster", "--precision", "--signature")
+_NO_PATHS = (
+    "--ep-dir",
+    "--provider",
+    "--tag",
+    "--cluster",
+    "--precision",
+    "--signature",
+    "--meaning",
+    "--rename",
+)
 _RUNTIMES = {".tflite": "ai_edge_litert", ".onnx": "onnxruntime"}
 
 
@@ -101,7 +111,10 @@ class Command:
         recorded = records.recorded_model(self.root, listing)
         source = hub.resolve(self.value("--model") or recorded or DEFAULT_MODEL)
         job.model = source.name
-        made = (self.root / name for name in ("ref", records.RED_ARMS, records.TORCH_CHECK))
+        made = (
+            self.root / name
+            for name in ("ref", records.RED_ARMS, records.TORCH_CHECK, records.FLOAT64_RUNS)
+        )
         _send(job, *HostModel(source.folder).files, *filter(Path.exists, made))
         return str(source.folder)
 

@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper, numpy_helper
 
-from edgeproof.graphs import Tensor, read_graph
-from edgeproof.runner import Runner, RunOptions
+from edgeproof.graphs import Graph, Tensor, read_graph
+from edgeproof.running.runner import Runner, RunOptions
 from flows.locate.network import Network, reads, subgraphs
 
 _PREFIX = "edgeproof:"
@@ -69,7 +69,10 @@ class Draft:
         return prefix
 
     def load(self, path: Path, outputs: Sequence[str], options: RunOptions, log: Path) -> Runner:
-        """Write what `outputs` need to `path`, which lies beside the weight file, and start it."""
+        return Runner(self.save(path, outputs), options, log)
+
+    def save(self, path: Path, outputs: Sequence[str]) -> Graph:
+        """Write what `outputs` need to `path`, which lies beside the weight file."""
         needed, nodes = set(outputs), []
         for node in reversed(self.nodes):
             if not needed.isdisjoint(node.output):
@@ -87,7 +90,7 @@ class Draft:
         path.write_bytes(model.SerializeToString())
         # The runtime works out the outputs' types itself.
         untyped = dict.fromkeys(outputs, Tensor("unknown", None))
-        return Runner(replace(read_graph(path), outputs=untyped), options, log)
+        return replace(read_graph(path), outputs=untyped)
 
 
 def _rename(node: NodeProto, rename: Callable[[str], str]) -> None:

@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from edgeproof import metrics
-from edgeproof.scale import MASK_LEVEL
+from edgeproof.compare import metrics
 from flows.locate.network import Network
-from flows.locate.survey import Sketch
+from flows.locate.survey import MASK_LEVEL, Sketch
 
 # These change how a value is stored, and not what it means.
 RECODING = {

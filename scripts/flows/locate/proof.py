@@ -1,26 +1,31 @@
 """The locate step for ONNX: rank the nodes, repair the fewest, and judge the repaired graph."""
 
-import tempfile
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
-from edgeproof.console import progress, say
+from edgeproof.compare.gates import Control
+from edgeproof.compare.judge import Judge
+from edgeproof.compare.precision import Limits
+from edgeproof.compare.reference import OutputOptions
+from edgeproof.console import say
 from edgeproof.errors import GateFailure, StepError
-from edgeproof.feeds import feed_for
-from edgeproof.gates import Check, Control, worst_of
-from edgeproof.graph_check import FP16_LEFT_OPEN, open_reference
 from edgeproof.graphs import Graph
-from edgeproof.judge import Judge, Limits
-from edgeproof.loop import open_graph
-from edgeproof.reference import Arrays
-from edgeproof.runner import Runner, RunOptions, RunRefused, runtime_identity
+from edgeproof.running.conclusion import name_precision
+from edgeproof.running.examine import Examination, examine
+from edgeproof.running.feeds import feed_for
+from edgeproof.running.graph_check import FP16_LEFT_OPEN
+from edgeproof.running.loop import CheckLoop, open_graph
+from edgeproof.running.references import open_reference
+from edgeproof.running.runner import RunOptions
+from edgeproof.running.workload import Workload
 from edgeproof.step import Rows, Step
+from edgeproof.storage.arrays import Arrays
 from flows.locate.network import Network, load_networks
-from flows.locate.precision import inferred_precision
 from flows.locate.ranking import Lineup, Suspect
-from flows.locate.repair import load_repaired
+from flows.locate.repair import save_repaired
 from flows.locate.search import fewest_repairs
 
 # A repair that replaces more than a spelled-out norm or activation shows a place, not a node.
@@ -28,42 +33,49 @@ MAX_NODES_IN_A_REPAIR = 16
 _FIRST_PROBE_VALUES = 256  # of the failing cases' inputs; each further round takes four times more
 _SHOWN = 5
 
-_Failures = dict[str, list[Check]]
+_FEWER_TRIED = 3
 
 
 @dataclass(frozen=True)
-class _Gates:
-    """The judge of `check_graph`, applied to whatever runs a feed."""
+class _Verdict:
+    found: Examination
+    judge: Judge  # it holds that graph's noise
 
+    @property
+    def failed(self) -> str:
+        return Control.judged("", self.found.whole.checks).detail
+
+
+@dataclass(frozen=True)
+class _Checker:
+    """The check of `check_graph`, for the graph, its baseline and its repairs."""
+
+    step: Step
+    graph: Graph
     judge: Judge
+    options: RunOptions
 
-    def feed(self, case: str, graph: Graph | None = None) -> Arrays:
-        return feed_for(graph or self.judge.graph, self.judge.reference, case)
+    def check(self, label: str, graph: Graph, cases: Sequence[str] | None = None) -> _Verdict:
+        say(f"checking the {label}")
+        judge = self.judge.for_graph(graph.outputs)
+        with CheckLoop(self.step, graph, self.options, keep=False) as loop:
+            work = Workload(graph, judge.reference, cases)
+            return _Verdict(examine(loop, judge, work, with_controls=False), judge)
 
-    def size(self, case: str) -> int:
-        return sum(values.size for values in self.feed(case).values())
+    def check_repaired(
+        self, lineup: Lineup, names: Sequence[str], work: Path, cases: Sequence[str] | None = None
+    ) -> _Verdict:
+        regions = [region for name in names for region in lineup.regions[name]]
+        repaired = replace(save_repaired(lineup.cut, regions, work), outputs=self.graph.outputs)
+        return self.check("repaired graph", repaired, cases)
 
-    def run(
-        self, label: str, runner: Runner, graph: Graph | None = None, enough: int | None = None
-    ) -> tuple[list[Check], _Failures]:
-        """The worst of each check, and the failing cases. Stops at `enough` failing values."""
-        checks: list[Check] = []
-        failures: _Failures = {}
-        cases = sorted(self.judge.reference.cases, key=self.size)
-        with runner, progress(label, len(cases)) as advance:
-            for case in cases:
-                if enough and failures and sum(map(self.size, [*failures, case])) > enough:
-                    break
-                try:
-                    outputs = runner.run(self.feed(case, graph)).outputs
-                except RunRefused as refusal:
-                    raise StepError(f"case {case!r}: {refusal}") from refusal
-                comparison = self.judge.compare(case, outputs)
-                checks = worst_of([*checks, *comparison.checks])
-                if not comparison.passed:
-                    failures[case] = comparison.checks
-                advance(1)
-        return checks, failures
+    def probes(self, verdict: _Verdict, values: int) -> list[str]:
+        """Failing cases of at most that many input values, or one. Their noise is best known."""
+        size = Workload(self.graph, self.judge.reference).size
+        cases = sorted(
+            verdict.found.failing(), key=lambda c: (c not in verdict.found.copies, size(c))
+        )
+        return cases[: max(sum(total <= values for total in accumulate(map(size, cases))), 1)]
 
 
 def locate_node(
@@ -74,50 +86,39 @@ def locate_node(
     limits_of: Callable[[str], Limits],
     precision: str | None,
     options: RunOptions,
-    logits: Collection[str] | None = None,
-    exclude: Collection[str] = (),
+    outputs: OutputOptions | None = None,
 ) -> None:
     step.subject["model"] = graph_path.name
     step.fields.update(culprits=[], ranking=[])
     graph, baseline = (open_graph(step, path) for path in (graph_path, baseline_path))
     _refuse_unlike(graph, baseline)
-    reference = open_reference(step, reference_path, graph, exclude)
+    reference = open_reference(step, reference_path, graph, outputs)
     if reference.unmatched:
         raise StepError(
             f"{reference_path} has {reference.unmatched[0]!r}, which {graph_path} lacks. No node "
             "can be blamed for that: export it again, or leave the tensor out with --exclude."
         )
-    identity = runtime_identity("onnx")
-    step.env.update(packages={identity["runtime"]: identity["version"]}, threads=options.threads)
-    cache = step.root / "cache"
-    cache.mkdir(parents=True, exist_ok=True)
-    work = Path(step.hold(tempfile.TemporaryDirectory(prefix="locate-", dir=cache)))
-    networks = load_networks(graph_path, baseline_path, work)
-
-    limits = limits_of(precision or inferred_precision(graph, networks[0]))
-    gates = _Gates(Judge(graph, reference, limits, logits))
-    step.subject["precision"] = limits.precision
-    step.fields["gates"] = {**asdict(limits), "logits": gates.judge.logits}
-    log = step.log("locate_fault.runtime.log")
-
-    checks, failures = gates.run("baseline", Runner(baseline, options, log), baseline, enough=1)
-    if failures:
+    limits = limits_of(name_precision(step, graph, precision))
+    checker = _Checker(step, graph, Judge(graph.outputs, reference, limits, outputs), options)
+    step.fields["gates"] = checker.judge.describe([])
+    if not (sound := checker.check("baseline", baseline)).found.whole.passed:
         raise StepError(
             f"the baseline {baseline_path} itself fails the {limits.precision} gates: "
-            f"{Control.judged('', checks).detail}. Give a baseline that passes `make check`."
+            f"{sound.failed}. Give a baseline that passes `make check`."
         )
-    runner = Runner(graph, options, log)
-    checks, failures = gates.run("graph", runner, enough=_FIRST_PROBE_VALUES)
-    if failures:
-        step.controls.append(Control.judged("the graph with no repair", checks))
-        checks = _prove(step, gates, networks, list(failures), options, work, log)
-    else:
+    verdict = checker.check("graph", graph)
+    if verdict.found.whole.passed:
         step.message_on_pass = f"nothing diverges: the graph holds the {limits.precision} gates"
         if limits.precision == "fp16":
             step.notes.append(FP16_LEFT_OPEN)
-        if not precision:
-            step.notes.append("The precision was inferred from the graph. PRECISION= sets another.")
-    step.checks += checks
+    else:
+        step.controls.append(Control.judged("the graph with no repair", verdict.found.whole.checks))
+        work = step.scratch()
+        verdict = _prove(
+            checker, load_networks(graph_path, baseline_path, work), verdict, sound, work
+        )
+    step.checks += verdict.found.whole.checks
+    step.fields["gates"] = verdict.judge.describe(step.checks)
     step.rows = Rows(len(reference.cases), len(reference.cases))
 
 
@@ -140,36 +141,50 @@ def _refuse_unlike(graph: Graph, baseline: Graph) -> None:
 
 
 def _prove(
-    step: Step,
-    gates: _Gates,
+    checker: _Checker,
     networks: tuple[Network, Network],
-    probes: list[str],
-    options: RunOptions,
+    faulty: _Verdict,
+    sound: _Verdict,
     work: Path,
-    log: Path,
-) -> list[Check]:
-    """Search on a few failing cases, then judge all. A case that still fails joins the few."""
-    enough = _FIRST_PROBE_VALUES
+) -> _Verdict:
+    """Search on a few failing cases, then judge all. A case that still fails joins the few.
+
+    A fault changes the noise too. So the search only borrows the latest graph's, and each
+    conclusion rests on a check of the repaired graph against its own.
+    """
+    step, reference, latest = checker.step, checker.judge.reference, faulty
+    enough, log = _FIRST_PROBE_VALUES, step.log("locate_fault.runtime.log")
+    probes, tried = checker.probes(faulty, enough), []
     while True:
-        feeds = {case: gates.feed(case) for case in probes}
-        with Lineup(*networks, list(feeds.values()), options, work, log) as lineup:
+        feeds = {case: feed_for(checker.graph, reference, case) for case in probes}
+        with Lineup(*networks, list(feeds.values()), checker.options, work, log) as lineup:
             ranking = lineup.rank()
             step.fields["ranking"] = [asdict(suspect) for suspect in ranking]
-            holds = partial(_holds, gates.judge, lineup, feeds)
-            names = fewest_repairs([s.name for s in ranking], list(lineup.regions), holds)
+            suspects = [suspect.name for suspect in ranking], list(lineup.regions)
+            searches = (
+                fewest_repairs(*suspects, partial(_holds, v.judge, lineup, feeds))
+                for v in (latest, sound)
+            )
+            names = next(filter(None, searches), None)
         if names is None:
             raise _not_pinned(ranking, "no choice of repairs makes the gates hold")
-        regions = [region for name in names for region in lineup.regions[name]]
-        enough *= 4
-        runner = load_repaired(lineup.cut, regions, options, work, log)
-        checks, failures = gates.run("repaired", runner, enough=enough)
-        if not failures:
+        latest = checker.check_repaired(lineup, names, work)
+        if latest.found.whole.passed:
             break
-        if failures.keys() <= set(probes):
-            failed = Control.judged("", checks).detail
-            raise _not_pinned(ranking, f"with {', '.join(names)} repaired, {failed}")
-        probes = list(dict.fromkeys([*probes, *failures]))
+        if (attempt := (names, set(probes))) in tried:
+            raise _not_pinned(ranking, f"with {', '.join(names)} repaired, {latest.failed}")
+        tried.append(attempt)
+        enough *= 4
+        probes = list(dict.fromkeys([*probes, *checker.probes(latest, enough)]))
+    # A fault that flattens the output hides the noise, and sound nodes then seem to need repair.
+    for count in (
+        range(1, min(len(names), _FEWER_TRIED + 1)) if faulty.found.whole.unexplained else ()
+    ):
+        if (fewer := checker.check_repaired(lineup, names[:count], work)).found.whole.passed:
+            names, latest = names[:count], fewer
+            break
 
+    regions = [region for name in names for region in lineup.regions[name]]
     for region in regions:
         working = [node for node in region.nodes if networks[0].carries_data(node)]
         if len(working) > MAX_NODES_IN_A_REPAIR:
@@ -183,16 +198,16 @@ def _prove(
     _show(ranking, names)
     step.notes.append("These gates were measured on the repaired graph. The graph itself fails.")
     step.message_on_pass = f"the fault is in {', '.join(names)}; with that repaired, the gates hold"
-    return checks
+    return latest
 
 
 def _holds(
     judge: Judge, lineup: Lineup, feeds: dict[str, Arrays], repaired: frozenset[str]
 ) -> bool:
-    return all(
-        judge.compare(case, lineup.board.run(feed, repaired).outputs).passed
-        for case, feed in feeds.items()
+    compared = (
+        (c, judge.compare(c, lineup.board.run(feed, repaired).outputs)) for c, feed in feeds.items()
     )
+    return Examination().take(judge, compared).whole.passed
 
 
 def _not_pinned(ranking: Sequence[Suspect], why: str) -> GateFailure:

@@ -9,16 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from edgeproof import machine, metrics
+from edgeproof import machine
+from edgeproof.compare import metrics
 from edgeproof.console import progress
-from edgeproof.reference import Arrays
-from edgeproof.runner import RunOptions
-from edgeproof.scale import MASK_LEVEL
+from edgeproof.running.runner import RunOptions
+from edgeproof.storage.arrays import Arrays
 from flows.locate.network import Network, load_networks
 from flows.locate.pairing import pair_tensors
 from flows.locate.regions import Cut, Region
 from flows.locate.repair import Switchboard
-from flows.locate.survey import has_fp16, survey
+from flows.locate.survey import MASK_LEVEL, has_fp16, survey
 
 # Following a suspect to the output costs a run of each feed. Past the first few, it is spared those
 # whose own error lies far below what another suspect has already brought to the output.

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto, ValueInfoProto, helper
 
-from edgeproof.reference import Arrays
-from edgeproof.runner import Runner, RunOptions
-from edgeproof.scale import MASK_LEVEL
+from edgeproof.graphs import Graph
+from edgeproof.running.runner import RunOptions
+from edgeproof.storage.arrays import Arrays
 from flows.locate.draft import Draft
 from flows.locate.regions import Cut, Region
-from flows.locate.survey import HALF_MAX, typed_feed
+from flows.locate.survey import HALF_MAX, MASK_LEVEL, typed_feed
 
 _FLOAT = np.dtype(np.float32)
 
@@ -23,12 +23,10 @@ class Trial:
     powers: dict[str, np.ndarray]  # for each suspect: of the baseline's values, and of its error
 
 
-def load_repaired(
-    cut: Cut, regions: Sequence[Region], options: RunOptions, work: Path, log: Path
-) -> Runner:
+def save_repaired(cut: Cut, regions: Sequence[Region], work: Path) -> Graph:
     """The graph itself, but for those regions."""
     draft = _spliced(cut, regions, lambda draft, region, ours, theirs: theirs)
-    return draft.load(work / "repaired.onnx", _outputs(cut), options, log)
+    return draft.save(work / "repaired.onnx", cut.graph.outputs)
 
 
 class Switchboard:
@@ -52,7 +50,7 @@ class Switchboard:
             helper.make_tensor_value_info(name, TensorProto.BOOL, [])
             for name in self._switches.values()
         ]
-        outputs = [*_outputs(cut), *(name for pair in self._meters.values() for name in pair)]
+        outputs = [*cut.graph.outputs, *(name for pair in self._meters.values() for name in pair)]
         self.runner = draft.load(work / "switchboard.onnx", outputs, options, log)
 
     def run(self, feed: Arrays, repaired: Collection[str]) -> Trial:
@@ -74,10 +72,6 @@ class Switchboard:
             output = ValueInfoProto(name=passed.output[0])
             branches[key] = helper.make_graph([passed], key, [], [output])
         return draft.add("If", self._switches[self._owners[region.tensor]], **branches)
-
-
-def _outputs(cut: Cut) -> list[str]:
-    return [name for name in cut.graph.outputs if name not in cut.graph.opaque]
 
 
 def _spliced(

@@ -7,14 +7,16 @@ from pathlib import Path
 import numpy as np
 from onnx import helper
 
-from edgeproof.reference import Arrays
-from edgeproof.runner import RunOptions, RunRefused
+from edgeproof.running.runner import RunOptions, RunRefused
+from edgeproof.storage.arrays import Arrays
 from flows.locate.draft import Draft
 from flows.locate.network import Network
 
 HALF_MAX = float(np.finfo(np.float16).max)
 _HALF_SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
 _MASK = -1e8  # below this a value stands for "masked", and any very low one does as well
+# Inside a graph, where no reference says what a tensor means, values this low are taken as masks.
+MASK_LEVEL = -9900.0
 _SAMPLE_SIZE = 512
 
 

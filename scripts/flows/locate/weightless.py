@@ -9,8 +9,8 @@ from typing import Any
 import onnx
 
 from edgeproof.errors import StepError
-from edgeproof.files import inside
-from edgeproof.graphs.onnx_file import ProtobufReader
+from edgeproof.graphs.protobuf import ProtobufReader
+from edgeproof.storage.files import inside
 
 _INLINE_BYTES = 1024  # shapes and axes must stay where the runtime's shape inference reads them
 _BLOCK_BYTES = 4 << 20

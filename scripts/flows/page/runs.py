@@ -8,12 +8,12 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any, get_args
 
-from edgeproof import strict_json
 from edgeproof.bundle import MANIFEST
+from edgeproof.compare.gates import Check, Comparison, Control
 from edgeproof.errors import StepError
-from edgeproof.files import sha256_file
-from edgeproof.gates import Check, Comparison, Control
 from edgeproof.step import EXIT_CODES, SCHEMA
+from edgeproof.storage import strict_json
+from edgeproof.storage.files import sha256_file
 
 # Only these compare a graph with its reference. An export that went well is no pass of a model.
 JUDGING_STEPS = {

@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from edgeproof.compare.precision import PRECISIONS
 from flows.page.runs import STATES, Run
 
 WORDS = {**{state: state for state in STATES}, "located": "fault located"}
-_PRECISIONS = ("fp32", "fp16", "int8", "a16w8")
+_PRECISIONS = (*PRECISIONS, "a16w8")
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof import machine, metrics
+from edgeproof import machine
+from edgeproof.compare import metrics
+from edgeproof.compare.gates import Check
+from edgeproof.compare.reference import ONLY_CASE, Reference
 from edgeproof.errors import StepError
-from edgeproof.feeds import feed_for
-from edgeproof.gates import Check
 from edgeproof.graphs import Graph
-from edgeproof.reference import ONLY_CASE, ArrayFile, Arrays, Reference
-from edgeproof.runner import Runner, RunOptions
-from edgeproof.strict_json import field
+from edgeproof.running.feeds import feed_for
+from edgeproof.running.runner import Runner, RunOptions
+from edgeproof.storage.arrays import ArrayFile, Arrays
+from edgeproof.storage.strict_json import field
 
 _SAMPLE = 256
 
@@ -22,9 +24,20 @@ def _sample(values: np.ndarray) -> np.ndarray:
     return values.ravel()[np.arange(count) * values.size // max(count, 1)].astype(np.float64)
 
 
+def _broken(values: np.ndarray) -> int:
+    return int((np.isnan(values) | np.isposinf(values)).sum())
+
+
+def _recorded_broken(recorded: Any) -> Any:
+    return recorded.get("nonfinite", 0) if isinstance(recorded, dict) else 0
+
+
 def describe_outputs(outputs: Arrays) -> dict[str, Any]:
     numbers = {name: values for name, values in outputs.items() if values.dtype.kind in "biuf"}
-    return {name: {"shape": v.shape, "sample": _sample(v)} for name, v in numbers.items()}
+    return {
+        name: {"shape": v.shape, "sample": _sample(v), "nonfinite": _broken(v)}
+        for name, v in numbers.items()
+    }
 
 
 def replay(graph: Graph, inputs: Path, example: Any, source: Path, log: Path) -> list[Check]:
@@ -34,19 +47,23 @@ def replay(graph: Graph, inputs: Path, example: Any, source: Path, log: Path) ->
         names = [name for name, t in graph.inputs.items() if not t.optional or name in arrays.names]
         if set(arrays.names) != set(names):
             raise StepError(f"{inputs} must hold just {', '.join(names)}. Make the bundle again.")
-        feed = feed_for(graph, Reference(arrays, names, []), ONLY_CASE)
+        feed = feed_for(graph, Reference(arrays, {name: name for name in names}, {}), ONLY_CASE)
     options = RunOptions(machine.default_threads(4), session_config=config)
     with Runner(graph, options, log) as runner:
         outputs = runner.run(feed).outputs
-    floats = [values for values in outputs.values() if values.dtype.kind == "f"]
-    broken = sum(int((np.isnan(values) | np.isposinf(values)).sum()) for values in floats)
+    known = field(example, "outputs", dict, source) if example else {}
+    # The probe may have found some to be right: a cost of +inf, or anything in the padding.
+    floats = {name: values for name, values in outputs.items() if values.dtype.kind == "f"}
+    broken = sum(
+        _broken(values) != _recorded_broken(known.get(name)) for name, values in floats.items()
+    )
     checks = [Check("replay_nonfinite_values", broken, "==", 0)]
-    for name, recorded in field(example, "outputs", dict, source).items() if example else ():
+    for name, recorded in known.items():
         shape = list(outputs[name].shape) if name in outputs else None
         checks.append(Check("replay_shape", shape, "==", field(recorded, "shape", list, source)))
         if checks[-1].passed:
             expected, got = _recorded_sample(recorded, source), _sample(outputs[name])
-            masked = np.isnan(expected) & np.isneginf(got)  # JSON holds -inf as null
+            masked = np.isnan(expected) & ~np.isfinite(got)  # JSON holds these as null
             snr = metrics.snr_db(expected[~masked], got[~masked])
             limit = field(example, "min_snr_db", float, source)
             checks.append(Check("replay_snr_db", snr, ">=", limit, f"output {name}"))

@@ -6,27 +6,29 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.console import progress, say
+from edgeproof.compare.gates import Check, Control
+from edgeproof.console import say
 from edgeproof.errors import StepError, require
-from edgeproof.feeds import wrong_feeds
-from edgeproof.gates import Check, Control
 from edgeproof.graphs import Graph
-from edgeproof.reference import Arrays
-from edgeproof.runner import CPU_PROVIDER, Runner, RunOptions, RunRefused, runtime_identity
+from edgeproof.running.examine import Examination, examine
+from edgeproof.running.loop import CheckLoop
+from edgeproof.running.runner import CPU_PROVIDER, RunOptions, runtime_identity
+from edgeproof.running.workers import Run, Schedule
+from edgeproof.running.workload import Workload
 from edgeproof.runtimes import onnx_profile
 from edgeproof.runtimes.onnx_profile import CPU, NPU, short_name
 from edgeproof.runtimes.onnx_providers import ProviderMissing, locate_provider
 from edgeproof.step import Rows, Step
-from flows.head.gates import Row
+from edgeproof.storage.arrays import Arrays
+from edgeproof.storage.store import Row
 from flows.probe.driver import npu_driver
 from flows.probe.replay import describe_outputs
-from flows.probe.workloads import Workload
+from flows.probe.workloads import Probed
 
 CPU_ONLY = "CPU only; no NPU placement was measured"
 _TIMED_RUNS = 20
 _TIMED_SECONDS = 10.0  # a slow graph gets fewer runs, down to three
 _PROFILED_EVENTS = 50_000  # about 1 KB each; later rows run with profiling off
-_ROWS_TRIED_AS_CONTROL = 4
 _AFTER_FALLBACK = (
     "The provider left the work to the CPU. VitisAI takes A16W8 QDQ MatMuls of up to 32768 "
     "columns with per-tensor scales, and no fp32 or A8W8 ones; docs/npu.md has more to try."
@@ -36,10 +38,9 @@ _AFTER_FALLBACK = (
 @dataclass(frozen=True)
 class _Session:
     facts: dict[str, Any]
-    rows: list[Row]
+    found: Examination
     first_outputs: Arrays
     latency_ms: dict[str, float]
-    control: Control | None
 
 
 def choose_target(options: RunOptions, cpu_if_missing: bool) -> RunOptions:
@@ -54,7 +55,7 @@ def choose_target(options: RunOptions, cpu_if_missing: bool) -> RunOptions:
     return options
 
 
-def probe(step: Step, graph: Graph, work: Workload, target: RunOptions, limit_s: float) -> None:
+def probe(step: Step, graph: Graph, probed: Probed, target: RunOptions, limit_s: float) -> None:
     runtime = runtime_identity("onnx")
     step.env.update(packages={runtime["runtime"]: runtime["version"]}, threads=target.threads)
     step.fields.update(
@@ -66,80 +67,74 @@ def probe(step: Step, graph: Graph, work: Workload, target: RunOptions, limit_s:
     )
     cpu_only = short_name(target.provider) == CPU
     # The CPU goes first: a wrong graph then fails before a compiler can hang on it.
-    options = RunOptions(target.threads, profile=True, session_config=work.cpu_session)
-    cpu = judged = _run(step, graph, work, options, limit_s)
-    work.begin(cpu.facts)
-    on_cpu = work.value_checks(cpu.rows)
+    options = RunOptions(target.threads, profile=True, session_config=probed.cpu_session)
+    cpu = judged = _run(step, graph, probed, options, limit_s)
+    probed.begin(cpu.facts)
     step.fields["latency_ms"] = {"cpu": cpu.latency_ms}
     step.fields["example"] = {
-        "case": work.ids[0],
-        "session_config": work.cpu_session,
-        "min_snr_db": work.min_snr_db,
+        "case": probed.work.cases[0],
+        "session_config": probed.cpu_session,
+        "min_snr_db": probed.judge.limits.min_row_snr_db,
         "outputs": describe_outputs(cpu.first_outputs),
     }
-    step.checks += [c if cpu_only else replace(c, name=f"cpu_{c.name}") for c in on_cpu]
+    on_cpu = [replace(check, name=f"cpu_{check.name}") for check in probed.value_checks(cpu.found)]
+    tried = not cpu_only and all(check.passed for check in [*step.checks, *on_cpu])
+    if tried:
+        step.checks += on_cpu
+        judged = _run(step, graph, probed, target, limit_s)
+        _judge_placement(step, probed, judged, cpu)
+    before = len(step.checks)
+    _record(step, probed, judged)
     if cpu_only:
         step.notes.append(f"Validated on the {CPU_ONLY}.")
-    elif all(check.passed for check in step.checks):
-        judged = _run(step, graph, work, target, limit_s)
-        step.checks += work.value_checks(judged.rows)
-        _judge_placement(step, work, judged, cpu)
-    else:
+    elif not tried:
+        step.checks[before:] = on_cpu
         step.next_on_failure = f"It fails on the CPU already, so {target.provider} was not tried."
-    _record(step, work, judged)
 
 
-def _run(step: Step, graph: Graph, work: Workload, options: RunOptions, limit_s: float) -> _Session:
-    name = short_name(options.provider)
-    log = step.log(f"probe_{step.input(graph.path).sha256[:8]}_{_plain(name)}.runtime.log")
-    profiled = _PROFILED_EVENTS // max(sum(graph.operators.values()), 1) + 1
-    rows, first_outputs = [], Arrays()
+def _run(step: Step, graph: Graph, probed: Probed, options: RunOptions, limit_s: float) -> _Session:
+    name, work = short_name(options.provider), probed.work
+    log = f"probe_{step.input(graph.path).sha256[:8]}_{_plain(name)}{{}}.runtime.log"
+    profiled = min(_PROFILED_EVENTS // max(sum(graph.operators.values()), 1) + 1, len(work.cases))
+    schedule = Schedule(time_limit_s=limit_s, profiled_runs=profiled)
     say(f"loading {graph.path} on {name}")
-    with Runner(graph, options, log, limit_s) as runner:
-        with progress(f"rows on {name}", len(work.ids)) as advance:
-            for place in range(len(work.ids)):
-                result = runner.run(work.feed(place))
-                first_outputs = first_outputs or result.outputs
-                rows.append({**work.measure(place, result.outputs), "wall_s": result.seconds})
-                if len(rows) == min(profiled, len(work.ids)):
-                    runner.end_profile()
-                advance(1)
-        latency = {"warm_up": 1000 * rows[0]["wall_s"], **_latency_ms(runner, work.feed(0))}
-        return _Session(runner.facts, rows, first_outputs, latency, _control(runner, work))
+    with CheckLoop(
+        step, graph, options, schedule, lambda n: log.format(n if n > 1 else ""), keep=False
+    ) as loop:
+        loop.run(work.runs(work.cases), f"rows on {name}")
+        first = work.cases[0]
+        again = [_run_again(loop, work, first, 0)]
+        while len(again) < 3 or (len(again) < _TIMED_RUNS and sum(again) < _TIMED_SECONDS):
+            again.append(_run_again(loop, work, first, len(again)))
+        found = examine(loop, probed.judge, work)
+    p50, p95 = 1000 * np.percentile(again, [50, 95])
+    warm_up = 1000 * found.entries[first]["seconds"]
+    latency = {"warm_up": warm_up, "p50": p50, "p95": p95, "runs": len(again)}
+    return _Session(loop.sessions[0].facts, found, loop.store.read(_timed(0)) or {}, latency)
 
 
 def _plain(name: str) -> str:
     return "".join(character for character in name if character.isalnum())
 
 
-def _latency_ms(runner: Runner, feed: Arrays) -> dict[str, float]:
-    seconds: list[float] = []
-    while len(seconds) < 3 or (len(seconds) < _TIMED_RUNS and sum(seconds) < _TIMED_SECONDS):
-        seconds.append(runner.run(feed).seconds)
-    p50, p95 = 1000 * np.percentile(seconds, [50, 95])
-    return {"p50": p50, "p95": p95, "runs": len(seconds)}
+def _timed(number: int) -> Row:
+    return Row(f"timed {number}", "", control=True)
 
 
-def _control(runner: Runner, work: Workload) -> Control | None:
-    """None if the runtime refuses every wrong input."""
-    control = None
-    for place in range(min(len(work.ids), _ROWS_TRIED_AS_CONTROL)):
-        for name, feed in wrong_feeds(work.feed(place)):
-            try:
-                row = work.measure(place, runner.run(feed).outputs)
-            except RunRefused:
-                continue
-            control = Control.judged(f"wrong inputs ({name})", work.value_checks([row]))
-            if control.rejected:
-                return control
-    return control
+def _run_again(loop: CheckLoop, work: Workload, case: str, number: int) -> float:
+    """Returns the seconds. Only the first run's outputs are kept, as the graph gives them."""
+    run = Run(
+        [_timed(number)], lambda: work.feed(case), lambda outputs: [{} if number else outputs]
+    )
+    loop.run([run], label="")
+    return (loop.store.entry(run.rows[0]) or {})["seconds"]
 
 
-def _judge_placement(step: Step, work: Workload, target: _Session, cpu: _Session) -> None:
+def _judge_placement(step: Step, probed: Probed, target: _Session, cpu: _Session) -> None:
     provider, profile = target.facts["provider"], target.facts["profile"]
     found = onnx_profile.measure_placement(profile, provider)
     checks: list[Check] = onnx_profile.placement_checks(profile, provider)
-    checks += work.placement_checks(found)
+    checks += probed.placement_checks(found)
     # First, as a fallback explains whatever else went wrong.
     step.checks[:0] = checks
     if not all(check.passed for check in checks):
@@ -166,13 +161,12 @@ def _judge_placement(step: Step, work: Workload, target: _Session, cpu: _Session
     )
 
 
-def _record(step: Step, work: Workload, session: _Session) -> None:
+def _record(step: Step, probed: Probed, session: _Session) -> None:
     facts, profile = session.facts, session.facts["profile"]
     if not profile["providers"]:
         raise StepError("the profile holds no node. Give a graph that computes something.")
-    work.record(session.rows)
-    step.rows = Rows(len(work.ids), len(session.rows))
-    step.controls += [session.control] if session.control else []
+    probed.record(session.found)
+    step.rows = Rows(len(probed.work.cases), len(session.found.cases))
     step.placement = {
         "target": facts["provider"],
         **onnx_profile.measure_placement(profile, facts["provider"]),

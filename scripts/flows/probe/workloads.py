@@ -1,44 +1,40 @@
-"""What a probe feeds and how it judges the answers: a head's activations, or any reference."""
+"""What a probe feeds, and its report's keys: for a head's activations, or for any reference."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from edgeproof import metrics
+from edgeproof.compare.gates import Check
+from edgeproof.compare.judge import Judge
+from edgeproof.compare.precision import ENCODER_ON_DEVICE, Limits
+from edgeproof.compare.reference import OutputOptions, Reference
 from edgeproof.errors import StepError
-from edgeproof.feeds import feed_for
-from edgeproof.gates import Check, worst_of
-from edgeproof.graph_check import open_reference
 from edgeproof.graphs import Graph
-from edgeproof.judge import Judge, Limits
-from edgeproof.reference import ArrayFile, Arrays, Reference
+from edgeproof.running.conclusion import conclude, name_precision
+from edgeproof.running.examine import Examination
+from edgeproof.running.graph_check import case_fields
+from edgeproof.running.references import open_reference
+from edgeproof.running.workload import Workload
 from edgeproof.step import Step
+from edgeproof.storage.array_formats import open_arrays
 from flows.head import gates
-from flows.head.activations import CPU_SESSION, REMEDY, Activations
-from flows.head.gates import Row
+from flows.head.activations import CPU_SESSION, REMEDY, Activations, HeadWork, head_row
 from flows.head.note import Note
 
-MAX_ENCODER_RELATIVE_L2 = 1e-3
-_STRUCTURE = ("shape_matches", "dtype_matches", "nonfinite_mismatches")
 
-
-class Workload(Protocol):
-    ids: Sequence[str]
+class Probed(Protocol):
+    work: Workload
+    judge: Judge
     cpu_session: Mapping[str, str]
-    min_snr_db: float
-
-    def feed(self, place: int) -> Arrays: ...
-
-    def measure(self, place: int, outputs: Arrays) -> Row: ...
-
-    def value_checks(self, rows: Sequence[Row]) -> list[Check]: ...
 
     def begin(self, facts: dict[str, Any]) -> None:
         """Put into the step what is known once the graph has loaded."""
 
-    def record(self, rows: Sequence[Row]) -> None:
-        """Put the rows into the report."""
+    def value_checks(self, found: Examination) -> list[Check]: ...
+
+    def record(self, found: Examination) -> None:
+        """Put the rows, the gates and the controls of the deciding run into the step."""
 
     def placement_checks(self, found: dict[str, Any]) -> list[Check]:
         """Gates beyond those of any graph."""
@@ -48,13 +44,13 @@ class HeadRows:
     """The report has the keys that users' own probes write."""
 
     cpu_session: Mapping[str, str] = CPU_SESSION
-    min_snr_db = gates.MIN_SNR_DB
 
     def __init__(self, step: Step, graph: Graph, path: Path) -> None:
         self._step, self._graph, self._file = step, graph, step.input(path, REMEDY)
         self._activations = Activations.read(path)
-        self.ids: Sequence[str] = [str(place) for place in range(len(self._activations.x))]
         step.subject["precision"] = "a16w8" if graph.precision == "int8" else graph.precision
+        self.work: Workload = HeadWork(graph, self._activations)
+        self.judge = self._activations.judge
         # The rows must give the whole vocabulary, so no shard can be missing.
         normed = any(op == "Sqrt" or "Normalization" in op for op in graph.operators)
         step.fields.update(
@@ -68,19 +64,10 @@ class HeadRows:
             vocab_shard_offset=0,
             quantized_sha256=step.input(graph.path).sha256,
             calibration_sha256=self._file.sha256,
-            input_shape=next(iter(self.feed(0).values())).shape,
+            input_shape=self._activations.x[0].shape,
             output_shape=next(iter(graph.outputs.values())).shape,
             npu_rows=[],
         )
-
-    def feed(self, place: int) -> Arrays:
-        return self._activations.feed(self._graph, place)
-
-    def measure(self, place: int, outputs: Arrays) -> Row:
-        return {"index": place, **self._activations.measure(place, outputs)}
-
-    def value_checks(self, rows: Sequence[Row]) -> list[Check]:
-        return gates.value_checks(rows)
 
     def begin(self, facts: dict[str, Any]) -> None:
         step, digests = self._step, self._activations.digests()
@@ -104,24 +91,39 @@ class HeadRows:
         if note.held_out_sha256 == self._file.sha256:
             step.fields["source_cpu_reference"] = note.source_cpu_reference
 
-    def record(self, rows: Sequence[Row]) -> None:
+    def _rows(self, found: Examination) -> list[gates.Row]:
+        return [
+            {
+                "index": int(case),
+                **head_row(c.outputs["logits"]),
+                "wall_s": found.entries[case]["seconds"],
+            }
+            for case, c in found.cases.items()
+        ]
+
+    def value_checks(self, found: Examination) -> list[Check]:
+        return gates.value_checks(self._rows(found))
+
+    def record(self, found: Examination) -> None:
+        rows = self._rows(found)
+        self._step.checks += gates.value_checks(rows)
+        self._step.controls += found.controls
         self._step.fields.update(gates.summary(rows), npu_rows=rows)
 
     def placement_checks(self, found: dict[str, Any]) -> list[Check]:
         return [gates.shards_check(found["heavy_nodes_on_cpu"])]
 
 
-def open_cases(step: Step, path: Path, graph: Graph, exclude: Collection[str] = ()) -> Reference:
+def open_cases(step: Step, path: Path, graph: Graph, options: OutputOptions) -> Reference:
     """A reference, or an encoder's fixtures: `<name>_pixels` and `<name>_reference`."""
-    step.input(path)
-    aliases = None
     if is_fixtures(path, graph):
-        aliases = dict.fromkeys(graph.inputs, "pixels") | dict.fromkeys(graph.outputs, "reference")
-    return open_reference(step, path, graph, exclude, aliases)
+        names = dict.fromkeys(graph.inputs, "pixels") | dict.fromkeys(graph.outputs, "reference")
+        options = replace(options, rename=names)
+    return open_reference(step, path, graph, options)
 
 
 def is_fixtures(path: Path, graph: Graph) -> bool:
-    with ArrayFile(path) as arrays:
+    with open_arrays(path, list(graph.inputs), list(graph.outputs)) as arrays:
         tensors = {name.rpartition("_")[2] for name in arrays.names}
     return tensors == {"pixels", "reference"} and len(graph.inputs) == len(graph.outputs) == 1
 
@@ -131,48 +133,38 @@ class ReferenceCases:
 
     cpu_session: Mapping[str, str] = {}
 
-    def __init__(self, step: Step, graph: Graph, path: Path, precision: str | None) -> None:
+    def __init__(
+        self, step: Step, graph: Graph, path: Path, precision: str | None, options: OutputOptions
+    ) -> None:
         self._step, self._graph = step, graph
-        self._reference = open_cases(step, path, graph)
-        if extra := self._reference.unmatched:
+        reference = open_cases(step, path, graph, options)
+        if extra := reference.unmatched:
             raise StepError(
-                f"{path} has {extra[0]!r}, which {graph.path} lacks. Record this graph's tensors."
+                f"{path} has {extra[0]!r}, which {graph.path} lacks. Record this graph's tensors, "
+                "or leave that one out with --exclude."
             )
-        self._by_relative_l2 = is_fixtures(path, graph) and not precision
-        limits = Limits.of(precision or graph.precision)
-        self._judge = Judge(graph, self._reference, limits)
-        self.ids: Sequence[str] = self._reference.cases
-        self.min_snr_db = 60.0 if self._by_relative_l2 else limits.min_row_snr_db
-        step.subject["precision"] = limits.precision
-        by_l2 = {"max_relative_l2": MAX_ENCODER_RELATIVE_L2}
-        step.fields.update(
-            graph=graph.describe(), gates=by_l2 if self._by_relative_l2 else asdict(limits)
+        limits = Limits.of(name_precision(step, graph, precision))
+        if is_fixtures(path, graph) and not precision:
+            limits = replace(ENCODER_ON_DEVICE, precision=limits.precision)
+            options = replace(options, logits=[])
+        self.work, self.judge = (
+            Workload(graph, reference),
+            Judge(graph.outputs, reference, limits, options),
         )
-
-    def feed(self, place: int) -> Arrays:
-        return feed_for(self._graph, self._reference, self.ids[place])
-
-    def measure(self, place: int, outputs: Arrays) -> Row:
-        case = self.ids[place]
-        comparison = self._judge.compare(case, outputs)
-        row: Row = {"id": case, "outputs": comparison.outputs, "checks": comparison.checks}
-        if self._by_relative_l2:
-            checks = row["checks"] = [c for c in comparison.checks if c.name in _STRUCTURE]
-            if all(check.passed for check in checks):
-                ((name, expected),) = self._reference.outputs(case).items()
-                error = row["relative_l2"] = metrics.relative_l2(expected, outputs[name])
-                checks.append(Check("relative_l2", error, "<=", MAX_ENCODER_RELATIVE_L2, case))
-        return row
-
-    def value_checks(self, rows: Sequence[Row]) -> list[Check]:
-        return worst_of(check for row in rows for check in row["checks"])
+        step.fields.update(graph=graph.describe(), gates=self.judge.describe([]))
 
     def begin(self, facts: dict[str, Any]) -> None:
         self._step.fields["cases"] = []
 
-    def record(self, rows: Sequence[Row]) -> None:
-        cases = [{**row, "passed": all(check.passed for check in row["checks"])} for row in rows]
-        self._step.fields["cases"] = [{k: c[k] for k in c if k != "checks"} for c in cases]
+    def value_checks(self, found: Examination) -> list[Check]:
+        return found.whole.checks
+
+    def record(self, found: Examination) -> None:
+        cases = [{**case, "wall_s": case["seconds"]} for case in case_fields(found)]
+        for case in cases if self.judge.limits.max_relative_l2 else ():
+            case["relative_l2"] = next(iter(case["outputs"].values())).get("relative_l2")
+        self._step.fields.update(cases=cases, gates=self.judge.describe(found.whole.checks))
+        conclude(self._step, self._graph, self.judge, found)
 
     def placement_checks(self, found: dict[str, Any]) -> list[Check]:
         return []

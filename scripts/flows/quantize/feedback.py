@@ -12,8 +12,8 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from edgeproof.graphs import read_graph
-from edgeproof.reference import Arrays
-from edgeproof.runner import Runner, RunOptions
+from edgeproof.running.runner import Runner, RunOptions
+from edgeproof.storage.arrays import Arrays
 from flows import onnx_export
 from flows.quantize import layers
 

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from edgeproof.compare.reference import Reference
 from edgeproof.errors import StepError
-from edgeproof.feeds import feed_for
 from edgeproof.graphs import Graph
-from edgeproof.keys import content_key
-from edgeproof.reference import Arrays, Reference
+from edgeproof.running.feeds import feed_for
+from edgeproof.storage.arrays import Arrays
+from edgeproof.storage.keys import content_key
 
 
 def refuse_overlap(graph: Graph, search: Reference, held_out: Reference) -> None:

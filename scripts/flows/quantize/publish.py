@@ -1,21 +1,23 @@
 """Search on one set of cases, judge the choice once on another, and publish only what held."""
 
-import math
 import shutil
-from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from edgeproof import graph_check, machine
+from edgeproof import machine
+from edgeproof.compare.judge import Judge
+from edgeproof.compare.precision import Limits
+from edgeproof.compare.reference import OutputOptions
 from edgeproof.errors import GateFailure, StepError, require
-from edgeproof.files import exclusive
 from edgeproof.graphs import Graph
-from edgeproof.judge import Judge, Limits
-from edgeproof.keys import content_key
-from edgeproof.loop import open_graph
-from edgeproof.runner import RunOptions, runtime_identity
+from edgeproof.running import graph_check
+from edgeproof.running.loop import open_graph
+from edgeproof.running.references import open_reference
+from edgeproof.running.runner import RunOptions, runtime_identity
 from edgeproof.step import Step
+from edgeproof.storage.files import exclusive
+from edgeproof.storage.keys import content_key
 from flows import onnx_export
 from flows.quantize.overlap import refuse_overlap
 
@@ -32,29 +34,32 @@ class Job:
     held_out: Path
     limits: Limits
     options: RunOptions
-    logits: Collection[str] | None = None
-    exclude: Collection[str] = ()
+    outputs: OutputOptions = OutputOptions()
 
 
 def quantize(step: Step, job: Job) -> None:
     graph = open_graph(step, job.graph)
     step.subject = {"model": _model_name(job.graph), "precision": "int8"}
     _refuse_bad_names(job, graph)
-    search = graph_check.open_reference(step, job.search, graph, job.exclude)
-    held_out = graph_check.open_reference(step, job.held_out, graph, job.exclude)
+    search = open_reference(step, job.search, graph, job.outputs)
+    held_out = open_reference(step, job.held_out, graph, job.outputs)
     refuse_overlap(graph, search, held_out)
-    judge = Judge(graph, search, _with_headroom(job.limits), job.logits)
+    judge = Judge(graph.outputs, search, job.limits.tightened(HEADROOM), job.outputs)
     step.fields["search_gates"] = asdict(judge.limits)
     key = content_key(
         files=[step.input(path) for path in (*graph.files, job.search)],
-        gates=[asdict(judge.limits), judge.logits, sorted(job.exclude)],
+        gates=[
+            asdict(judge.limits),
+            {name: str(m) for name, m in judge.meanings.items()},
+            dict(job.outputs.rename),
+        ],
         runtime=[runtime_identity("onnx"), machine.package_version("onnx"), asdict(job.options)],
         code=[Path(__file__).with_name(f"{name}.py") for name in _SEARCH_MODULES],
         name=job.output.name,
     )
     candidate = step.root / "cache" / "quantize" / key[:20] / job.output.name
     step.hold(exclusive(candidate.parent))
-    found = step.cached(key, lambda: _search(judge, job.options, candidate, step.log()))
+    found = step.cached(key, lambda: _search(step, graph, judge, job.options, candidate))
     step.fields["trials"] = found["trials"]
     if not found["chosen"]:
         raise GateFailure(
@@ -70,8 +75,10 @@ def quantize(step: Step, job: Job) -> None:
         f"Recipe {chosen['recipe']}, {len(chosen['float_layers'])} layers kept in float: "
         f"{chosen['bytes'] / 1e6:.1f} MB, {ratio:.1%} of the float graph."
     )
+    # A quantizer may hide the last operators, from which the meanings were inferred.
+    outputs = replace(job.outputs, meanings={name: str(m) for name, m in judge.meanings.items()})
     checked = graph_check.check_graph(
-        step, quantized, held_out, job.limits, job.options, logits=job.logits
+        step, quantized, held_out, job.limits, job.options, outputs=outputs
     )
     step.fields["cases"] = checked.cases
     if all(check.passed for check in step.checks) and all(c.rejected for c in step.controls):
@@ -79,7 +86,7 @@ def quantize(step: Step, job: Job) -> None:
     else:
         step.notes.append("Nothing is published. Add more, and harder, cases to the search set.")
         step.next_on_failure = graph_check.locate_command(
-            candidate, job.held_out, "int8", job.graph
+            candidate, job.held_out, "int8", job.graph, job.outputs
         )
 
 
@@ -97,22 +104,13 @@ def _refuse_bad_names(job: Job, graph: Graph) -> None:
         raise StepError(f"{job.output} would replace the float graph. Give --output another name.")
 
 
-def _with_headroom(limits: Limits) -> Limits:
-    return replace(
-        limits,
-        min_row_snr_db=limits.min_row_snr_db + 20 * math.log10(HEADROOM),
-        max_relative_error=limits.max_relative_error / HEADROOM,
-        max_probability_difference=limits.max_probability_difference / HEADROOM,
-    )
-
-
 def _search(
-    judge: Judge, options: RunOptions, candidate: Path, log: Path
+    step: Step, graph: Graph, judge: Judge, options: RunOptions, candidate: Path
 ) -> tuple[list[Path], dict[str, Any]]:
     require("onnx", "onnx-tools")
     from flows.quantize.search import Search
 
-    search = Search(judge, options, candidate, log)
+    search = Search(step, graph, judge, options, candidate)
     if (chosen := search.run()) is None:
         shutil.rmtree(candidate.parent, ignore_errors=True)
     return sorted(candidate.parent.glob("*")), {"chosen": chosen, "trials": search.trials}

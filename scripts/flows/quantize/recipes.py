@@ -15,7 +15,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from edgeproof.errors import StepError, first_line, require
-from edgeproof.reference import Arrays
+from edgeproof.storage.arrays import Arrays
 from flows import onnx_export
 from flows.quantize import layers
 from flows.quantize.feedback import round_with_feedback

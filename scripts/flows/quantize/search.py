@@ -11,14 +11,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from edgeproof.console import chatter_to, progress, say
+from edgeproof.compare.gates import Check
+from edgeproof.compare.judge import Judge
+from edgeproof.console import chatter_to, say
 from edgeproof.errors import StepError
-from edgeproof.feeds import feed_for
-from edgeproof.gates import Check, worst_of
 from edgeproof.graphs import Graph, read_graph
-from edgeproof.judge import Judge
-from edgeproof.reference import Arrays
-from edgeproof.runner import Runner, RunOptions
+from edgeproof.running.examine import examine
+from edgeproof.running.feeds import feed_for
+from edgeproof.running.loop import CheckLoop
+from edgeproof.running.runner import RunOptions
+from edgeproof.running.workload import Workload
+from edgeproof.step import Step
+from edgeproof.storage.arrays import Arrays
 from flows import onnx_export
 from flows.locate.ranking import rank_nodes
 from flows.quantize import feedback, layers
@@ -32,11 +36,13 @@ Trial = dict[str, Any]
 
 
 class Search:
-    """`judge` holds the float graph, the search cases and the limits with their headroom."""
+    """`judge` holds the search cases, and the limits with their headroom."""
 
-    def __init__(self, judge: Judge, options: RunOptions, candidate: Path, log: Path) -> None:
-        self._judge, self._options, self._candidate, self._log = judge, options, candidate, log
-        self._source = judge.graph.path
+    def __init__(
+        self, step: Step, graph: Graph, judge: Judge, options: RunOptions, candidate: Path
+    ) -> None:
+        self._step, self._graph, self._judge, self._options = step, graph, judge, options
+        self._source, self._candidate, self._log = graph.path, candidate, step.log()
         self._worst_cases: list[str] = []  # of the latest candidate
         self.trials: list[Trial] = []
 
@@ -51,7 +57,7 @@ class Search:
         for recipe in RECIPES:
             if self._holds(recipe, ()):
                 return self.trials[-1]
-        if failed := [check for check in self._measure(self._judge.graph) if not check.passed]:
+        if failed := [check for check in self._measure(self._graph) if not check.passed]:
             raise StepError(
                 f"{self._source} itself misses the search's gates: {failed[0]}. "
                 "Mend the export or the reference first; `make check` compares them."
@@ -99,7 +105,7 @@ class Search:
             graph = read_graph(self._candidate)
             trial["bytes"] = sum(file.stat().st_size for file in graph.files)
             checks = [Check("int8_weight_share", graph.share("int8"), ">", 0.0)]
-            checks += self._measure(graph, label)
+            checks += self._measure(graph)
         except StepError as error:
             trial.update(passed=False, error=str(error))
             say(f"{label}: unusable: {error}")
@@ -110,22 +116,18 @@ class Search:
         self.trials.append(trial)
         return bool(trial["passed"])
 
-    def _measure(self, graph: Graph, label: str = "the float graph") -> list[Check]:
-        reference, errors = self._judge.reference, {}
-        checks: list[Check] = []
-        with (
-            Runner(graph, self._options, self._log.with_suffix(".runtime.log")) as runner,
-            progress(label, len(reference.cases)) as advance,
-        ):
-            for case in reference.cases:
-                comparison = self._judge.compare(case, runner.run(self._feed(case)).outputs)
-                checks = worst_of([*checks, *comparison.checks])
-                snr = [found.get("worst_row_snr_db", 0) for found in comparison.outputs.values()]
-                errors[case] = comparison.passed, min(snr)
-                advance(1)
+    def _measure(self, graph: Graph) -> list[Check]:
+        judge = self._judge.for_graph(graph.outputs)
+        with CheckLoop(self._step, graph, self._options, keep=False) as loop:
+            found = examine(loop, judge, Workload(graph, judge.reference), with_controls=False)
+
+        def agreement(case: str) -> tuple[bool, float]:
+            measures = found.cases[case].outputs.values()
+            return found.cases[case].passed, min(m.get("worst_row_snr_db", 0) for m in measures)
+
         if graph.path == self._candidate:
-            self._worst_cases = sorted(errors, key=errors.__getitem__)[:_FEEDS_FOR_RANKING]
-        return checks
+            self._worst_cases = sorted(found.cases, key=agreement)[:_FEEDS_FOR_RANKING]
+        return found.whole.checks
 
     @cached_property
     def _moments(self) -> Arrays:
@@ -135,4 +137,4 @@ class Search:
         return feedback.input_moments(self._source, feeds, self._options, work, log)
 
     def _feed(self, case: str) -> Arrays:
-        return feed_for(self._judge.graph, self._judge.reference, case)
+        return feed_for(self._graph, self._judge.reference, case)

@@ -7,21 +7,24 @@ from typing import Any
 
 import numpy as np
 
+from edgeproof.compare.gates import Check
 from edgeproof.errors import GateFailure, Incomplete, StepError
-from edgeproof.files import exclusive, relative
-from edgeproof.gates import Check
-from edgeproof.loop import CheckLoop, Schedule
-from edgeproof.reference import read_npy
-from edgeproof.runner import RunOptions
+from edgeproof.running.conclusion import conclude
+from edgeproof.running.examine import Examination
+from edgeproof.running.loop import CheckLoop, Schedule
+from edgeproof.running.runner import RunOptions
 from edgeproof.step import Step
-from edgeproof.store import Store, file_stem
-from edgeproof.strict_json import field
+from edgeproof.storage.arrays import read_npy
+from edgeproof.storage.files import exclusive, relative
+from edgeproof.storage.store import Store, file_stem
+from edgeproof.storage.strict_json import field
 from flows.row import parts, reports
+from flows.row.cases import RecordCases
 from flows.row.records import Record, read_records
 from flows.row.running import run_records
 from flows.row.scoring import score_records
 from flows.row.subject import Subject, open_host
-from flows.row.verdict import judge_store
+from flows.row.verdict import examine_rows, judge_store
 
 
 def check_row(step: Step, subject: Subject, threads: int, schedule: Schedule, pack: bool) -> None:
@@ -38,15 +41,17 @@ def check_row(step: Step, subject: Subject, threads: int, schedule: Schedule, pa
             store.write_header({**store.header(), "opened_with": _opened_with(step, subject)})
             reports.move_other_parts_aside(step.root, length, store)
             run_records(loop, subject, pack)
+            examined = examine_rows(step, subject, loop)
     except (Exception, KeyboardInterrupt):
         if store:  # the part that failed, or was interrupted, gets its report too
             with suppress(Incomplete, StepError, OSError):
                 judge_store(step, subject, store)
         raise
-    judge_store(step, subject, loop.store)
+    step.hold(exclusive(loop.store.folder))
+    judge_store(step, subject, loop.store, examined)
 
 
-def _opened_with(step: Step, subject: Subject) -> dict[str, str]:
+def _opened_with(step: Step, subject: Subject) -> dict[str, Any]:
     """What `merge_parts` and `score_row` need to find the same graph and model again."""
     source = subject.source
     hub_id = f"{source.name}@{source.revision}"
@@ -54,6 +59,7 @@ def _opened_with(step: Step, subject: Subject) -> dict[str, str]:
         "tflite": relative(subject.graph.path, step.root),
         "model": hub_id if source.revision else relative(source.folder, step.root),
         "precision": subject.precision,
+        "noise": True,
     }
 
 
@@ -101,7 +107,13 @@ def score_folder(
         remedy = f"If the graph could not take its {len(record.ids)} tokens, give --length."
         return read_npy(step.input(folder / f"{file_stem(record.name)}.npy", remedy).path)
 
-    rows = score_records(step, records, host, precision or "fp32", hidden_of)
+    judge = RecordCases(step, records, source.folder).judge(precision or "fp32")
+    compared = ((r.id, judge.compare(r.id, {"hidden": hidden_of(r)})) for r in records.fitting)
+    found = Examination().take(judge, compared)
+    rows = score_records(step, records, host, judge, found, hidden_of)
+    conclude(step, None, judge, found)
     step.fields["rows"] = list(rows.values())
     step.checks.append(Check("red_arms", len(records.red_arms), ">=", 1))
-    step.notes.append("Only numbers were judged: nothing shows which graph or processor gave them.")
+    step.notes.append(
+        "Only numbers were judged, by fixed limits: nothing shows which graph gave them, or where."
+    )

@@ -7,21 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof import machine, metrics
+from edgeproof import machine
+from edgeproof.compare import metrics
+from edgeproof.compare.gates import Check, worst_of
+from edgeproof.compare.precision import PREFILL
 from edgeproof.console import chatter_to, say
 from edgeproof.errors import StepError, missing_extra, require
-from edgeproof.files import atomic_file, atomic_folder, atomic_path, relative
-from edgeproof.gates import Check, worst_of
 from edgeproof.graphs import read_graph
-from edgeproof.keys import content_key
-from edgeproof.reference import read_npy
 from edgeproof.step import Step
+from edgeproof.storage.arrays import read_npy
+from edgeproof.storage.files import atomic_file, atomic_folder, atomic_path, relative
+from edgeproof.storage.keys import content_key
 from flows import hub
 from flows.row import gates, records
 from flows.row.families import Config
 from flows.row.host import HostModel, RowShape
 from flows.row.rope import rope_parameters
 
+EXPORTED = ("fp32", "fp16", "int8")
 _CONVERTERS = ("torch", "transformers", "litert-torch", "litert-converter", "ai-edge-quantizer")
 _CODE = ("exporting.py", "wrapper.py", "delta_net.py", "torch_model.py")
 _CONVERTER_GIB = 1.5
@@ -122,7 +125,10 @@ def _torch_check(
     for record in chosen:
         expected, got = record.hidden(), read_npy(record.torch_check_path)
         worst = metrics.row_snr_db(expected, got).min() if expected.shape == got.shape else None
-        limit, where = gates.LIMITS["fp32"].worst_token_snr_db, f"record {record.id}"
+        limit, where = PREFILL["fp32"].min_row_snr_db, f"record {record.id}"
+        if own := record.rounding():  # the wrapper sums in another order, so it rounds anew
+            quietest = np.square(expected).mean(1).min()
+            limit = min(limit, float(metrics.decibels(quietest, np.square(20 * own.worst_row))))
         checks.append(Check("wrapper_worst_token_snr_db", worst, ">=", limit, where))
     step.checks += worst_of(checks)
 

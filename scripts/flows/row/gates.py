@@ -1,55 +1,51 @@
-"""The limits for a row graph, and how one record is measured against them."""
+"""A row graph's own gates, beside the judge's: on its weights, and on the model's answers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from edgeproof import metrics
-from edgeproof.gates import Check
+from edgeproof.compare import metrics
+from edgeproof.compare.gates import Check
+from edgeproof.compare.judge import Judge
+from edgeproof.compare.precision import PRECISIONS, PREFILL
 from edgeproof.graphs import Graph
 from flows.row.host import HostModel
 from flows.row.records import Question
 
-NEAR_TIE = 0.02
+NEAR_TIE = PREFILL["fp32"].tie_margin
 RED_ARM_MOVES = 0.02
+_NAMES = {"worst_row_snr_db": "worst_token_snr_db", "nonfinite_mismatches": "nonfinite_values"}
 
 
-@dataclass(frozen=True)
-class RowLimits:
-    worst_token_snr_db: float
-    probability_difference: float
-    mean_probability_difference: float
-    near_tie: float  # the reference's top-two margin up to which the answer may change
+def in_tokens(checks: list[Check]) -> list[Check]:
+    """The judge's checks, under the names that this flow's reports have."""
+    return [
+        replace(
+            check,
+            name=_NAMES.get(check.name, check.name),
+            detail=check.detail.replace(": row ", ", token "),
+        )
+        for check in checks
+    ]
 
 
-LIMITS = {
-    "fp32": RowLimits(90.0, 0.02, 0.002, NEAR_TIE),
-    "fp16": RowLimits(40.0, 0.02, 0.002, NEAR_TIE),
-    "int8": RowLimits(10.0, 0.15, 0.02, 0.15),
-}
+def describe(judge: Judge, checks: list[Check]) -> dict[str, Any]:
+    limits, described = judge.limits, judge.describe(checks)
+    return {
+        "worst_token_snr_db": described["min_row_snr_db"],
+        "probability_difference": limits.max_probability_difference,
+        "mean_probability_difference": limits.max_mean_probability_difference,
+        "near_tie": limits.tie_margin,
+        **{key: described[key] for key in ("max_excess", "min_rounding_snr_db", "min_cosine")},
+    }
 
 
 def weights_check(graph: Graph, precision: str) -> Check:
     """Looser gates are only for a file that really holds the smaller weights, and the reverse."""
     found = ", ".join(f"{count} {dtype}" for dtype, count in graph.weights.items())
-    return Check(f"share_of_{precision}_weights", graph.share(precision), ">=", 0.9, found)
-
-
-def hidden_checks(
-    expected: np.ndarray, got: np.ndarray, limits: RowLimits, name: str
-) -> tuple[list[Check], np.ndarray | None]:
-    """The checks of one record's hidden states, and the SNR of each token if there is one."""
-    shapes = f"record {name}: graph {list(got.shape)}, reference {list(expected.shape)}"
-    same_shape = Check("shape_matches", expected.shape == got.shape, "==", True, shapes)
-    if not same_shape.passed:
-        return [same_shape], None
-    snr, nonfinite = metrics.row_snr_db(expected, got), int((~np.isfinite(got)).sum())
-    where = f"record {name}, token {snr.argmin()}"
-    return [
-        same_shape,
-        Check("nonfinite_values", nonfinite, "==", 0, f"record {name}" if nonfinite else ""),
-        Check("worst_token_snr_db", float(snr.min()), ">=", limits.worst_token_snr_db, where),
-    ], snr
+    stored = precision if PRECISIONS[precision].weight_types else "fp32"
+    return Check(f"share_of_{stored}_weights", graph.share(stored), ">=", 0.9, found)
 
 
 @dataclass(frozen=True)

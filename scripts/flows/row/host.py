@@ -8,8 +8,8 @@ import numpy as np
 
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
-from edgeproof.keys import content_key
-from edgeproof.reference import Arrays
+from edgeproof.storage.arrays import Arrays
+from edgeproof.storage.keys import content_key
 from flows.row.families import Config
 from flows.row.rope import rope_parameters, rope_tables
 from flows.weights import Weights

@@ -1,41 +1,85 @@
 """After a failed row check: the first decoder layer that departs from PyTorch."""
 
-import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from edgeproof import machine, metrics
+from edgeproof import machine
+from edgeproof.compare.gates import Check
+from edgeproof.compare.judge import Judge
+from edgeproof.compare.precision import PREFILL, Limits
+from edgeproof.compare.reference import Cases
 from edgeproof.console import chatter_to
 from edgeproof.errors import StepError
-from edgeproof.files import relative
-from edgeproof.gates import Check
-from edgeproof.graphs import read_graph
+from edgeproof.graphs import Graph, read_graph
 from edgeproof.graphs.tflite_taps import tap_residual_stream
-from edgeproof.runner import Runner, RunOptions
+from edgeproof.running.examine import examine
+from edgeproof.running.loop import CheckLoop
+from edgeproof.running.runner import RunOptions
+from edgeproof.running.workers import Run
+from edgeproof.running.workload import Workload
 from edgeproof.step import Step
-from flows.row import gates, reports
+from edgeproof.storage.arrays import Arrays
+from edgeproof.storage.files import relative
+from flows.row import reports
+from flows.row.cases import HIDDEN
 from flows.row.records import Record
 from flows.row.subject import Subject
 
-_HEALTHY_ABOVE_LIMIT_DB = 30  # about where a sound first layer lies
+_FINAL_NORM = "final norm"
+
+
+class _Layers(Cases):
+    """One record, with the state after each layer as an output of its own."""
+
+    def __init__(self, record: Record, layers: np.ndarray) -> None:
+        self._states = {f"layer {n}": state for n, state in enumerate(layers[1:])}
+        self._states[_FINAL_NORM] = record.hidden()
+        self.path, self.cases, self.output_names = record.path, [record.id], list(self._states)
+
+    def output(self, case: str, name: str) -> np.ndarray:
+        return self._states[name]
+
+    def stated_meaning(self, name: str) -> dict[str, Any]:
+        return {"kind": "embedding"}
+
+
+class _TappedWork(Workload):
+    def __init__(
+        self, graph: Graph, layers: _Layers, taps: list[str], feed: Arrays, tokens: int
+    ) -> None:
+        super().__init__(graph, layers)
+        self._taps = dict(zip(layers.output_names, [*taps, "hidden"], strict=True))
+        self._feed, self._tokens = feed, tokens
+
+    def feed(self, case: str) -> Arrays:
+        return self._feed
+
+    def runs(self, cases: Sequence[str]) -> list[Run]:
+        def split(outputs: Arrays) -> list[Arrays]:
+            return [{name: outputs[tap][0, : self._tokens] for name, tap in self._taps.items()}]
+
+        return [replace(run, split=split) for run in super().runs(cases)]
 
 
 def locate_layer(step: Step, graph: Path | None, model: str | None, precision: str | None) -> None:
     checked = _checked(step, graph)
     path = step.root / checked["tflite"]
     subject = Subject.open(step, path, model, precision or checked["precision"])
-    limit = gates.LIMITS[subject.precision].worst_token_snr_db
+    limits = PREFILL[subject.precision]
     by_id = {record.id: record for record in subject.records.fitting}
-    rows = sorted((row for row in checked["rows"] if row["id"] in by_id), key=_agreement)
+    rows = [row for row in checked["rows"] if row["id"] in by_id]
+    rows.sort(key=lambda row: (row.get("passed", True), -(row.get("excess") or 0), _agreement(row)))
     hashes = [file["sha256"] for file in checked["edgeproof"]["inputs"]]
     if not rows or step.input(path).sha256 not in hashes:
         raise StepError(f"{path} or its records changed since the check. Run the check again.")
     step.fields.update(record=rows[0]["id"], position=rows[0].get("worst_token"), culprits=[])
-    failing = [by_id[row["id"]] for row in rows if _agreement(row) < limit]
+    failing = [by_id[row["id"]] for row in rows if _fails(row, checked, limits)]
+    step.checks.append(Check("records_compared", len(rows), ">", 0))
     if not failing:
-        step.checks.append(Check("worst_token_snr_db", _agreement(rows[0]), ">=", limit))
         step.message_on_pass = "no record's hidden states depart from PyTorch's"
         return
 
@@ -43,29 +87,49 @@ def locate_layer(step: Step, graph: Path | None, model: str | None, precision: s
     record = next((record for record in failing if record.layers() is not None), failing[0])
     expected = record.layers()
     expected = _torch_layers(step, subject, record) if expected is None else expected
-    got, hidden = _graph_layers(step, subject, record, len(expected) - 1)
-    pairs = [*zip(expected[1:], got, strict=True), (record.hidden(), hidden)]
-    snr = [float(metrics.row_snr_db(*pair).min()) for pair in pairs]
+    measured = _measure_layers(step, subject, record, expected)
+    names = list(measured)
+    snr = [measures.get("worst_row_snr_db", -np.inf) for measures in measured.values()]
+    excess = [_excess(measures, limits) for measures in measured.values()]
     step.fields["layers"] = [
-        {"layer": n, "worst_token_snr_db": db} for n, db in enumerate(snr[:-1])
+        {"layer": n, "worst_token_snr_db": snr[n], "excess": excess[n]}
+        for n in range(len(names) - 1)
     ]
     step.fields["layers_of_record"] = record.id
-    departs = next((place for place, db in enumerate(snr) if db < limit), None)
-    detail = f"record {record.id}, run alone; if only packed rows fail, check with PACK=0"
-    step.checks.append(Check("failure_reproduced", snr[-1] < limit, "==", True, detail))
-    if departs is None or snr[-1] >= limit:
+    departs = next((n for n, times in enumerate(excess) if times > (limits.max_excess or 0)), None)
+    if departs is None and checked["edgeproof"].get("finding") == "too_coarse":
+        step.message_on_pass = (
+            "no layer departs by more than its rounding: it is sound, but too coarse"
+        )
         return
-    # A slight fault crosses the limit only some layers later, so look for the fall before that.
-    healthy = limit + _HEALTHY_ABOVE_LIMIT_DB
-    levels = np.clip([healthy, *snr[: departs + 1]], -200, healthy)
-    place = int(np.argmax(levels[:-1] - levels[1:]))
-    name = "final norm" if place == len(got) else f"layer {place}"
-    step.fields.update(culprits=[name], layer=place if place < len(got) else None)
-    step.message_on_pass = (
-        f"{name} is the first to depart from PyTorch (counted from 0): its worst token has "
-        f"{snr[place]:.1f} dB, after {levels[place]:.0f} dB or more. The worst record is "
-        f"{rows[0]['id']}, at token {rows[0].get('worst_token')}"
+    detail = f"record {record.id}, run alone; if only packed rows fail, check with PACK=0"
+    step.checks.append(Check("failure_reproduced", departs is not None, "==", True, detail))
+    if departs is None:
+        return
+    # A slight fault crosses the limit only some layers later, so look for the rise before that.
+    levels = np.log(np.clip([1, *excess[: departs + 1]], 1, 1e30))
+    place = int(np.argmax(np.diff(levels)))
+    step.fields.update(
+        culprits=[names[place]], layer=None if names[place] == _FINAL_NORM else place
     )
+    step.message_on_pass = (
+        f"{names[place]} is the first to depart from PyTorch (counted from 0): its error is "
+        f"{excess[place]:.3g} times its rounding noise, and its worst token has {snr[place]:.1f} dB. "
+        f"The worst record is {rows[0]['id']}, at token {rows[0].get('worst_token')}"
+    )
+
+
+def _fails(row: dict[str, Any], checked: dict[str, Any], limits: Limits) -> bool:
+    if "passed" not in row:  # a report of format 1, judged by the fixed limit
+        return _agreement(row) < limits.min_row_snr_db
+    stands_out = (row["excess"] or 0) > (limits.max_excess or 0)
+    return not row["passed"] or (stands_out and checked["edgeproof"]["finding"] == "bug")
+
+
+def _excess(measures: dict[str, Any], limits: Limits) -> float:
+    """A NaN in a later layer leaves the noise unmeasured: the fixed limit then stands in."""
+    below_limit = limits.min_row_snr_db - measures.get("worst_row_snr_db", -np.inf)
+    return measures.get("excess", (limits.max_excess or 0) * 10 ** min(below_limit / 20, 30))
 
 
 def _agreement(row: dict[str, Any]) -> float:
@@ -98,21 +162,21 @@ def _torch_layers(step: Step, subject: Subject, record: Record) -> np.ndarray:
     return layers
 
 
-def _graph_layers(
-    step: Step, subject: Subject, record: Record, count: int
-) -> tuple[list[np.ndarray], np.ndarray]:
-    cache = step.root / "cache"
-    cache.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=cache) as folder:
-        tapped = Path(folder, "layers.tflite")
-        names = tap_residual_stream(subject.graph, "embeds", tapped)
-        if len(names) != 2 * count:
-            raise StepError(
-                f"{subject.graph.path} has {len(names)} residual additions where {count} layers "
-                "need two each, so its layers cannot be told apart. Check that it is this model."
-            )
-        options = RunOptions(machine.default_threads(8))
-        with Runner(read_graph(tapped), options, step.log("locate_fault.runtime.log")) as runner:
-            outputs = runner.run(subject.host.feed(subject.shape, [record.ids])).outputs
-    real = {name: values[0, : len(record.ids)] for name, values in outputs.items()}
-    return [real[name] for name in names[1::2]], real["hidden"]
+def _measure_layers(
+    step: Step, subject: Subject, record: Record, expected: np.ndarray
+) -> dict[str, dict[str, Any]]:
+    path, count = step.scratch() / "layers.tflite", len(expected) - 1
+    taps = tap_residual_stream(subject.graph, "embeds", path)
+    if len(taps) != 2 * count:
+        raise StepError(
+            f"{subject.graph.path} has {len(taps)} residual additions where {count} layers "
+            "need two each, so its layers cannot be told apart. Check that it is this model."
+        )
+    graph, layers = read_graph(path), _Layers(record, expected)
+    judge = Judge(
+        dict.fromkeys(layers.output_names, HIDDEN["hidden"]), layers, PREFILL[subject.precision]
+    )
+    feed = subject.host.feed(subject.shape, [record.ids])
+    work = _TappedWork(graph, layers, taps[1::2], feed, len(record.ids))
+    with CheckLoop(step, graph, RunOptions(machine.default_threads(8)), keep=False) as loop:
+        return examine(loop, judge, work, with_controls=False).cases[record.id].outputs

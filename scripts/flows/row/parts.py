@@ -6,10 +6,10 @@ Parts are views of the store and are never read back, so a lost or empty one blo
 import statistics
 from typing import Any
 
-from edgeproof import strict_json
-from edgeproof.files import relative
 from edgeproof.step import Step
-from edgeproof.store import Store
+from edgeproof.storage import strict_json
+from edgeproof.storage.files import relative
+from edgeproof.storage.store import Store
 from flows.row.subject import Subject
 
 WHAT = "a row graph on LiteRT's CompiledModel, CPU (XNNPACK), against PyTorch"

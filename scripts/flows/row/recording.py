@@ -1,22 +1,25 @@
 """Write a ref/ folder: PyTorch's hidden states and answers for each record, and red arms."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from edgeproof import machine, metrics, strict_json
+from edgeproof import machine
+from edgeproof.compare import metrics
+from edgeproof.compare.gates import Check
+from edgeproof.compare.noise import Rounding
 from edgeproof.console import chatter_to, progress
 from edgeproof.errors import StepError
-from edgeproof.files import atomic_folder, relative
-from edgeproof.gates import Check
-from edgeproof.keys import content_key
-from edgeproof.reference import write_arrays
 from edgeproof.step import Rows, Step
-from edgeproof.store import file_stem
+from edgeproof.storage import strict_json
+from edgeproof.storage.arrays import write_arrays
+from edgeproof.storage.files import atomic_folder, relative
+from edgeproof.storage.keys import content_key
+from edgeproof.storage.store import file_stem
 from flows import hub
 from flows.row import records
 from flows.row.gates import NEAR_TIE, RED_ARM_MOVES
@@ -96,6 +99,7 @@ class _Recorder:
             raise StepError(f"no record has at most {self._length} tokens. Raise L, or add some.")
         telling = [row for row in fitting if 8 <= len(row.ids) <= 128] or fitting
         arms = self._red_arms(telling, {row.id.casefold() for row in rows})
+        self._rounding = self._own_rounding(telling)
         with atomic_folder(self._root / "ref") as folder:
             (folder / _OURS).touch()
             reds = [red for red, _ in arms]
@@ -111,6 +115,16 @@ class _Recorder:
         strict_json.write(self._root / records.RED_ARMS, pairs)
         files = sorted(path for path in (self._root / "ref").rglob("*") if path.is_file())
         return [*files, self._root / records.RED_ARMS], None
+
+    def _own_rounding(self, rows: list[_Row]) -> dict[str, Rounding]:
+        """For the first rows, and for those that repeat most: equal tokens round alike."""
+        repetitive = sorted(rows, key=lambda row: len(set(row.ids)) / len(row.ids))
+        sample = {
+            row.id: row.ids for row in rows[:ROWS_WITH_LAYERS] + repetitive[:ROWS_WITH_LAYERS]
+        }
+        with chatter_to(self._log):
+            found = self._torch_model.own_rounding(self._model, list(sample.values()))
+        return dict(zip(sample, found, strict=False))
 
     def _tokenized(self, text: Text) -> _Row:
         ids = self._tokenizer(text.text, verbose=False)["input_ids"]
@@ -135,7 +149,11 @@ class _Recorder:
                 raise StepError(f"PyTorch gives NaN or inf for {row.id!r}. Mend the model.")
             arrays = [("last_hidden", computed.hidden), ("input_ids", np.array(row.ids, np.int64))]
             arrays += [("hidden_states", computed.layers)] if with_layers else []
-            write_arrays(folder / "npz" / f"{file_stem(f'{row.id}__text')}.npz", arrays)
+            own = self._rounding.get(row.id)
+            facts = {"last_hidden": {"rounding": astuple(own)}} if own else {}
+            write_arrays(
+                folder / "npz" / f"{file_stem(f'{row.id}__text')}.npz", arrays, facts=facts
+            )
             questions = [self._question(computed.logits)] if self._model.has_head else []
         return {**listed, "ids": row.ids, "questions": questions}
 

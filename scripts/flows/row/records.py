@@ -6,18 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof import strict_json
+from edgeproof.compare.noise import Rounding
+from edgeproof.compare.reference import stored_rounding
 from edgeproof.errors import StepError
-from edgeproof.reference import ArrayFile
 from edgeproof.step import Step
-from edgeproof.store import file_stem, refuse_repeated_ids
-from edgeproof.strict_json import field
+from edgeproof.storage import strict_json
+from edgeproof.storage.arrays import ArrayFile
+from edgeproof.storage.store import file_stem, refuse_repeated_ids
+from edgeproof.storage.strict_json import field
 
 RECORDS = "ref/records_ref.json"
 RED_RECORDS = "ref/records_ref_red.json"
 RED_ARMS = "fixtures/red_arms.json"
 ARRAYS = "ref/npz"
 TORCH_CHECK = "cache/r1/torch"
+FLOAT64_RUNS = "cache/float64"
 _AGAIN = "Record it again with record_rows.py."
 
 
@@ -58,6 +61,11 @@ class Record:
         if hidden.dtype.kind != "f" or not np.isfinite(hidden).all():
             raise StepError(f"{self.path}: the reference itself is not finite floats. {_AGAIN}")
         return hidden
+
+    def rounding(self) -> Rounding | None:
+        """How far the hidden states lie from PyTorch's in float64, which only some rows have."""
+        with ArrayFile(self.path, _AGAIN) as arrays:
+            return stored_rounding(arrays.facts("last_hidden"))
 
     def layers(self) -> np.ndarray | None:
         """The embeddings and each layer's output, which only some rows have."""

@@ -5,13 +5,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from edgeproof import strict_json
 from edgeproof.errors import StepError
-from edgeproof.files import move_aside, relative
 from edgeproof.graphs import read_graph
-from edgeproof.keys import content_key
 from edgeproof.step import Step
-from edgeproof.store import Store
+from edgeproof.storage import strict_json
+from edgeproof.storage.files import move_aside, relative
+from edgeproof.storage.keys import content_key
+from edgeproof.storage.store import Store
 from flows.row.host import RowShape
 from flows.row.parts import stem
 

@@ -1,22 +1,53 @@
 """Run a row graph's missing records, several to a row where a probe shows that it allows this."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import cycle
 
 import numpy as np
 
-from edgeproof import metrics
+from edgeproof.compare import metrics
 from edgeproof.console import say
-from edgeproof.keys import content_key
-from edgeproof.loop import CheckLoop
-from edgeproof.reference import Arrays
-from edgeproof.store import Row
-from edgeproof.workers import Run
+from edgeproof.running.loop import CheckLoop
+from edgeproof.running.workers import Run
+from edgeproof.running.workload import Workload
+from edgeproof.storage.arrays import Arrays
+from edgeproof.storage.keys import content_key
+from edgeproof.storage.store import Row, Store
+from flows.row.cases import RecordCases
 from flows.row.records import Record
 from flows.row.subject import Subject
 
 MAX_RECORDS_IN_ROW = 64
 PROBE_AGREEMENT_DB = 90.0  # the graph against itself, so the same at every precision
+
+
+class RowWork(Workload):
+    """Further runs, such as those of nudged copies, are packed if the stored ones were."""
+
+    corrupts_outputs = False  # the red arms do that
+
+    def __init__(self, subject: Subject, cases: RecordCases, store: Store) -> None:
+        super().__init__(subject.graph, cases)
+        self._subject, self._records, self._store = subject, cases.records, store
+        self.rows = {case: subject.row(cases.records[case]) for case in self.cases}
+
+    @cached_property
+    def _packs(self) -> bool:
+        return any(e and e["rows_in_run"] > 1 for e in map(self._store.entry, self.rows.values()))
+
+    def size(self, case: str) -> int:
+        return len(self._records[case].ids)
+
+    def runs(self, cases: Sequence[str]) -> list[Run]:
+        records = [self._records[case] for case in cases]
+        packs = len(records) > 1 and self._packs
+        rows = _packed(records, self._subject.shape.length) if packs else [[r] for r in records]
+        return [_run(self._subject, row) for row in rows]
+
+    def wrong_runs(self) -> Iterator[tuple[str, str, Run]]:
+        record, run = self._subject.control()
+        yield run.rows[0].id, record.id, run
 
 
 def run_records(loop: CheckLoop, subject: Subject, pack: bool) -> None:

@@ -1,15 +1,17 @@
 """Judge records' hidden states: against PyTorch's, through the head, and by the red arms."""
 
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
-from edgeproof import metrics
-from edgeproof.gates import Check, Control, worst_of
-from edgeproof.reference import read_npy
+from edgeproof.compare import metrics
+from edgeproof.compare.gates import Check, Control
+from edgeproof.compare.judge import Judge
+from edgeproof.compare.precision import Limits
+from edgeproof.running.examine import Examination
 from edgeproof.step import Rows, Step
+from edgeproof.storage.arrays import read_npy
 from flows.row import gates
 from flows.row.host import HostModel
 from flows.row.records import Record, Records, RedArm
@@ -18,11 +20,14 @@ HiddenOf = Callable[[Record], np.ndarray | None]
 
 
 def score_records(
-    step: Step, records: Records, host: HostModel, precision: str, hidden_of: HiddenOf
+    step: Step,
+    records: Records,
+    host: HostModel,
+    judge: Judge,
+    found: Examination,
+    hidden_of: HiddenOf,
 ) -> dict[str, dict[str, Any]]:
-    """Put every gate on the numbers into `step`. Returns the measures of each record that ran."""
-    limits = gates.LIMITS[precision]
-    checks: list[Check] = []
+    """Add the answers' gates and the red arms to `found`. Returns each record's measures."""
     answers: list[tuple[Record, list[gates.Answer]]] = []
     rows: dict[str, dict[str, Any]] = {}
     by_position = np.full(max(len(record.ids) for record in records.fitting), np.inf)
@@ -30,8 +35,7 @@ def score_records(
         if (got := hidden_of(record)) is None:
             continue
         expected = record.hidden()
-        found, snr = gates.hidden_checks(expected, got, limits, record.id)
-        checks = worst_of([*checks, *found])
+        comparison = found.cases[record.id]
         row = rows[record.id] = {
             "id": record.id,
             "arm": record.arm,
@@ -39,9 +43,12 @@ def score_records(
             "tokens": len(record.ids),
             "nonfinite_real": int((~np.isfinite(got)).sum()),
             "hidden_max_abs_vs_reference": None,
+            "passed": comparison.passed,
+            **{key: comparison.outputs["hidden"].get(key) for key in ("excess", "noise_snr_db")},
         }
-        if snr is None:
+        if expected.shape != got.shape:
             continue
+        snr = metrics.row_snr_db(expected, got)
         by_position[: len(snr)] = np.minimum(by_position[: len(snr)], snr)
         row.update(
             hidden_max_abs_vs_reference=metrics.max_abs_difference(expected, got),
@@ -55,12 +62,20 @@ def score_records(
             answers.append((record, scored))
 
     step.rows = Rows(len(records.fitting), len(rows), records.skipped)
-    step.checks += checks + _answer_checks(step, answers, limits)
+    step.fields["gates"] = gates.describe(judge, found.whole.checks)
+    answered = _answer_checks(step, answers, judge.limits)
+    found.whole.checks = gates.in_tokens(found.whole.checks) + (
+        [] if found.unfinished else answered
+    )
+    found.whole.unexplained = gates.in_tokens(found.whole.unexplained)
+    if judge.limits.precision == "fp32":  # the states agree, so the head is another one
+        found.whole.unexplained += [check for check in answered if not check.passed]
+    arms = []
     for arm in records.red_arms:
         if (got := hidden_of(arm.red)) is not None:
-            step.controls.append(_red_arm(arm, got, host, limits))
+            arms.append(_red_arm(arm, got, host, judge))
+    found.controls[:0] = arms
     step.fields.update(
-        gates=asdict(limits),
         head_scored=bool(answers),
         snr_db_by_position=np.maximum(by_position, -100.0).round(1),
     )
@@ -77,33 +92,39 @@ def _against_torch_check(record: Record, got: np.ndarray) -> dict[str, float]:
 
 
 def _answer_checks(
-    step: Step, answers: list[tuple[Record, list[gates.Answer]]], limits: gates.RowLimits
+    step: Step, answers: list[tuple[Record, list[gates.Answer]]], limits: Limits
 ) -> list[Check]:
     if not answers:
         return []
     each = [(record.id, answer) for record, scored in answers for answer in scored]
     worst_id, worst = max(each, key=lambda pair: pair[1].max_difference)
     mean = np.mean([np.mean([a.mean_difference for a in scored]) for _, scored in answers])
-    flipped = [name for name, a in each if a.changed and a.margin > limits.near_tie]
-    near_ties = [answer for _, answer in each if answer.margin <= limits.near_tie]
+    flipped = [name for name, a in each if a.changed and a.margin > limits.tie_margin]
+    near_ties = [answer for _, answer in each if answer.margin <= limits.tie_margin]
     step.fields["near_ties"] = {
         "count": len(near_ties),
         "changed": sum(a.changed for a in near_ties),
     }
-    largest, limit = worst.max_difference, limits.probability_difference
+    largest, limit = worst.max_difference, limits.max_probability_difference
     return [
         Check("probability_difference", largest, "<=", limit, f"record {worst_id}"),
-        Check("mean_probability_difference", float(mean), "<=", limits.mean_probability_difference),
+        Check(
+            "mean_probability_difference", float(mean), "<=", limits.max_mean_probability_difference
+        ),
         Check("argmax_disagreements", len(flipped), "==", 0, ", ".join(flipped[:5])),
     ]
 
 
-def _red_arm(arm: RedArm, got: np.ndarray, host: HostModel, limits: gates.RowLimits) -> Control:
+def _red_arm(arm: RedArm, got: np.ndarray, host: HostModel, judge: Judge) -> Control:
     """The changed record's result, offered as the base record's, must be rejected."""
-    name, expected = f"red arm {arm.red.id}", arm.base.hidden()
-    common = min(len(expected), len(got))
-    checks, _ = gates.hidden_checks(expected[:common], got[:common], limits, arm.base.id)
-    control = Control.judged(name, checks)
+    name, offered = f"red arm {arm.red.id}", arm.base.hidden()
+    if (
+        got.shape[1:] == offered.shape[1:]
+    ):  # as far as both go: a length alone must not give it away
+        offered[: len(got)] = got[: len(offered)]
+    control = Control.judged(
+        name, gates.in_tokens(judge.compare(arm.base.id, {"hidden": offered}).checks)
+    )
     asked = [q for q in arm.base.questions if q.id == arm.question_id and q.token_ids]
     if not control.rejected or not asked or got.shape[1:] != (host.width,):
         return control

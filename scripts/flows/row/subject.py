@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from edgeproof.compare.precision import PRECISIONS
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
-from edgeproof.loop import open_graph
+from edgeproof.running.loop import open_graph
+from edgeproof.running.workers import Run
 from edgeproof.step import Step
-from edgeproof.store import Row
-from edgeproof.workers import Run
+from edgeproof.storage.store import Row
 from flows import hub
 from flows.row.families import DEFAULT_MODEL
 from flows.row.host import HostModel, RowShape
@@ -18,7 +19,7 @@ from flows.row.records import RECORDS, Record, Records, read_records
 def precision_in_name(graph: Path) -> str:
     """Never taken from the weights: a file quantized by mistake must not get the looser gates."""
     words = graph.stem.lower().replace("-", "_").split("_")
-    return next((name for name in ("int8", "fp16") if name in words), "fp32")
+    return next((name for name in reversed(PRECISIONS) if name in words), "fp32")
 
 
 @dataclass(frozen=True)

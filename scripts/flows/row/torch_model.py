@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from edgeproof.compare.noise import Rounding
 from edgeproof.errors import StepError, first_line, require
 
 torch = require("torch", "litert-export")
@@ -63,3 +64,19 @@ def compute(model: Any, ids: Sequence[int], with_layers: bool = False) -> Comput
             hook.remove()
     layers = np.stack(states[:-1]) if with_layers else None
     return Computed(states[-1], output.logits[0, -1].numpy(), layers)
+
+
+def own_rounding(model: Any, records: Sequence[Sequence[int]]) -> list[Rounding]:
+    """How far each record's hidden states lie from float64's. Empty if the memory is too small."""
+    weights = sum(weight.nbytes for weight in model.parameters())
+    if 1.5 * weights > require("psutil", "torch").virtual_memory().available:
+        return []
+    recorded = [compute(model, ids).hidden for ids in records]
+    try:
+        exact = [compute(model.double(), ids).hidden for ids in records]
+    except RuntimeError:  # a layer that computes in float32 by itself
+        return []
+    finally:
+        model.float()  # with the very bits that it had
+    pairs = zip(recorded, exact, strict=True)
+    return [Rounding.between(ours, theirs, np.isfinite(ours)) for ours, theirs in pairs]

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from edgeproof import strict_json
 from edgeproof.bundle_hash import EarlyHash
 from edgeproof.step import Step
+from edgeproof.storage import strict_json
 from flows.head.bundling import Request, make_bundle
 from flows.head.verifying import verify
 from support.heads import seeded_head, users_report

@@ -7,10 +7,10 @@ import numpy as np
 import onnx
 import pytest
 
-from edgeproof import strict_json
 from edgeproof.bundle import Manifest, write_bundle
 from edgeproof.errors import StepError
-from edgeproof.files import HashedFile, sha256_file
+from edgeproof.storage import strict_json
+from edgeproof.storage.files import HashedFile, sha256_file
 from flows.head.evidence import read_evidence
 from support.graphs import random_values, table_graph, table_reference
 from support.heads import CPU

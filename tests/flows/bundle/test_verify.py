@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from edgeproof import strict_json
 from edgeproof.bundle_hash import EarlyHash
-from edgeproof.files import sha256_file
+from edgeproof.storage import strict_json
+from edgeproof.storage.files import sha256_file
 from support.steps import command, read_report, run_script
 
 MANIFEST = Path("bundle/manifest.json")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from edgeproof.files import sha256_file
+from edgeproof.storage.files import sha256_file
 from support.graphs import random_values, save_graph, value
 from support.steps import command, failed_checks, last_line, read_report, run_script, verdict
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from edgeproof import strict_json
-from edgeproof.files import sha256_file
+from edgeproof.storage import strict_json
+from edgeproof.storage.files import sha256_file
 from flows.encoder.export import pictures
 from support.steps import REPO, failed_checks, last_line, read_report, run_make, run_script
 

@@ -5,9 +5,9 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
+from edgeproof.compare.metrics import row_snr_db
 from edgeproof.graphs import read_graph
-from edgeproof.metrics import row_snr_db
-from edgeproof.runner import Runner, RunOptions
+from edgeproof.running.runner import Runner, RunOptions
 from flows.head.activations import CPU_SESSION
 from flows.head.gates import row_checks
 from support.graphs import save_graph, value

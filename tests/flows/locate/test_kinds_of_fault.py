@@ -9,8 +9,8 @@ import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from edgeproof.judge import Limits
-from edgeproof.runner import RunOptions
+from edgeproof.compare.precision import Limits
+from edgeproof.running.runner import RunOptions
 from edgeproof.step import Step
 from flows.locate.proof import locate_node
 from flows.locate.ranking import rank_nodes

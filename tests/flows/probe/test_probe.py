@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from edgeproof.loop import open_graph
-from edgeproof.runner import Runner, RunOptions
+from edgeproof.running.loop import open_graph
+from edgeproof.running.runner import Runner, RunOptions
 from edgeproof.runtimes.onnx_profile import summarize_profile
 from edgeproof.step import Step
 from flows.probe import run

@@ -1,9 +1,9 @@
 import pytest
 
-from edgeproof import strict_json
 from edgeproof.errors import StepError
-from edgeproof.runner import fatal_line
+from edgeproof.running.runner import fatal_line
 from edgeproof.runtimes.onnx_profile import measure_placement, placement_checks, summarize_profile
+from edgeproof.storage import strict_json
 from flows.head.gates import shards_check
 from support.heads import CPU, node_event, profile_events
 

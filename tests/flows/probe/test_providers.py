@@ -7,7 +7,7 @@ from unittest.mock import Mock, call
 import pytest
 
 from edgeproof.errors import StepError
-from edgeproof.runner import RunOptions
+from edgeproof.running.runner import RunOptions
 from edgeproof.runtimes.onnx_providers import attach_provider, find_plugin
 from support.heads import CPU
 

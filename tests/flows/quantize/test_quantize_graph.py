@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from edgeproof.files import sha256_file
 from edgeproof.graphs import read_graph
+from edgeproof.storage.files import sha256_file
 from support.graphs import random_values, save_graph, value
 from support.steps import last_line, read_report, run_script
 

@@ -8,10 +8,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
+from edgeproof.compare.reference import Reference
 from edgeproof.errors import StepError
 from edgeproof.graphs import read_graph
-from edgeproof.reference import ArrayFile, Reference
-from edgeproof.runner import RunOptions
+from edgeproof.running.runner import RunOptions
+from edgeproof.storage.arrays import ArrayFile
 from flows.quantize import feedback, layers
 from flows.quantize.overlap import refuse_overlap
 from flows.quantize.recipes import RECIPES

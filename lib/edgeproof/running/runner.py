@@ -18,9 +18,9 @@ from typing import Any
 
 from edgeproof import machine
 from edgeproof.errors import StepError, missing_extra
-from edgeproof.files import sha256_file
 from edgeproof.graphs import Graph
-from edgeproof.reference import Arrays
+from edgeproof.storage.arrays import Arrays
+from edgeproof.storage.files import sha256_file
 
 DEFAULT_TIME_LIMIT_S = 1800.0
 CPU_PROVIDER = "CPUExecutionProvider"
@@ -75,8 +75,8 @@ def _plugin_identity(options: RunOptions) -> dict[str, str]:
 class Runner:
     """One loaded graph. All that the runtime prints goes to `log`.
 
-    `facts` describes the load: seconds, tensors, memory, and for LiteRT the placement.
-    `end_profile()` adds ONNX Runtime's placement for the runs so far, and `finish()` the footprint.
+    `facts` describes the load: seconds, tensors and memory. The placement joins them after
+    `profiled_runs` runs, and the footprint with `finish()`.
     """
 
     def __init__(
@@ -85,7 +85,9 @@ class Runner:
         options: RunOptions,
         log: Path,
         time_limit_s: float = DEFAULT_TIME_LIMIT_S,
+        profiled_runs: int = 1,
     ) -> None:
+        self._runs_to_profile = profiled_runs
         self._graph, self._log, self._time_limit_s = graph, log, time_limit_s
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._temp = tempfile.TemporaryDirectory(prefix="edgeproof-", ignore_cleanup_errors=True)
@@ -94,7 +96,7 @@ class Runner:
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("wb") as stream:
             self._child = subprocess.Popen(
-                [sys.executable, str(Path(__file__).parent / "runtimes" / "child.py")],
+                [sys.executable, str(Path(__file__).parents[1] / "runtimes" / "child.py")],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stream,
@@ -108,11 +110,11 @@ class Runner:
             raise
 
     def run(self, feed: Arrays) -> Result:
-        return Result(*self._ask("run", feed))
-
-    def end_profile(self) -> dict[str, Any]:
-        self.facts.update(self._ask("end_profile"))
-        return self.facts
+        result = Result(*self._ask("run", feed))
+        self._runs_to_profile -= 1
+        if not self._runs_to_profile:
+            self.facts.update(self._ask("end_profile"))
+        return result
 
     def finish(self) -> dict[str, Any]:
         self.facts.update(self._ask("finish"))

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from edgeproof.graphs import Graph
-from edgeproof.reference import Arrays
-from edgeproof.runner import (
+from edgeproof.running.runner import (
     DEFAULT_TIME_LIMIT_S,
     Result,
     Runner,
@@ -16,7 +15,8 @@ from edgeproof.runner import (
     RunRefused,
     runtime_identity,
 )
-from edgeproof.store import Row
+from edgeproof.storage.arrays import Arrays
+from edgeproof.storage.store import Row
 
 DEFAULT_STALL_S = 300.0
 
@@ -29,6 +29,7 @@ class Schedule:
     time_limit_s: float = DEFAULT_TIME_LIMIT_S
     cluster: str | None = None
     stall_s: float = DEFAULT_STALL_S
+    profiled_runs: int = 1  # of each load; they show the placement
 
     @classmethod
     def from_flags(cls, flags: Namespace) -> "Schedule":
@@ -65,30 +66,38 @@ class Workers(Protocol):
         """Yield each run's outcome, in any order. `runs` is drawn from only as work can start."""
 
     def finish(self) -> None:
-        """Add to each session's facts what is known only at its end."""
+        """Unload the graph, and add to each session's facts what is known only at its end."""
+
+    def switch_to(self, graph: Graph) -> None:
+        """After `finish`: compute further runs on this one."""
 
     def close(self) -> None: ...
 
 
 class LocalWorker:
-    def __init__(self, graph: Graph, options: RunOptions, time_limit_s: float) -> None:
+    def __init__(self, graph: Graph, options: RunOptions, schedule: Schedule) -> None:
         self.identity = runtime_identity(graph.format, options)
-        self._load = lambda log: Runner(graph, options, log, time_limit_s)
+        self._graph, self._options, self._schedule = graph, options, schedule
         self._loaded: tuple[Runner, Session] | None = None
 
     def compute(self, runs: Iterable[Run], begin: Callable[[], Session]) -> Iterator[Outcome]:
         for run in runs:
             feed = run.feed()
             if self._loaded is None:
-                session = begin()
-                self._loaded = self._load(session.log), session
+                session, schedule = begin(), self._schedule
+                limits = schedule.time_limit_s, schedule.profiled_runs
+                self._loaded = Runner(self._graph, self._options, session.log, *limits), session
             runner, session = self._loaded
             yield run, run_once(runner, feed, session.facts), session
 
     def finish(self) -> None:
         if self._loaded:
-            runner, session = self._loaded
-            session.facts.update(runner.finish())
+            (runner, session), self._loaded = self._loaded, None
+            with runner:
+                session.facts.update(runner.finish())
+
+    def switch_to(self, graph: Graph) -> None:
+        self._graph = graph
 
     def close(self) -> None:
         if self._loaded:
@@ -96,12 +105,11 @@ class LocalWorker:
 
 
 def run_once(runner: Runner, feed: Arrays, facts: dict[str, Any]) -> Result | RunRefused:
-    """Run a feed. After a session's first run, `facts` holds its placement: a row is never
+    """Run a feed. After a session's profiled runs, `facts` holds its placement: a row is never
     stored without the evidence of where it ran."""
     try:
         result = runner.run(feed)
     except RunRefused as refusal:
         return refusal
-    if "load_seconds" not in facts:
-        facts.update(runner.end_profile())
+    facts.update(runner.facts)
     return result

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from edgeproof.files import HashedFile, sha256_file
+from edgeproof.storage.files import HashedFile, sha256_file
 
 
 def _content(value: Any) -> Any:

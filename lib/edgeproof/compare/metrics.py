@@ -32,6 +32,17 @@ def snr_db(reference: np.ndarray, output: np.ndarray) -> float:
     return float(row_snr_db(reference.ravel(), output.ravel()))
 
 
+def agreement_db(first: np.ndarray, second: np.ndarray | None) -> float:
+    """The SNR of two results of any type. Values that are the same on both sides are no error."""
+    if second is None or first.shape != second.shape:
+        return -math.inf
+    if first.dtype.kind != "f":
+        return math.inf if np.array_equal(first, second) else -math.inf
+    same = (first == second) | (np.isnan(first) & np.isnan(second))
+    kept = ~same | np.isfinite(first)
+    return snr_db(first[kept], second[kept])
+
+
 def relative_l2(reference: np.ndarray, output: np.ndarray) -> float:
     return 10 ** (-snr_db(reference, output) / 20)
 

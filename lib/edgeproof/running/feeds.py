@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from edgeproof.compare.reference import Cases
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph, Tensor
-from edgeproof.reference import Arrays, Reference
+from edgeproof.storage.arrays import Arrays
 
 
-def feed_for(graph: Graph, reference: Reference, case: str) -> Arrays:
+def feed_for(graph: Graph, reference: Cases, case: str) -> Arrays:
     feed = {}
     for name, values in reference.inputs(case).items():
         where = f"{reference.path}: case {case!r}, input {name!r}"

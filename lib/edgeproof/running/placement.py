@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from edgeproof.gates import Check, Control, worst_of
-from edgeproof.runner import CPU_PROVIDER
+from edgeproof.compare.gates import Check, Control, worst_of
+from edgeproof.running.runner import CPU_PROVIDER
 from edgeproof.runtimes.litert_log import delegated_share, delegation_checks
 from edgeproof.runtimes.onnx_profile import placement_checks
 from edgeproof.step import Step

@@ -20,10 +20,10 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof import strict_json
 from edgeproof.errors import StepError
-from edgeproof.files import atomic_file, sha256_file
-from edgeproof.reference import Arrays, read_npy
+from edgeproof.storage import strict_json
+from edgeproof.storage.arrays import Arrays, read_npy
+from edgeproof.storage.files import atomic_file, sha256_file
 
 _UNSAFE = re.compile(
     r'[\x00-\x1f<>:"/\\|?*%@]|^\.|^(?=(?:con|prn|aux|nul|com\d|lpt\d)(?:\.|$))', re.I

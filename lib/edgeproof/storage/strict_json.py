@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from edgeproof.errors import StepError, first_line
-from edgeproof.files import existing_file, write_bytes
+from edgeproof.storage.files import existing_file, write_bytes
 
 MAX_BYTES = 256 << 20
 MAX_DEPTH = 100

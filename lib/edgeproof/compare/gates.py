@@ -41,6 +41,17 @@ class Check:
         distance = float(self.limit) - float(self.observed)
         return distance if self.comparison in ("<=", "<") else 0.0 - distance  # never -0
 
+    @property
+    def closeness(self) -> float:
+        """The share of its allowance that an error has used; 0 for any other gate."""
+        if not (self.passed and isinstance(self.observed, float)) or self.comparison == "==":
+            return 0.0
+        if self.name.endswith("_db"):
+            return float(10 ** (-self.margin / 20))
+        if self.name == "cosine":
+            return math.sqrt(max(1 - self.observed, 0) / ((1 - self.limit) or 1))
+        return self.observed / self.limit if "<" in self.comparison and self.limit else 0.0
+
     def describe(self) -> dict[str, Any]:
         described = {**asdict(self), "passed": self.passed}
         if isinstance(self.observed, float) and not math.isfinite(self.observed):
@@ -60,13 +71,20 @@ def _shown(value: Any) -> str:
 
 
 def worst_of(checks: Iterable[Check]) -> list[Check]:
-    """For each name, the check that is furthest over its limit, or nearest to it."""
+    """For each name, the check that is furthest over its limit, or else has the worst figure."""
     worst: dict[str, Check] = {}
     for check in checks:
         held = worst.setdefault(check.name, check)
-        if (check.passed, check.margin) < (held.passed, held.margin):
+        if _rank(check) < _rank(held):
             worst[check.name] = check
     return list(worst.values())
+
+
+def _rank(check: Check) -> tuple[bool, float]:
+    if not check.passed or check.comparison == "==":
+        return check.passed, check.margin
+    # A limit may follow the noise of its own place, and a report gives the worst of all places.
+    return True, check.observed if ">" in check.comparison else -check.observed
 
 
 @dataclass(frozen=True)

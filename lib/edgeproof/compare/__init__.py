@@ -1,0 +1,1 @@
+"""Comparing outputs with a reference: what they mean, what rounding explains, and the gates."""

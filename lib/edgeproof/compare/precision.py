@@ -1,0 +1,201 @@
+"""The one table of precisions: how each rounds, and the limits that a claim of it brings.
+
+A pass is for the precision that the user claims. Nothing here needs NumPy.
+"""
+
+import math
+from argparse import Namespace
+from dataclasses import dataclass, replace
+from typing import Any
+
+from edgeproof.errors import StepError
+
+_FLOATS = ("float64", "float32", "float16", "bfloat16")
+_INTEGERS = ("int16", "uint16", "int8", "uint8", "int4", "uint4", "int2", "uint2")
+
+
+@dataclass(frozen=True)
+class Limits:
+    """A limit of None gates nothing. docs/judging.md says what each one measures."""
+
+    precision: str
+    # Does rounding explain the difference?
+    max_excess: float | None
+    min_rounding_snr_db: float  # more noise than this is not the rounding of this precision
+    # Does the difference matter?
+    max_probability_difference: float
+    max_kl_divergence: float
+    min_cosine: float
+    min_variation_snr_db: float | None
+    # These two decide only where the user gives one, or where no noise can be measured.
+    min_row_snr_db: float
+    max_relative_error: float
+    max_neighbour_loss: float | None = 0.5
+    min_channel_snr_db: float | None = 6.0
+    max_relative_l2: float | None = None
+    max_mean_probability_difference: float | None = None
+    tie_margin: float = 1e-5
+    atol: float = 0.0  # differences up to this count as none
+    mask_below: float | None = None  # values this low on both sides count as the same mask
+    given: tuple[str, ...] = ()  # the names of those that the user set
+
+    @classmethod
+    def of(cls, precision: str, **given: float | None) -> "Limits":
+        if precision not in PRECISIONS:
+            raise StepError(f"{precision!r} is no precision. Choose {', '.join(PRECISIONS)}.")
+        changes: dict[str, Any] = {k: v for k, v in given.items() if v is not None}
+        return replace(PRECISIONS[precision].limits, **changes, given=tuple(sorted(changes)))
+
+    @classmethod
+    def from_flags(cls, precision: str, flags: Namespace) -> "Limits":
+        return cls.of(precision, **{name: getattr(flags, name) for name in FLAGS})
+
+    @property
+    def fixed_by_user(self) -> bool:
+        """Whether the user has said how far values may be off, in place of the measured noise."""
+        return not {"min_row_snr_db", "max_relative_error"}.isdisjoint(self.given)
+
+    def for_activations(self, scales: str) -> "Limits":
+        """A scale that follows a tensor's range rounds its small values away, and in the same way
+        in every nudged copy. No noise shows that loss, so it needs room beside the noise."""
+        if self.max_excess is None or "max_excess" in self.given:
+            return self
+        entry = PRECISIONS[self.precision]
+        room = 2 if scales == "dynamic" and entry.quantizes else 1
+        return replace(self, max_excess=room * (entry.limits.max_excess or 0))
+
+    @property
+    def max_case_excess(self) -> float:
+        """Few values leave more to chance, but a case ten times past its noise is always a bug."""
+        limit = self.max_excess or 0
+        return 2 * limit if "max_excess" in self.given else min(2 * limit, 10.0)
+
+    def tightened(self, factor: float) -> "Limits":
+        """With each allowance for the task cut to `1 / factor` of the error."""
+        decibels = 20 * math.log10(factor)
+        variation = self.min_variation_snr_db
+        return replace(
+            self,
+            min_rounding_snr_db=self.min_rounding_snr_db + decibels,
+            max_probability_difference=self.max_probability_difference / factor,
+            max_kl_divergence=self.max_kl_divergence / factor**2,
+            min_cosine=1 - (1 - self.min_cosine) / factor**2,
+            min_variation_snr_db=None if variation is None else variation + decibels,
+            min_row_snr_db=self.min_row_snr_db + decibels,
+            max_relative_error=self.max_relative_error / factor,
+        )
+
+
+# The limits that a flag of the same name sets, with its help.
+FLAGS = {
+    "max_excess": "the error, as a multiple of the graph's rounding noise",
+    "min_rounding_snr_db": "for the rounding noise itself",
+    "max_probability_difference": "for logits and probabilities",
+    "max_kl_divergence": "for logits and probabilities: the mean of a case",
+    "tie_margin": "logit gap that excuses a changed label",
+    "min_cosine": "for embeddings",
+    "max_neighbour_loss": "for embeddings: how much less alike a new nearest neighbour may be",
+    "min_variation_snr_db": "a row's error against how much the output varies",
+    "min_channel_snr_db": "a channel's error against its size",
+    "min_row_snr_db": "a fixed limit for the worst token or sample, in place of the noise",
+    "max_relative_error": "a fixed limit for the worst single value, in place of the noise",
+    "atol": "differences up to this count as none",
+    "mask_below": "values this low on both sides match",
+}
+
+
+@dataclass(frozen=True)
+class Precision:
+    weight_types: tuple[str, ...]  # a file that stores its weights in these is of this precision
+    rounds: tuple[str, ...]  # the types whose rounding counts as noise under this claim
+    mantissa_bits: int  # of the floats in which it computes
+    largest: float  # a converter must clamp a mask that lies beyond this
+    if_too_coarse: str
+    limits: Limits
+
+    @property
+    def quantizes(self) -> bool:
+        return "int8" in self.rounds
+
+
+_HALF_MAX = 65504.0
+# From the finest to the coarsest.
+PRECISIONS = {
+    "fp32": Precision(
+        ("float32",), _FLOATS[:2], 23, math.inf,
+        "look for a cast or a quantizer in the graph, or for inputs that magnify rounding",
+        Limits("fp32", 5.0, 80.0, 1e-3, 1e-6, 0.9999, 40.0, 80.0, 1e-3),
+    ),
+    "tf32": Precision(
+        (), _FLOATS, 10, math.inf,
+        "turn TF32 off in the provider",
+        Limits("tf32", 4.0, 35.0, 0.01, 1e-3, 0.99, 15.0, 35.0, 0.05),
+    ),
+    "fp16": Precision(
+        ("float16",), _FLOATS, 10, _HALF_MAX,
+        "keep the norms and the last layers in fp32",
+        Limits("fp16", 4.0, 35.0, 0.01, 1e-3, 0.99, 15.0, 35.0, 0.05),
+    ),
+    "bf16": Precision(
+        ("bfloat16",), _FLOATS, 7, math.inf,
+        "use fp16, or keep the norms and the last layers in fp32",
+        Limits("bf16", 4.0, 20.0, 0.05, 0.01, 0.98, 10.0, 20.0, 0.3),
+    ),
+    "int8": Precision(
+        ("int8", "uint8"), _FLOATS + _INTEGERS, 23, _HALF_MAX,
+        "quantize per channel or the weights only, check the calibrated ranges, or keep the most "
+        "harmful layers in float, as quantize_graph.py does",
+        Limits("int8", 3.0, 15.0, 0.05, 0.02, 0.98, 10.0, 15.0, 0.5),
+    ),
+    "int4": Precision(
+        ("int4", "uint4"), _FLOATS + _INTEGERS, 23, _HALF_MAX,
+        "use smaller blocks, keep the most harmful layers in 8 bits, or use int8",
+        Limits("int4", 3.0, 8.0, 0.25, 0.2, 0.85, 3.0, 6.0, 1.5),
+    ),
+}  # fmt: skip
+
+
+def _entry(precision: str, **changes: Any) -> Limits:
+    return replace(PRECISIONS[precision].limits, **changes)
+
+
+def _prefill(
+    precision: str, snr_db: float, probability: float, mean: float, **changes: Any
+) -> Limits:
+    """Hidden states matter through the model's answers, whose top two may swap within a margin."""
+    return _entry(
+        precision,
+        min_row_snr_db=snr_db,
+        max_relative_error=math.inf,
+        max_probability_difference=probability,
+        max_mean_probability_difference=mean,
+        tie_margin=probability,
+        min_variation_snr_db=None,
+        max_neighbour_loss=None,
+        min_channel_snr_db=None,
+        **changes,
+    )
+
+
+# The users' own gates, which are a contract.
+CLASSIFIER = {
+    "fp32": _entry("fp32", max_probability_difference=1e-4),
+    "fp16": _entry("fp16", max_probability_difference=0.01),
+    "int8": _entry("int8", max_probability_difference=0.05),
+}
+PREFILL = {
+    "fp32": _prefill("fp32", 90.0, 0.02, 0.002),
+    "tf32": _prefill("tf32", 40.0, 0.02, 0.002),
+    "fp16": _prefill("fp16", 40.0, 0.02, 0.002),
+    "bf16": _prefill("bf16", 20.0, 0.15, 0.02),
+    "int8": _prefill("int8", 10.0, 0.15, 0.02, min_cosine=0.95, min_rounding_snr_db=10.0),
+    "int4": _prefill("int4", 3.0, 0.5, 0.1, min_cosine=0.7, min_rounding_snr_db=3.0),
+}
+ENCODER = _entry("fp32", max_relative_l2=1e-4)
+# With no excess, these alone decide. An accelerator's compiler chooses its own arithmetic.
+ENCODER_ON_DEVICE = _entry("fp32", max_excess=None, max_relative_l2=1e-3, min_row_snr_db=60.0)
+# int8 weights cannot be asked to resolve a gap of under 0.1 in the reference's logits.
+HEAD = replace(
+    Limits.of("int8", min_row_snr_db=40.0, tie_margin=0.1, max_probability_difference=1.0),
+    max_excess=None,
+)

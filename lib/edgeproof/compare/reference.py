@@ -1,0 +1,219 @@
+"""Recorded inputs and PyTorch outputs: `<case>_<tensor>` arrays, read case by case."""
+
+import re
+from abc import ABC, abstractmethod
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgeproof.compare.meaning import Meaning
+from edgeproof.compare.noise import Rounding
+from edgeproof.errors import StepError
+from edgeproof.storage.arrays import Arrays, NamedArrays, stacked
+
+ONLY_CASE = "case"
+AS_OUTPUT = ":output"  # ends the stored name of an output that is named as an input is
+
+
+@dataclass(frozen=True)
+class OutputOptions:
+    """What the user says of a graph's tensors, beside what the reference holds."""
+
+    logits: Collection[str] | None = None
+    exclude: Collection[str] = ()  # names, or patterns as in a shell
+    meanings: Mapping[str, Any] = field(default_factory=dict)
+    rename: Mapping[str, str] = field(default_factory=dict)  # the graph's name -> the stored one
+
+    @classmethod
+    def from_flags(cls, flags: Namespace) -> "OutputOptions":
+        return cls(flags.logits, flags.exclude, dict(flags.meaning), dict(flags.rename))
+
+    def as_flags(self) -> list[str]:
+        flags = [f"--exclude={entry}" for entry in self.exclude]
+        flags += [
+            f"--meaning={name}={m}" for name, m in self.meanings.items() if isinstance(m, str)
+        ]
+        flags += [f"--rename={name}={stored}" for name, stored in self.rename.items()]
+        return flags if self.logits is None else [*flags, "--logits", *self.logits]
+
+    def excluded(self, names: Collection[str]) -> dict[str, list[str]]:
+        """What each entry of `exclude` leaves out. A tensor's own name is never a pattern."""
+        return {
+            entry: [entry] if entry in names else [n for n in names if fnmatchcase(n, entry)]
+            for entry in self.exclude
+        }
+
+
+class Cases(ABC):
+    """What the judge needs of any kind of reference."""
+
+    path: Path
+    cases: list[str]
+    output_names: list[str]
+
+    @abstractmethod
+    def output(self, case: str, name: str) -> np.ndarray: ...
+
+    def outputs(self, case: str) -> Arrays:
+        return {name: self.output(case, name) for name in self.output_names}
+
+    def inputs(self, case: str) -> Arrays:
+        return {}
+
+    def where(self, case: str, name: str) -> str:
+        return f"case {case}, output {name}"
+
+    def stored_name(self, name: str) -> str:
+        return name
+
+    def stated_meaning(self, name: str) -> dict[str, Any]:
+        return {}
+
+    def mantissa_bits(self, case: str, name: str) -> int:
+        """Of the type in which the output was recorded."""
+        return 23
+
+    def rounding(self, case: str, name: str) -> Rounding | None:
+        """Known only for the cases that also ran in float64."""
+        return None
+
+    def run_in_float64(self, case: str) -> bool:
+        """For a case that is about to fail. Returns whether its rounding is newly known."""
+        return False
+
+
+def stored_rounding(facts: Mapping[str, Any]) -> Rounding | None:
+    stored = facts.get("rounding")
+    usable = isinstance(stored, list) and [type(number) for number in stored] == [float] * 3
+    return Rounding(*facts["rounding"]) if usable else None
+
+
+class Reference(Cases):
+    """The cases of an array file, seen through the names of one graph's tensors.
+
+    `inputs` and `outputs` give the stored name of each. Every array must be accounted for:
+    `unmatched` lists tensors that the graph lacks.
+    """
+
+    def __init__(
+        self,
+        arrays: NamedArrays,
+        inputs: Mapping[str, str],
+        outputs: Mapping[str, str],
+        sequences: Collection[str] = (),
+    ) -> None:
+        self.path, self.output_names = arrays.path, list(outputs)
+        self._arrays, self._inputs, self._outputs = arrays, inputs, outputs
+        self._items = _sequence_items(arrays.names, [outputs[name] for name in sequences])
+        parts = {part for items in self._items.values() for part in items}
+        self._names = dict.fromkeys([*(n for n in arrays.names if n not in parts), *self._items])
+        self._tensors = list(dict.fromkeys([*inputs.values(), *outputs.values()]))
+        self._prefixes = self._find_cases()
+        self.cases = list(self._prefixes)
+        self.unmatched = self._unmatched_tensors()
+        # A recorder that can still reach the model sets this.
+        self.float64_runner: Callable[[str], dict[str, Rounding]] = lambda case: {}
+        self._later_rounding: dict[str, dict[str, Rounding]] = {}
+
+    def inputs(self, case: str) -> Arrays:
+        prefix = self._prefixes[case]
+        return {name: self._arrays[prefix + stored] for name, stored in self._inputs.items()}
+
+    def output(self, case: str, name: str) -> np.ndarray:
+        stored = self._prefixes[case] + self._outputs[name]
+        if stored in self._items:
+            return stacked([self._arrays[item] for item in self._items[stored]])
+        return self._arrays[stored]
+
+    def _facts(self, case: str, name: str) -> dict[str, Any]:
+        stored = self._prefixes[case] + self._outputs[name]
+        return self._arrays.facts(self._items.get(stored, [stored])[0])
+
+    def stored_name(self, name: str) -> str:
+        return self._outputs[name]
+
+    def stated_meaning(self, name: str) -> dict[str, Any]:
+        stated = Meaning.parse(self._facts(self.cases[0], name).get("meaning", {}), self.path)
+        for ours, stored in self._inputs.items():
+            if (stated.get("valid") or "").removeprefix("~") == stored:
+                return {**stated, "valid": stated["valid"].replace(stored, ours)}
+        return stated
+
+    def mantissa_bits(self, case: str, name: str) -> int:
+        if self._facts(case, name).get("widened_from") == "bfloat16":
+            return 7
+        return 10 if self.output(case, name).dtype == np.float16 else 23
+
+    def rounding(self, case: str, name: str) -> Rounding | None:
+        later = self._later_rounding.get(case, {}).get(name)
+        return later or stored_rounding(self._facts(case, name))
+
+    def run_in_float64(self, case: str) -> bool:
+        if case in self._later_rounding or self.rounding(case, self.output_names[0]):
+            return False
+        self._later_rounding[case] = self.float64_runner(case)
+        return bool(self._later_rounding[case])
+
+    def _find_cases(self) -> dict[str, str]:
+        """Each case and the prefix of its arrays. One that lacks an array is refused."""
+        names, tensors = self._names, self._tensors
+        if not names:
+            raise StepError(f"{self.path} holds no arrays. Record at least one case.")
+        # `a_attention_mask` may be (a, attention_mask) or (a_attention, mask): the reading in
+        # which the case has more of its tensors wins.
+        prefixes: dict[str, None] = {}
+        for name in names:
+            readings = [name.removesuffix(t) for t in tensors if f"_{name}".endswith(f"_{t}")]
+            if readings:
+                prefixes[max(readings, key=lambda p: sum(p + t in names for t in tensors))] = None
+        if not prefixes:
+            raise StepError(
+                f"{self.path} has no array for the graph's tensors ({', '.join(tensors)}); it "
+                f"holds {', '.join(list(names)[:4])}. Name its arrays <case>_<tensor>, or map the "
+                "names with --rename GRAPH=STORED."
+            )
+        complete = [p for p in prefixes if all(p + t in names for t in tensors)]
+        for prefix in sorted(prefixes.keys() - set(complete)):
+            missing = [prefix + t for t in tensors if prefix + t not in names]
+            # `a_extra_logits` in every case is a tensor that the graph lacks, not a broken case.
+            tails = [prefix.removeprefix(p) for p in complete if prefix.startswith(p)]
+            if not any(all(p + tail in prefixes for p in complete) for tail in tails):
+                raise StepError(
+                    f"{self.path}: case {prefix[:-1] or ONLY_CASE!r} lacks {', '.join(missing)}. "
+                    "Record every input and output of the graph for every case, or map the names "
+                    "with --rename GRAPH=STORED."
+                )
+        cases = {prefix[:-1] if prefix else ONLY_CASE: prefix for prefix in complete}
+        if len(cases) != len(complete):
+            raise StepError(f"{self.path} mixes bare names with a case {ONLY_CASE!r}. Rename it.")
+        return cases
+
+    def _unmatched_tensors(self) -> list[str]:
+        prefixes = set(self._prefixes.values())
+        used = {prefix + tensor for prefix in prefixes for tensor in self._tensors}
+        unmatched = set()
+        for name in self._names:
+            if name not in used:
+                cuts = [i + 1 for i, c in enumerate(name) if c == "_" and name[: i + 1] in prefixes]
+                unmatched.add(name[max(cuts, default=0) :].removesuffix(AS_OUTPUT))
+        return sorted(unmatched)
+
+
+def _sequence_items(names: Collection[str], sequences: list[str]) -> dict[str, list[str]]:
+    """A sequence may be stored item by item, as `<name>.0`, `<name>.1` and so on."""
+    items = defaultdict(list)
+    for name in names if sequences else ():
+        found = re.fullmatch(r"(.*)[._](\d{1,9})", name)
+        if (
+            found
+            and found[1] not in names
+            and any(f"_{found[1]}".endswith(f"_{s}") for s in sequences)
+        ):
+            items[found[1]].append((int(found[2]), name))
+    return {whole: [name for _, name in sorted(parts)] for whole, parts in items.items()}

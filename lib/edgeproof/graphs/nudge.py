@@ -1,0 +1,197 @@
+"""Copy a graph and its inputs with the last bit of some values moved, as rounding moves them.
+
+A stored value lies anywhere within half a step of the true one, so its error has a variance of
+1/12 of a step squared. Moving one value in twelve by a whole step adds just as much, and makes
+every later rounding fall anew. What that does to the outputs is the graph's rounding noise.
+"""
+
+import math
+import shutil
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from edgeproof.compare.precision import PRECISIONS
+from edgeproof.graphs.info import Constant, Graph, Tensor
+from edgeproof.storage.arrays import Arrays, from_bfloat16
+
+_METHOD = 1  # stored noise runs are filed under it
+_ONE_IN = 12
+_BLOCK = 1 << 20  # values in memory at a time
+_FEWEST_IN_A_VECTOR = 16  # shorter ones are sizes and settings
+_FLOAT_BITS = {"float64": 64, "float32": 32, "float16": 16, "bfloat16": 16}
+_FLOAT32_MANTISSA, _INT8_MANTISSA = 23, 6
+
+
+@dataclass(frozen=True)
+class Nudge:
+    """A nudged copy of a graph. The same copy always gets the same nudges, and copy 0 none."""
+
+    graph: Graph = field(compare=False)
+    precision: str
+    copy: int
+
+    @property
+    def name(self) -> str:
+        return f"{_METHOD}-{self.precision}-{self.copy}"
+
+    @cached_property
+    def constants(self) -> list[Constant]:
+        """Weights stored more coarsely than the claim allows earn the graph no excuse."""
+        return [
+            constant
+            for constant in self.graph.constants
+            if constant.dtype in PRECISIONS[self.precision].rounds
+            and (
+                len(constant.shape) > 1
+                or (
+                    constant.dtype in _FLOAT_BITS
+                    and math.prod(constant.shape) >= _FEWEST_IN_A_VECTOR
+                )
+            )
+        ]
+
+    @cached_property
+    def _float32_step(self) -> int:
+        """In last bits. Where they end in a coarser rounding, that would not feel a single one."""
+        claimed, bits = PRECISIONS[self.precision], _FLOAT32_MANTISSA
+        if claimed.quantizes and self.graph.activation_scales:
+            bits = _INT8_MANTISSA
+        elif self.graph.precision == "fp32":  # a device computes it in the claimed type
+            bits = claimed.mantissa_bits
+        return 1 << _FLOAT32_MANTISSA - bits
+
+    def write(self, folder: Path) -> Graph:
+        """The copy, in `folder`; or the graph itself, if it has no weight to nudge."""
+        if not (self.copy and self.constants):
+            return self.graph
+        copies = [folder / file.relative_to(self.graph.path.parent) for file in self.graph.files]
+        for file, copy in zip(self.graph.files, copies, strict=True):
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+        picker = _Picker(np.random.default_rng(self.copy))
+        for constant in self.constants:
+            self._nudge_constant(constant, folder, picker)
+        return replace(self.graph, path=copies[0], external_files=tuple(copies[1:]))
+
+    def _nudge_constant(self, constant: Constant, folder: Path, picker: "_Picker") -> None:
+        if constant.quantizer and PRECISIONS[self.precision].quantizes:
+            _nudge_before_quantizer(constant, folder, picker.random)
+            return
+        bits = _FLOAT_BITS.get(constant.dtype) or int(constant.dtype.partition("int")[2])
+        width = 1 if constant.varints else max(bits // 8, 1)
+        size = len(constant.span)
+        if bits >= 8 and not constant.varints:  # a weight file need not state the length
+            size = min(size, math.prod(constant.shape) * width)
+        with (folder / constant.file).open("r+b") as stream:
+            for start in constant.span[: size : _BLOCK * width]:
+                stream.seek(start)
+                block = bytearray(min(_BLOCK * width, constant.span.start + size - start))
+                raw = np.frombuffer(block, f"<u{width}", stream.readinto(block) // width)
+                if constant.varints:
+                    _nudge_varints(raw, picker)
+                elif constant.dtype in _FLOAT_BITS:
+                    coarse = constant.dtype == "float32" and len(constant.shape) > 1
+                    _nudge_floats(raw, constant.dtype, self._float32_step if coarse else 1, picker)
+                elif raw.size and not np.isin(raw[:4096], (0, 1)).all():  # else it is a mask
+                    _nudge_integers(raw, bits, constant.dtype.startswith("int"), picker)
+                stream.seek(start)
+                stream.write(raw.data)
+
+    def feed(self, feed: Arrays) -> Arrays:
+        """Inputs are rounded too, and a graph with no weights has no other noise."""
+        random = np.random.default_rng(self.copy)
+        return {
+            name: self._nudged_input(values, self.graph.inputs[name], random)
+            if self.copy
+            else values
+            for name, values in feed.items()
+        }
+
+    def _nudged_input(
+        self, values: np.ndarray, tensor: Tensor, random: np.random.Generator
+    ) -> np.ndarray:
+        precision, kind = PRECISIONS[self.precision], values.dtype.kind
+        if tensor.quantization and kind in "iu" and precision.quantizes:
+            moved = values + np.rint(random.uniform(-1, 1, values.shape) * 6 / 11)  # one in twelve
+            limits = np.iinfo(values.dtype)
+            return np.asarray(np.clip(moved, limits.min, limits.max), values.dtype)
+        if kind != "f" or not (finite := np.isfinite(values)).any():
+            return values
+        step: float | np.ndarray
+        if tensor.step and precision.quantizes:
+            whole_range = float(
+                values.max(initial=0, where=finite) - values.min(initial=0, where=finite)
+            )
+            step = whole_range / 255 if math.isnan(tensor.step) else tensor.step
+            movable = finite & (values != 0)
+        else:
+            bits = min(precision.mantissa_bits, np.finfo(values.dtype).nmant)
+            # Two steps wide, as a smaller move would be rounded away again.
+            step = np.abs(np.where(finite, values, 0)) * 2.0 ** (1 - bits)
+            movable = values != np.rint(values)
+        moved = values + step * random.uniform(-0.5, 0.5, values.shape)
+        return np.asarray(np.where(movable, moved, values), values.dtype)
+
+
+class _Picker:
+    """Draws the places to move, and for each a direction. One long draw serves every block."""
+
+    def __init__(self, random: np.random.Generator) -> None:
+        self.random = random
+        self._places = np.flatnonzero(random.random(2 * _BLOCK, np.float32) < 1 / _ONE_IN)
+        self._signs = 2 * random.integers(0, 2, len(self._places), np.int8) - 1
+
+    def pick(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        start = int(self.random.integers(_BLOCK))
+        chosen = slice(*np.searchsorted(self._places, [start, start + count]))
+        return self._places[chosen] - start, self._signs[chosen]
+
+
+def _nudge_floats(raw: np.ndarray, dtype: str, step: int, picker: _Picker) -> None:
+    """Whole numbers stay: zeros, masks, ids and counts were never rounded."""
+    places, signs = picker.pick(len(raw))
+    bits = raw[places]
+    values = from_bfloat16(bits) if dtype == "bfloat16" else bits.view(dtype)
+    with np.errstate(invalid="ignore"):
+        movable = (np.abs(values - np.rint(values)) > 0) & (bits << 1 > 2 * step)
+    raw[places] = bits + (signs * movable).astype(raw.dtype) * step
+
+
+def _nudge_integers(raw: np.ndarray, bits: int, signed: bool, picker: _Picker) -> None:
+    top, offset = (1 << bits) - 1, signed << (bits - 1)
+    lowest = int(signed and bits == 8)  # int8 kernels may count on there being no -128
+    for shift in range(0, 8 * raw.itemsize, bits):
+        places, signs = picker.pick(len(raw))
+        stored = raw[places].astype(np.int32)
+        level = (stored >> shift & top) ^ offset
+        moved = np.where((lowest <= level + signs) & (level + signs <= top), level + signs, level)
+        raw[places] = stored ^ (level ^ moved) << shift
+
+
+def _nudge_varints(raw: np.ndarray, picker: _Picker) -> None:
+    """Only each number's first byte, and with no carry, so that no length changes."""
+    firsts = np.flatnonzero(raw[:-1] < 0x80) + 1
+    places, signs = picker.pick(len(firsts))
+    low = raw[firsts[places]] & 0x7F
+    raw[firsts[places]] += (signs * ((low > 1) & (low < 0x7F))).astype(np.uint8)
+
+
+def _nudge_before_quantizer(constant: Constant, folder: Path, random: np.random.Generator) -> None:
+    """Weights that the file holds as floats, and that the graph itself quantizes."""
+    assert constant.quantizer
+    scale, axis = constant.quantizer
+    if (constant.dtype, scale.dtype) != ("float32", "float32") or not all(constant.shape):
+        return
+    steps = np.fromfile(folder / scale.file, "<f4", math.prod(scale.shape), offset=scale.span.start)
+    weights = np.memmap(folder / constant.file, "<f4", "r+", constant.span.start, constant.shape)
+    if len(scale.shape) > 1:  # one for each block along the axis
+        block = -(-weights.shape[axis] // scale.shape[axis])
+        steps = steps.reshape(scale.shape).take(np.arange(weights.shape[axis]) // block, axis)
+    elif steps.size > 1:
+        steps = steps.reshape(-1, *[1] * (weights.ndim - 1 - axis % weights.ndim))
+    signs = np.rint((random.random(weights.shape, np.float32) - 0.5) * 12 / 11)  # one in twelve
+    weights += signs * steps
+    weights.flush()

@@ -1,0 +1,100 @@
+"""Say in one sentence what an examination found, and put its evidence into the step."""
+
+import math
+
+from edgeproof.compare.judge import Judge
+from edgeproof.compare.precision import PRECISIONS
+from edgeproof.errors import Incomplete
+from edgeproof.graphs import Graph
+from edgeproof.running.examine import Examination
+from edgeproof.step import Step
+
+_SHOWN_MEANINGS = 6
+
+
+def name_precision(step: Step, graph: Graph, claimed: str | None) -> str:
+    """The user's claim. With none, the graph's own precision stands in, and the report says so."""
+    precision = claimed or graph.inferred_precision
+    step.subject.update(precision=precision, precision_source="claimed" if claimed else "inferred")
+    if not claimed:
+        step.notes.append(
+            f"The precision, {precision}, was inferred from the graph, so one that was "
+            "quantized by mistake would go unnoticed. PRECISION= claims one."
+        )
+    return precision
+
+
+def conclude(step: Step, graph: Graph | None, judge: Judge, found: Examination) -> None:
+    """Raises `Incomplete` if runs remain and nothing has failed yet."""
+    step.checks += found.whole.checks
+    step.controls += found.controls
+    step.fields["meanings"] = {name: str(meaning) for name, meaning in judge.meanings.items()}
+    step.fields["rounding"] = {
+        "max_excess": judge.limits.max_excess,
+        "cases_with_noise_runs": len(found.copies),
+        "nudged_copies": max(found.copies.values(), default=0),
+        "outputs": found.whole.outputs,
+    }
+    if found.unfinished and found.whole.passed:
+        raise Incomplete(f"{found.unfinished} Run it again to go on.")
+    step.finding, step.conclusion = _finding(graph, judge, found)
+    if inferred := [f"{name}={judge.meanings[name]}" for name in judge.inferred]:
+        more = " and more" if len(inferred) > _SHOWN_MEANINGS else ""
+        listed = "; ".join(inferred[:_SHOWN_MEANINGS])
+        step.notes.append(f"Inferred, and --meaning overrides it: {listed}{more}.")
+    for name in judge.meanings:
+        measures = [case.outputs[name] for case in found.cases.values()]
+        ties, labels = (sum(m.get(key, 0) for m in measures) for key in ("ties", "samples"))
+        if ties:
+            share = f" of {labels} labels ({ties / labels:.2%})" if labels else " places"
+            step.notes.append(f"In {name}, {ties}{share} changed within a near-tie.")
+
+
+def _finding(graph: Graph | None, judge: Judge, found: Examination) -> tuple[str, str]:
+    limits, whole = judge.limits, found.whole
+    claim, measured = limits.precision, _measured(found)
+    by_noise = bool(measured) and not limits.fixed_by_user
+    if whole.passed and by_noise:
+        hidden = f"a fault of under {limits.max_excess:g} times that noise would not show"
+        return "same", f"The same model, within {claim} rounding: {measured}, and {hidden}"
+    if whole.passed:
+        whose = "the limit that you gave" if limits.fixed_by_user else "the limits"
+        return "same", f"The same model, within {whose}" + (f": {measured}" if measured else "")
+    own = graph.inferred_precision if graph else claim
+    order, figures = list(PRECISIONS), f" ({measured})" if measured else ""
+    coarser = order.index(own) > order.index(claim)
+    uncovered = not set(PRECISIONS[own].weight_types) <= set(PRECISIONS[claim].rounds)
+    if coarser and found.copies and (uncovered or not whole.unexplained):
+        return "other_precision", (
+            f"Not as exact as {claim}: the graph stores or computes in {own}{figures}; "
+            f"if that is meant, check it with PRECISION={own}"
+        )
+    if any(check.name == "repeat_snr_db" for check in whole.unexplained):
+        return "bug", "A bug: the graph draws random numbers, so export it in eval mode"
+    if whole.unexplained:
+        first = whole.unexplained[0]
+        seen = figures if first.name == "excess" else f" ({first.name}, {first.detail})"
+        return "bug", f"A bug: {claim} rounding does not explain the difference{seen}"
+    if not by_noise:
+        whose = "a limit that you gave" if limits.given else "a limit"
+        return "over_limit", f"The graph misses {whose}{figures}"
+    advice = PRECISIONS[claim].if_too_coarse
+    return (
+        "too_coarse",
+        f"Sound, but too coarse: rounding explains the difference{figures}, yet it matters; "
+        + advice,
+    )
+
+
+def _measured(found: Examination) -> str:
+    """Of the output that is nearest to being a bug."""
+    outputs = {name: m for name, m in found.whole.outputs.items() if "excess" in m}
+    if not found.copies or not outputs:
+        return ""
+    name = max(outputs, key=lambda name: outputs[name]["excess"])
+    excess, noise = outputs[name]["excess"], outputs[name]["noise_snr_db"]
+    level = (
+        f"which lies {noise:.0f} dB below the signal" if math.isfinite(noise) else "which is nil"
+    )
+    times = f"{excess:.0f}" if excess >= 10 else f"{excess:.1f}"
+    return f"the error in {name} is {times} times the rounding noise, {level}"

@@ -1,0 +1,206 @@
+"""Run a workload, measure its rounding noise where that can change the verdict, and judge it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from edgeproof.compare import metrics
+from edgeproof.compare.comparison import Comparison
+from edgeproof.compare.gates import Check, Control
+from edgeproof.compare.judge import Judge
+from edgeproof.errors import Incomplete
+from edgeproof.graphs.nudge import Nudge
+from edgeproof.running.controls import controls, run_wrong
+from edgeproof.running.loop import StoredRows
+from edgeproof.running.workers import Run
+from edgeproof.running.workload import Workload
+from edgeproof.storage.arrays import Arrays
+
+_FIRST_SAMPLE = 4  # cases: the one that looks worst, and cheap ones of several sizes
+# By the number of copies: the factor by which a gate must be missed for more to be pointless.
+_BEYOND_DOUBT = {0: np.inf, 1: np.inf, 2: 10.0, 4: 2.0, 8: 1.0}
+_REPEATS_WITHIN_DB = 40  # above the noise that is plausible: a device may sum in any order
+_FLOAT64_MAY_EXPLAIN_DB = 35
+
+
+@dataclass
+class Examination:
+    whole: Comparison = field(default_factory=Comparison)
+    cases: dict[str, Comparison] = field(default_factory=dict)
+    entries: dict[str, dict[str, Any]] = field(default_factory=dict)  # of the rows that are done
+    copies: dict[str, int] = field(default_factory=dict)  # the nudged ones that ran each case
+    controls: list[Control] = field(default_factory=list)
+    unfinished: str = ""  # what is still to be run
+
+    def take(self, judge: Judge, compared: Iterable[tuple[str, Comparison]]) -> "Examination":
+        pool = judge.pool()
+        for case, comparison in compared:
+            self.cases[case] = comparison
+            pool.add(comparison)
+        self.whole = pool.result()
+        return self
+
+    def failing(self) -> list[str]:
+        """The cases that fail; or else those that stand out where all together fail."""
+        failed = [case for case, comparison in self.cases.items() if not comparison.passed]
+        if failed or self.whole.passed:
+            return failed
+        excess = {case: comparison.excess for case, comparison in self.cases.items()}
+        return [case for case in excess if excess[case] >= np.median(list(excess.values()))]
+
+
+def examine(
+    loop: StoredRows,
+    judge: Judge,
+    work: Workload,
+    *,
+    noise: bool = True,
+    with_controls: bool = True,
+) -> Examination:
+    """Without `noise`, the precision's fixed limits decide. `judge` keeps the noise it learns."""
+    missing = {row.id for row in loop.missing(list(work.rows.values()))}
+    loop.run(work.runs([case for case, row in work.rows.items() if row.id in missing]), "cases")
+    judge.limits = judge.limits.for_activations(work.graph.activation_scales)
+    examiner = _Examiner(loop, judge, work)
+    found = examiner.found
+    examiner.judge_all(judge.screen)
+    screened = found.whole
+    # A wrong shape or a NaN needs no noise. A wrong id fails too, but may turn out to be rounding.
+    certain = [] if any(c.doubt for c in found.cases.values()) else found.whole.unexplained
+    try:
+        if (done := len(found.entries)) < len(work.rows):
+            raise Incomplete(f"{done} of {len(work.rows)} rows are done.")
+        # Now, while the graph is loaded. The first one is nearly always enough.
+        for _, _, run in islice(work.wrong_runs(), int(with_controls and not certain)):
+            run_wrong(loop, run)
+        if noise and not certain and judge.limits.max_excess is not None:
+            examiner.measure_noise()
+        else:
+            examiner.judge_all(judge.compare)
+        if with_controls and found.whole.passed:
+            found.controls = controls(loop, judge, work)
+    except Incomplete as stop:
+        found.unfinished = str(stop)
+        examiner.judge_all(judge.compare)
+        found.whole.checks = found.whole.unexplained = certain
+    if certain:  # the other outputs' noise was not measured, so their values are not judged
+        found.whole.checks = screened.checks
+    return found
+
+
+class _Examiner:
+    def __init__(self, loop: StoredRows, judge: Judge, work: Workload) -> None:
+        self._loop, self._judge, self._work = loop, judge, work
+        entries = {case: loop.store.entry(row) for case, row in work.rows.items()}
+        self.found = Examination(entries={case: e for case, e in entries.items() if e})
+
+    def _outputs(self, case: str) -> Arrays:
+        return self._loop.store.outputs(self._work.rows[case], self.found.entries[case])
+
+    def judge_all(self, compare: Callable[[str, Arrays], Comparison]) -> None:
+        compared = ((case, compare(case, self._outputs(case))) for case in self.found.entries)
+        self.found.take(self._judge, compared)
+
+    def measure_noise(self) -> None:
+        found, judge, batch = self.found, self._judge, _FIRST_SAMPLE
+        wanted = dict.fromkeys(self._first_sample(), 1)
+        while True:
+            found.copies |= wanted
+            for copy in range(1, max(wanted.values(), default=0) + 1):
+                self._run_copy(copy, [case for case in wanted if wanted[case] >= copy])
+            judge.learn_noise(found.copies, lru_cache(1)(self._noise_runs))
+            self.judge_all(judge.compare)
+            wanted, batch = self._in_doubt(batch), 2 * batch
+            if not wanted and not self._ran_in_float64():
+                break
+        if self._work.graph.may_draw_random_numbers and not judge.limits.fixed_by_user:
+            self._check_repeats()
+
+    def _first_sample(self) -> list[str]:
+        def agreement(case: str) -> float:
+            measures = self.found.cases[case].outputs.values()
+            return min(found.get("worst_row_snr_db", np.inf) for found in measures)
+
+        worst = min(self.found.cases, key=agreement)
+        others = sorted((case for case in self.found.cases if case != worst), key=self._work.size)
+        cheap = others[: max(len(others) // 2, _FIRST_SAMPLE)]
+        return [worst, *cheap[:: max(len(cheap) // (_FIRST_SAMPLE - 1), 1)]][:_FIRST_SAMPLE]
+
+    def _nudge(self, copy: int) -> Nudge:
+        return Nudge(self._work.graph, self._judge.limits.precision, copy)
+
+    def _run_copy(self, copy: int, cases: Sequence[str]) -> None:
+        loop, rows, nudge = self._loop, self._work.rows, self._nudge(copy)
+
+        def nudged(run: Run) -> Run:
+            return replace(run, feed=lambda: nudge.feed(run.feed()))
+
+        missing = [case for case in cases if loop.missing([rows[case]], nudge)]
+        loop.run(list(map(nudged, self._work.runs(missing))), "noise", nudge=nudge)
+        if loop.missing([rows[case] for case in missing], nudge):
+            raise Incomplete("the rounding noise is still to be measured.")
+
+    def _noise_runs(self, case: str) -> tuple[Arrays, list[Arrays]]:
+        copies = range(1, self.found.copies.get(case, 0) + 1)
+        stores = [self._loop.store_of(self._nudge(copy)) for copy in copies]
+        nudged = [store.read(self._work.rows[case]) or {} for store in stores]
+        return self._outputs(case) if nudged else {}, nudged
+
+    def _in_doubt(self, batch: int) -> dict[str, int]:
+        """The cases that fail, or make all together fail, and how many copies each is to have next.
+
+        None, once one failure is beyond doubt.
+        """
+        found, limit = self.found, self._judge.limits.max_excess or 0
+
+        def settled(case: str, doubt: float) -> bool:
+            return doubt > _BEYOND_DOUBT[found.copies.get(case, 0)]
+
+        doubts = {case: c.doubt for case, c in found.cases.items() if c.doubt > 1}
+        if any(settled(*entry) for entry in doubts.items()):
+            return {}
+        if found.whole.doubt > 1:
+            excess = {case: c.excess / limit for case, c in found.cases.items()}
+            suspects = [case for case in excess if excess[case] > 1] or list(excess)
+            if not (open_ := [case for case in suspects if not settled(case, found.whole.doubt)]):
+                return {}
+            doubts = {case: excess[case] for case in open_} | doubts
+        worst = sorted(doubts, key=lambda case: -doubts[case])[:batch]
+        return {case: max(2 * found.copies.get(case, 0), 1) for case in worst}
+
+    def _ran_in_float64(self) -> bool:
+        """The reference's own rounding matters only beside that of an fp32 graph."""
+        found, judge = self.found, self._judge
+        if found.whole.passed or judge.limits.precision != "fp32":
+            return False
+        pooled = found.whole.doubt > 1 or any(
+            check.name == "rounding_snr_db" and not check.passed for check in found.whole.checks
+        )
+        suspects = [case for case in found.copies if pooled or not found.cases[case].passed]
+        near = [
+            case
+            for case in suspects
+            if _snr_db(found.cases[case].outputs) > _FLOAT64_MAY_EXPLAIN_DB
+        ]
+        return len(near) == len(suspects) and sum(map(judge.reference.run_in_float64, near)) > 0
+
+    def _check_repeats(self) -> None:
+        """Random numbers would pass for noise. In another order, as a seed repeats with a load."""
+        cases = list(self.found.entries)[::-1]
+        self._run_copy(0, cases)
+        again, lowest = self._loop.store_of(self._nudge(0)), np.inf
+        for case in cases:
+            first, second = self._outputs(case), again.read(self._work.rows[case]) or {}
+            for name in self._judge.meanings:
+                lowest = min(lowest, metrics.agreement_db(first[name], second.get(name)))
+        least = self._judge.limits.min_rounding_snr_db + _REPEATS_WITHIN_DB
+        check = Check("repeat_snr_db", lowest, ">=", least, "two runs of the graph on one input")
+        self.found.whole.add("", check, bug=True)
+
+
+def _snr_db(outputs: Mapping[str, Mapping[str, Any]]) -> float:
+    return min(measures.get("snr_db", np.inf) for measures in outputs.values())

@@ -1,0 +1,228 @@
+"""The one check loop: run each row that is not yet stored under this key, and commit it."""
+
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from edgeproof.console import progress
+from edgeproof.errors import StepError
+from edgeproof.graphs import Graph, read_graph
+from edgeproof.graphs.nudge import Nudge
+from edgeproof.running.runner import RunOptions, RunRefused
+from edgeproof.running.workers import LocalWorker, Run, Schedule, Session, Workers
+from edgeproof.step import Step
+from edgeproof.storage.files import exclusive
+from edgeproof.storage.keys import content_key
+from edgeproof.storage.store import Row, Store
+
+
+def open_graph(step: Step, path: Path, signature: str | None = None) -> Graph:
+    """Read a graph, and hash it and its weight files as inputs of the step."""
+    step.input(path)
+    graph = read_graph(path, signature)
+    for file in graph.external_files:
+        step.input(file)
+    return graph
+
+
+def _now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
+
+
+class StoredRows:
+    """The rows of a graph and of its nudged copies, as far as they are stored. It runs nothing."""
+
+    stopped_at_deadline = False
+
+    def __init__(self, graph: Graph, store: Store) -> None:
+        self.graph, self.store = graph, store
+
+    def store_of(self, nudge: Nudge | None) -> Store:
+        return Store(self.store.folder / "noise" / nudge.name) if nudge else self.store
+
+    def missing(self, rows: Sequence[Row], nudge: Nudge | None = None) -> list[Row]:
+        store = self.store_of(nudge)
+        return [row for row in rows if store.entry(row) is None]
+
+    def run(
+        self,
+        runs: Sequence[Run],
+        label: str = "rows",
+        skip_refused: bool = False,
+        nudge: Nudge | None = None,
+    ) -> None:
+        pass
+
+
+class CheckLoop(StoredRows):
+    """Use it in a `with` block. The graph is loaded only once a row needs it.
+
+    Without `keep`, every row is computed anew, and lasts only until the step ends.
+    """
+
+    def __init__(
+        self,
+        step: Step,
+        graph: Graph,
+        options: RunOptions,
+        schedule: Schedule | None = None,
+        log_name: Callable[[int], str] | None = None,
+        keep: bool = True,
+    ) -> None:
+        self._started = time.monotonic()
+        self.graph, self._step, self._options, self._keep = graph, step, options, keep
+        self._schedule = schedule or Schedule()
+        self._log_name = log_name or (lambda n: f"{step.name}_{self.key[:8]}_{n}.runtime.log")
+        self._files = [step.input(path) for path in graph.files] if keep else []
+        self._sessions: list[tuple[Store, Session]] = []
+        self._loaded: Nudge | None = None
+        self._copy: Path | None = None  # the folder of the nudged copy that is loaded
+        self._runs_started = 0
+
+    def __enter__(self) -> "CheckLoop":
+        with ExitStack() as stack:
+            stack.callback(self._remove_copy)
+            self._workers = stack.enter_context(closing(self._start_workers()))
+            header = {
+                "graph_sha256": [file.sha256 for file in self._files],
+                "signature": self.graph.signature,
+                "identity": self._workers.identity,
+                "options": asdict(self._options),
+            }
+            self.key = content_key(**header)
+            if self._keep:
+                self.store = Store.under(self._step.root, self.key)
+                stack.enter_context(exclusive(self.store.folder))
+                self._step.key = self.key
+            else:
+                self.store = Store(self._step.scratch())
+            self.store.write_header({"key": self.key, **header})
+            describe_runtime(self._step, self.store)
+            self._cleanup = stack.pop_all()
+        return self
+
+    @property
+    def sessions(self) -> list[Session]:
+        """The loads of the graph itself that this loop made."""
+        return [session for store, session in self._sessions if store is self.store]
+
+    def _start_workers(self) -> Workers:
+        if not self._schedule.cluster:
+            return LocalWorker(self.graph, self._options, self._schedule)
+        from edgeproof.hosts.cluster import ClusterWorkers
+
+        return ClusterWorkers(self.graph, self._files, self._options, self._schedule)
+
+    def run(
+        self,
+        runs: Sequence[Run],
+        label: str = "rows",
+        skip_refused: bool = False,
+        nudge: Nudge | None = None,
+    ) -> None:
+        """Run and commit until the deadline. A feed that the runtime refuses is an error."""
+        if not runs or self._is_late():
+            return
+        self._load(nudge)
+        store, saved = self.store_of(nudge), set()
+        outcomes = self._workers.compute(self._in_time(runs), lambda: self._begin(store, nudge))
+        with progress(label, len(runs)) as advance:
+            for run, result, session in outcomes:
+                advance(1)
+                facts: dict[str, Any] = {"session": session.number, "rows_in_run": len(run.rows)}
+                if not isinstance(result, RunRefused):
+                    outputs = run.split(result.outputs)
+                    facts["seconds"] = result.seconds
+                    facts["seconds_with_copies"] = result.seconds_with_copies
+                    facts.update(run.measure(result.outputs))
+                elif nudge:  # such a row shows no noise, and need not be tried again
+                    outputs = [{} for _ in run.rows]
+                    session.facts.setdefault("load_seconds", None)
+                elif skip_refused:
+                    continue
+                else:
+                    raise StepError(f"row {run.rows[0].id!r}: {result}")
+                self._confirm_graph()
+                if session.number not in saved:
+                    store.write_session(session.number, session.facts)
+                    saved.add(session.number)
+                for row, arrays in zip(run.rows, outputs, strict=True):
+                    store.commit(row, arrays, facts)
+
+    def _load(self, nudge: Nudge | None) -> None:
+        """One graph is in memory, and one copy on disk, at a time."""
+        if nudge == self._loaded:
+            return
+        with suppress(StepError):  # the rows are safe; only the footprint is missed
+            self._workers.finish()
+        self._remove_copy()
+        graph = self.graph
+        if nudge:
+            self._copy = self._step.scratch()
+            graph = nudge.write(self._copy)
+        self._workers.switch_to(graph)
+        self._loaded = nudge
+
+    def _remove_copy(self) -> None:
+        if self._copy:
+            shutil.rmtree(self._copy, ignore_errors=True)
+
+    def _confirm_graph(self) -> None:
+        """Runtimes map the file, so a row computed after it changed belongs to no key."""
+        for file in self._files:
+            if not file.unchanged():
+                raise StepError(f"{file.path} changed while the step ran. Run it again.")
+
+    def _is_late(self) -> bool:
+        """However short the deadline, each invocation gets one run further; 0 runs nothing."""
+        deadline = self._schedule.deadline_s
+        may_stop = deadline is not None and (self._runs_started or not deadline)
+        if may_stop and time.monotonic() - self._started >= (deadline or 0):
+            self.stopped_at_deadline = True
+        return self.stopped_at_deadline
+
+    def _in_time(self, runs: Sequence[Run]) -> Iterator[Run]:
+        for run in runs:
+            if self._is_late():
+                return
+            self._runs_started += 1
+            yield run
+
+    def _begin(self, store: Store, nudge: Nudge | None) -> Session:
+        ours = (session.number for held, session in self._sessions if held.folder == store.folder)
+        number = max([*store.session_numbers(), *ours], default=0) + 1
+        name = f"{self._step.name}_{self.key[:8]}_nudged.log" if nudge else self._log_name(number)
+        session = Session(number, self._step.log(name), {"started_at": _now(), "log": name})
+        self._sessions.append((store, session))
+        return session
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: object) -> None:
+        with self._cleanup:
+            if error is None:
+                with suppress(StepError):
+                    self._workers.finish()
+            for store, session in self._sessions:
+                session.facts.update(
+                    finished_at=_now(),
+                    seconds_wall=time.monotonic() - self._started,
+                    stopped_at_deadline=self.stopped_at_deadline,
+                    error=str(error) if isinstance(error, Exception) else None,
+                )
+                with suppress(OSError):
+                    store.write_session(session.number, session.facts)
+
+
+def describe_runtime(step: Step, store: Store) -> None:
+    """Put into the report the runtime and processor that computed the store's rows."""
+    header = store.header()
+    identity = header["identity"]
+    step.env.update(
+        cpu=identity["cpu"],
+        packages={identity["runtime"]: identity["version"]},
+        threads=header["options"]["threads"],
+    )

@@ -1,0 +1,88 @@
+"""Open a reference for a graph: hash it, and match its arrays to the graph's tensors."""
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+from edgeproof.compare.reference import AS_OUTPUT, OutputOptions, Reference
+from edgeproof.errors import StepError
+from edgeproof.graphs import Graph
+from edgeproof.graphs.onnx_file import NO_TENSOR
+from edgeproof.step import Step
+from edgeproof.storage.array_formats import files_of, open_arrays
+from edgeproof.storage.arrays import NamedArrays
+from edgeproof.storage.store import refuse_repeated_ids
+
+# What converters call the tensors of a module that takes and gives them by position.
+_BY_POSITION = {"inputs": re.compile(r"args_(\d+)"), "outputs": re.compile(r"output_(\d+)")}
+
+
+def open_reference(
+    step: Step, path: Path, graph: Graph, options: OutputOptions | None = None
+) -> Reference:
+    """The outputs that `options` excludes are neither needed nor compared."""
+    options = options or OutputOptions()
+    if unknown := options.rename.keys() - {*graph.inputs, *graph.outputs}:
+        raise StepError(f"{graph.path} has no tensor {min(unknown)!r}. Give --rename GRAPH=STORED.")
+    for file in files_of(path):
+        step.input(file)
+    sequences = [name for name, tensor in graph.outputs.items() if tensor.dtype == NO_TENSOR]
+    needed = sorted(graph.inputs, key=lambda name: graph.inputs[name].optional)
+    arrays = step.hold(open_arrays(path, needed, list(graph.outputs), sequences))
+    if by_position := _by_position(graph, arrays, options):
+        step.notes.append(
+            f"Matched by position: {', '.join(map(' = '.join, by_position.items()))}."
+        )
+        options = replace(options, rename={**by_position, **options.rename})
+    if options.rename:
+        step.fields["stored_names"] = options.rename
+
+    def stored(name: str) -> str:
+        return options.rename.get(name, name)
+
+    # A name that both sides have is renamed as an output: the input is what has to run.
+    inputs = {
+        name: name if name in graph.outputs else stored(name)
+        for name, tensor in graph.inputs.items()
+        if not tensor.optional or _holds(arrays, stored(name))
+    }
+    left_out = {name for names in options.excluded(graph.outputs).values() for name in names}
+    outputs = {name: stored(name) for name in graph.outputs if name not in left_out}
+    for name in [name for name in outputs if outputs[name] in inputs.values()]:
+        if _holds(arrays, outputs[name] + AS_OUTPUT):
+            outputs[name] += AS_OUTPUT
+        elif graph.format != "onnx" or name not in inputs:  # in ONNX, one name is one tensor
+            raise StepError(
+                f"{name!r} is an input and an output of {graph.path}, and {path} has one array for "
+                f"both. Store the output as <case>_{outputs[name]}{AS_OUTPUT}, as record_reference "
+                f"does, or give its array's name with --rename {name}=STORED."
+            )
+    reference = Reference(arrays, inputs, outputs, [name for name in sequences if name in outputs])
+    refuse_repeated_ids(reference.cases, path)
+    excluded = options.excluded({*graph.outputs, *reference.unmatched})
+    if idle := [entry for entry, names in excluded.items() if not names]:
+        raise StepError(f"{graph.path} and {path} have no output {idle[0]!r}. Fix --exclude.")
+    dropped = {stored(name) for names in excluded.values() for name in names}
+    reference.unmatched = [name for name in reference.unmatched if name not in dropped]
+    return reference
+
+
+def _holds(arrays: NamedArrays, tensor: str) -> bool:
+    return any(f"_{name}".endswith(f"_{tensor}") for name in arrays.names)
+
+
+def _by_position(graph: Graph, arrays: NamedArrays, options: OutputOptions) -> dict[str, str]:
+    """The stored names of tensors that the graph only numbers, from the order of recording."""
+    order = arrays.facts(next(iter(arrays.names))) if arrays.names else {}
+    found = {}
+    for side, pattern in _BY_POSITION.items():
+        names: Collection[str] = getattr(graph, side)
+        recorded = order.get(side)
+        if not isinstance(recorded, list) or len(recorded) != len(names):
+            continue
+        for name in names:
+            number = pattern.fullmatch(name)
+            if number and name not in (*recorded, *options.rename) and int(number[1]) < len(names):
+                found[name] = str(recorded[int(number[1])])
+    return found

@@ -1,0 +1,53 @@
+"""The runs that give a reference's cases, and those that are wrong on purpose."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+
+from edgeproof.compare.reference import Cases
+from edgeproof.graphs import Graph
+from edgeproof.graphs.onnx_file import NO_TENSOR
+from edgeproof.running.feeds import feed_for, wrong_feeds
+from edgeproof.running.workers import Run
+from edgeproof.storage.arrays import Arrays
+from edgeproof.storage.keys import content_key
+from edgeproof.storage.store import Row
+
+_CASES_TRIED_AS_CONTROL = 4
+
+
+class Workload:
+    """One run for each case. A flow whose graph takes its cases otherwise overrides the methods."""
+
+    corrupts_outputs = True  # as a control; a flow may bring wrong outputs of its own instead
+
+    def __init__(self, graph: Graph, reference: Cases, cases: Sequence[str] | None = None) -> None:
+        self.graph, self.reference = graph, reference
+        self.cases = list(reference.cases if cases is None else cases)
+
+    def feed(self, case: str) -> Arrays:
+        return feed_for(self.graph, self.reference, case)
+
+    def size(self, case: str) -> int:
+        """A measure of what the case costs to run."""
+        return sum(values.size for values in self.reference.inputs(case).values())
+
+    @cached_property
+    def rows(self) -> dict[str, Row]:
+        return {case: Row(case, self._key(self.feed(case))) for case in self.cases}
+
+    def _key(self, feed: Arrays) -> str:
+        # Format 1 stored such a graph's rows without its sequences, or with the state of others.
+        graph = self.graph
+        if graph.stateful or any(tensor.dtype == NO_TENSOR for tensor in graph.outputs.values()):
+            return content_key(feed=feed, whole=True)
+        return content_key(feed=feed)
+
+    def runs(self, cases: Sequence[str]) -> list[Run]:
+        return [Run([self.rows[case]], partial(self.feed, case)) for case in cases]
+
+    def wrong_runs(self) -> Iterator[tuple[str, str, Run]]:
+        """Each with its name, and the case that it must be told apart from. One must be."""
+        for case in self.cases[:: max(len(self.cases) // _CASES_TRIED_AS_CONTROL, 1)]:
+            for name, feed in wrong_feeds(self.feed(case)):
+                row = Row(f"{case} {name}", self._key(feed), control=True)
+                yield f"wrong inputs ({name}, case {case})", case, Run([row], feed.copy)

@@ -1,0 +1,174 @@
+"""Named arrays in an .npz, read one at a time and written as a stream."""
+
+import math
+import struct
+import zipfile
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tokenize import TokenError
+from typing import IO, Any, Protocol
+
+import numpy as np
+
+from edgeproof.errors import StepError, first_line
+from edgeproof.storage import strict_json
+from edgeproof.storage.files import atomic_file, existing_file
+
+Arrays = dict[str, np.ndarray]
+
+MAX_ARRAY_BYTES = 4 << 30
+MAX_UNPACKED_BYTES = 256 << 30
+_FACTS = 0x7065  # the id of our extra field in a zip member, which other readers step over
+_UNREADABLE = (
+    zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, TokenError, SyntaxError,
+    OverflowError, OSError,
+)  # fmt: skip
+
+
+class NamedArrays(Protocol):
+    path: Path
+
+    @property
+    def names(self) -> Collection[str]: ...
+
+    def __getitem__(self, name: str) -> np.ndarray: ...
+
+    def facts(self, name: str) -> dict[str, Any]:
+        """What was stored with an array, beside its values."""
+
+
+def from_bfloat16(bits: np.ndarray) -> np.ndarray:
+    """NumPy lacks that type, and float32 holds it exactly."""
+    wide = np.array(bits, np.uint32)
+    wide <<= 16
+    return wide.view(np.float32)
+
+
+def widened(values: np.ndarray) -> np.ndarray:
+    """float32 values, marked as having been bfloat16."""
+    return values.view(np.dtype(np.float32, metadata={"widened_from": "bfloat16"}))
+
+
+def stacked(items: Sequence[np.ndarray]) -> np.ndarray:
+    """A sequence as one array. Smaller items are padded with what no value of theirs matches."""
+    if not items:
+        return np.zeros(0, np.float32)
+    rank = max(item.ndim for item in items)
+    items = [item.reshape((1,) * (rank - item.ndim) + item.shape) for item in items]
+    dtype = np.result_type(*items)
+    filler = {"f": -np.inf, "i": np.iinfo(np.int64).min, "U": ""}.get(dtype.kind, -1)
+    shape = tuple(map(max, zip(*(item.shape for item in items), strict=True)))
+    if all(item.shape == shape for item in items):
+        return np.stack(items)
+    whole = np.full((len(items), *shape), filler, np.int64 if dtype.kind in "biu" else dtype)
+    for place, item in enumerate(items):
+        whole[place][tuple(map(slice, item.shape))] = item
+    return whole
+
+
+@contextmanager
+def _reading(source: object) -> Iterator[None]:
+    try:
+        yield
+    except _UNREADABLE as error:
+        raise StepError(
+            f"{source} is cut short, or holds more than plain arrays ({first_line(error)}). "
+            "Copy or record it again."
+        ) from error
+
+
+def _read_array(stream: IO[bytes], size: int, source: object) -> np.ndarray:
+    # The header is read first, because NumPy allocates whatever size it claims.
+    formats = np.lib.format
+    old = formats.read_magic(stream) == (1, 0)
+    shape, _, dtype = (formats.read_array_header_1_0 if old else formats.read_array_header_2_0)(
+        stream
+    )
+    needed = math.prod(shape) * dtype.itemsize
+    if needed > MAX_ARRAY_BYTES:
+        raise StepError(f"{source} is over {MAX_ARRAY_BYTES >> 30} GiB. Record smaller cases.")
+    if needed > size:
+        raise EOFError(f"{needed} bytes of values are announced")
+    if dtype.kind not in "biufUS":
+        raise StepError(
+            f"{source} has the type {dtype}, not plain numbers or text. Store it as such "
+            "(bfloat16 as float32); pickled objects are never loaded."
+        )
+    stream.seek(0)
+    array: np.ndarray = formats.read_array(stream, allow_pickle=False)
+    return array.astype(dtype.newbyteorder("="), copy=False)
+
+
+def read_npy(path: Path) -> np.ndarray:
+    with existing_file(path).open("rb") as stream, _reading(path):
+        return _read_array(stream, path.stat().st_size, path)
+
+
+class ArrayFile:
+    """An .npz from anyone: nothing is unpickled, and one array is in memory at a time."""
+
+    def __init__(self, path: Path, remedy: str = "Check the path.") -> None:
+        self.path = existing_file(path, remedy)
+        with _reading(path):
+            self._zip = zipfile.ZipFile(path)
+        members = self._zip.infolist()
+        self._members = {member.filename.removesuffix(".npy"): member for member in members}
+        if len(self._members) != len(members):
+            raise StepError(f"{path} holds two arrays of one name. Give each case its own id.")
+        if sum(member.file_size for member in members) > MAX_UNPACKED_BYTES:
+            raise StepError(f"{path} unpacks to over {MAX_UNPACKED_BYTES >> 30} GiB. Split it.")
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._members.keys()
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self._members:
+            raise StepError(f"{self.path} has no array {name!r}. Record it again.")
+        member, source = self._members[name], f"{self.path}: array {name!r}"
+        with _reading(source), self._zip.open(member) as stream:
+            return _read_array(stream, member.file_size, source)
+
+    def facts(self, name: str) -> dict[str, Any]:
+        member = self._members[name]
+        facts, extra = {"widened_from": member.comment.decode(errors="replace")}, member.extra
+        while len(extra) >= 4:
+            field, size = struct.unpack_from("<2H", extra)
+            if field == _FACTS:
+                stored = strict_json.parse(extra[4 : 4 + size], self.path)
+                facts |= stored if isinstance(stored, dict) else {}
+            extra = extra[4 + size :]
+        return facts
+
+    def __enter__(self) -> "ArrayFile":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._zip.close()
+
+
+def write_arrays(
+    path: Path,
+    arrays: Iterable[tuple[str, Any]],
+    compress: bool = False,
+    facts: Mapping[str, dict[str, Any]] | None = None,
+) -> None:
+    """Write an .npz from a stream of arrays. The same arrays give the same bytes on any system.
+
+    An array that was widened from a type that NumPy lacks keeps that name as its zip comment.
+    `facts` is read after the last array, and goes into the zip's index, where `np.load` ignores it.
+    """
+    with atomic_file(path) as stream, zipfile.ZipFile(stream, "w") as archive:
+        for name, array in arrays:
+            member = zipfile.ZipInfo(f"{name}.npy")
+            member.create_system = 3
+            member.compress_type = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
+            values = np.asarray(array)
+            member.comment = dict(values.dtype.metadata or {}).get("widened_from", "").encode()
+            with archive.open(member, "w", force_zip64=True) as target:
+                np.lib.format.write_array(target, values.view(values.dtype.str), allow_pickle=False)
+        for name, stated in (facts or {}).items():
+            text = strict_json.encode(stated, indent=None)
+            archive.getinfo(f"{name}.npy").extra = struct.pack("<2H", _FACTS, len(text)) + text

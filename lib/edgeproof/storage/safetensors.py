@@ -1,0 +1,65 @@
+"""A .safetensors file through NumPy alone, whose own library cannot give NumPy a bfloat16."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgeproof.errors import StepError
+from edgeproof.storage import strict_json
+from edgeproof.storage.arrays import from_bfloat16
+
+_MAX_HEADER_BYTES = 100 << 20
+FLOAT_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+TYPES = {
+    **FLOAT_TYPES,
+    **{f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)},
+    "BOOL": "?",
+}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    bytes: int
+
+    def read(self, rows: Any = ...) -> np.ndarray:
+        """A copy of some rows. The file is unmapped again, so that memory stays flat."""
+        if not (count := math.prod(self.shape)):
+            mapped = np.zeros(self.shape, TYPES[self.dtype])
+        else:
+            mapped = np.memmap(self.file, TYPES[self.dtype], "r", self.offset, count)
+        values = mapped.reshape(self.shape)[rows]
+        return from_bfloat16(values) if self.dtype == "BF16" else np.array(values)
+
+
+def read_header(file: Path) -> dict[str, StoredTensor]:
+    size = file.stat().st_size
+    broken = StepError(
+        f"{file} is cut short or is not a safetensors file. Copy or download it again."
+    )
+    with file.open("rb") as stream:
+        length = int.from_bytes(stream.read(8), "little")
+        if not 0 < length <= min(size - 8, _MAX_HEADER_BYTES):
+            raise broken
+        header = strict_json.parse(stream.read(length), file)
+    tensors = {}
+    try:
+        for name, entry in header.items():
+            if name == "__metadata__":
+                continue
+            (start, end), dtype, shape = entry["data_offsets"], entry["dtype"], entry["shape"]
+            width = np.dtype(TYPES[dtype]).itemsize if dtype in TYPES else None
+            if not 0 <= start <= end <= size - 8 - length:
+                raise broken
+            if width and end - start != width * math.prod(map(int, shape)):
+                raise broken
+            tensors[name] = StoredTensor(file, dtype, tuple(shape), 8 + length + start, end - start)
+    except (LookupError, TypeError, ValueError, AttributeError):
+        raise broken from None
+    return tensors

@@ -1,0 +1,87 @@
+"""A ref/ folder as cases for the judge, with each record's own rounding where it is known."""
+
+from contextlib import suppress
+from dataclasses import astuple
+from functools import cached_property, lru_cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgeproof.compare.judge import Judge
+from edgeproof.compare.noise import Rounding
+from edgeproof.compare.precision import PREFILL
+from edgeproof.compare.reference import Cases, stored_rounding
+from edgeproof.console import chatter_to, say
+from edgeproof.errors import StepError
+from edgeproof.graphs import Tensor
+from edgeproof.step import Step
+from edgeproof.storage import strict_json
+from edgeproof.storage.keys import content_key
+from flows.row.records import FLOAT64_RUNS, RECORDS, Record, Records
+
+HIDDEN = {"hidden": Tensor("float32", None)}
+
+
+class RecordCases(Cases):
+    def __init__(self, step: Step, records: Records, model: Path) -> None:
+        self.path, self.output_names = step.root / RECORDS, list(HIDDEN)
+        self.cases = [record.id for record in records.fitting]
+        self.records = {r.id: r for r in [*records.fitting, *(a.base for a in records.red_arms)]}
+        # Only a model that we recorded from is known to be whole, and to load.
+        self._step, self._folder = step, model if records.model else None
+        self._hidden = lru_cache(1)(lambda case: self.records[case].hidden())
+        self._rounding: dict[str, Rounding | None] = {}
+
+    def judge(self, precision: str) -> Judge:
+        return Judge(HIDDEN, self, PREFILL[precision])
+
+    def output(self, case: str, name: str) -> np.ndarray:
+        return self._hidden(case)
+
+    def where(self, case: str, name: str) -> str:
+        return f"record {case}"
+
+    def stated_meaning(self, name: str) -> dict[str, Any]:
+        return {"kind": "embedding"}
+
+    def rounding(self, case: str, name: str) -> Rounding | None:
+        if case not in self._rounding:
+            record = self.records[case]
+            self._rounding[case] = record.rounding()
+            if not self._rounding[case] and (self._step.root / FLOAT64_RUNS).is_dir():
+                with suppress(StepError, AttributeError):
+                    self._rounding[case] = stored_rounding(strict_json.read(self._kept_in(record)))
+        return self._rounding[case]
+
+    def run_in_float64(self, case: str) -> bool:
+        if self.rounding(case, "hidden") or not self._model:
+            return False
+        from flows.row import torch_model
+
+        record = self.records[case]
+        say(f"running {case} in float64, to see how far PyTorch's own rounding moves it")
+        with chatter_to(self._step.log()):
+            (found,) = torch_model.own_rounding(self._model, [record.ids]) or [Rounding()]
+        strict_json.write(self._kept_in(record), {"rounding": astuple(found)})
+        self._rounding[case] = found
+        return True
+
+    def _kept_in(self, record: Record) -> Path:
+        key = content_key(ids=record.ids, hidden=self._hidden(record.id))
+        return self._step.root / FLOAT64_RUNS / f"{key[:32]}.json"
+
+    @cached_property
+    def _model(self) -> Any:
+        if self._folder and find_spec("torch") and find_spec("transformers"):
+            with suppress(StepError, OSError), chatter_to(self._step.log()):
+                from flows.row import torch_model
+
+                return torch_model.load_model(self._folder)
+        if self._folder:
+            self._step.notes.append(
+                "PyTorch is not here to show its own rounding on the failing records. If they "
+                "miss narrowly, run merge_parts.py on the machine that recorded them."
+            )
+        return None
