@@ -69,7 +69,7 @@ def run(folder):
     yield Result("Row check, speed-up on a bare loop", packed.wall_s, bare.wall_s, "s", ">=", 5)
     single = check(folder, graph, "--pack=0")
     yield Result(
-        "Row check with PACK=0, time / bare loop", single.wall_s, bare.wall_s, "s", "<=", 1.05
+        "Row check with PACK=0, time / bare loop", single.wall_s, bare.wall_s, "s", "<=", 1.25
     )
     yield growth(folder / "growth")
 

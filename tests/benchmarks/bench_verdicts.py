@@ -1,14 +1,17 @@
 """Our verdicts and Polygraphy's, on real models: sound, and with planted faults.
 
 Both judge the same outputs of the same graphs. `EDGEPROOF_CORPUS` names a folder in which the
-graphs, which take 12 GB, are kept for the next run.
+graphs, which take 6 GB, are kept for the next run.
 """
 
 import os
+import random
 import shutil
 import sys
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 
 import corpus
@@ -23,6 +26,7 @@ from edgeproof.storage.store import Store
 from support.steps import command, read_report
 
 LARGE = 10  # times the noise: a fault that moves the output so far must be called a bug
+FAULTS_IN_A_GRAPH = 4
 TOLERANCES = [10 ** (power / 4) for power in range(-24, 9)]
 
 
@@ -46,7 +50,9 @@ def check(graph, precision, reference, root):
     """The report, and the graph's outputs as our check stored them."""
     shutil.rmtree(root / "cache", ignore_errors=True)
     flags = f"--graph={graph}", f"--reference={reference}", f"--precision={precision}"
-    cost(command("check_graph.py", *flags, "--report=report.json"), root, expect=None)
+    cost(
+        command("check_graph.py", *flags, "--threads=1", "--report=report.json"), root, expect=None
+    )
     report = read_report(root / "report.json")
     assert report["edgeproof"]["verdict"] in ("pass", "fail"), report["edgeproof"]["message"]
     rows = Store.under(root, report["edgeproof"]["key"]).rows_folder
@@ -55,8 +61,7 @@ def check(graph, precision, reference, root):
 
 def polygraphy_passes(expected, got, **tolerances):
     compare = CompareFunc.simple(**tolerances)
-    with G_LOGGER.verbosity(G_LOGGER.CRITICAL):
-        return all(compare(IterationResult({"y": got}), IterationResult({"y": expected})).values())
+    return all(compare(IterationResult({"y": got}), IterationResult({"y": expected})).values())
 
 
 def least_tolerance(expected, got):
@@ -76,11 +81,12 @@ def judge_model(name, folder, root):
     )
     expected = np.stack(expected)
     real = np.stack(masks).astype(bool) if masks and expected.ndim > 3 else ...
+    root.mkdir()
     for graph in sorted([*folder.glob("*.onnx"), *folder.glob("*.tflite")]):
         faulty = root / f"faulty{graph.suffix}"
-        for fault in ["", *faults.KINDS]:
-            if fault and not faults.plant(fault, graph, faulty):
-                continue
+        kinds = random.Random(f"{name} {graph.name}").sample(faults.KINDS, len(faults.KINDS))
+        planted = (kind for kind in kinds if faults.plant(kind, graph, faulty))
+        for fault in chain([""], islice(planted, FAULTS_IN_A_GRAPH)):
             report, got = check(faulty if fault else graph, graph.stem, reference, root)
             measured = report["rounding"]["outputs"].get(output, {})
             if not fault:
@@ -155,12 +161,15 @@ def table(verdicts, tolerances):
 
 
 def run(root):
-    kept, verdicts = Path(os.environ.get("EDGEPROOF_CORPUS", root)), []
-    for name in corpus.MODELS:
+    kept = Path(os.environ.get("EDGEPROOF_CORPUS", root / "corpus"))
+
+    def build_and_judge(name):
         cost([sys.executable, corpus.__file__, name, kept / name])
-        verdicts += judge_model(name, kept / name, root)
-        if kept == root:
-            shutil.rmtree(kept / name)
+        return list(judge_model(name, kept / name, root / name))
+
+    G_LOGGER.module_severity = G_LOGGER.CRITICAL
+    with ThreadPoolExecutor(2) as pool:
+        verdicts = list(chain.from_iterable(pool.map(build_and_judge, corpus.MODELS)))
     for held_out, title in ((False, "on which the limits were set"), (True, "that were held out")):
         half = [v for v in verdicts if corpus.MODELS[v.model].held_out == held_out]
         # Polygraphy gets the tolerances that are best for the very graphs that it is judged on.

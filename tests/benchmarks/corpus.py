@@ -18,14 +18,14 @@ SENTENCES = (REPO / "scripts/samples/sentences.txt").read_text("utf-8").splitlin
 CASES = 4
 
 
-def texts(name, pairs=False):
+def texts(name, pairs=False, size=4):
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     for case in range(CASES):
         batch = SENTENCES[8 * case : 8 * case + 8]
-        given = (batch[:4], batch[4:]) if pairs else (batch[:4],)
+        given = (batch[:4], batch[4:]) if pairs else (batch[:size],)
         padded = {"padding": "max_length", "truncation": True, "max_length": 48 if pairs else 24}
         yield dict(tokenizer(*given, return_tensors="pt", **padded))
 
@@ -78,7 +78,13 @@ MODELS = {
         "openai/whisper-tiny", "AutoModel", "last_hidden_state", speech, False, "encoder"
     ),
     "dinov2": Model("facebook/dinov2-small", "AutoModel", "last_hidden_state", photos, False),
-    "distilgpt2": Model("distilbert/distilgpt2", "AutoModelForCausalLM", "logits", texts, False),
+    "distilgpt2": Model(
+        "distilbert/distilgpt2",
+        "AutoModelForCausalLM",
+        "logits",
+        lambda name: texts(name, size=1),
+        False,
+    ),
     "minilm": Model(
         "sentence-transformers/all-MiniLM-L6-v2", "AutoModel", "last_hidden_state", texts, True
     ),

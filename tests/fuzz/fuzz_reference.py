@@ -22,6 +22,6 @@ def one_input(data: bytes) -> None:
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "r.npz")).write_bytes(data)
         with ArrayFile(path) as arrays:
-            reference = Reference(arrays, ["x"], ["y"])
+            reference = Reference(arrays, {"x": "x"}, {"y": "y"})
             for case in reference.cases:
                 assert reference.inputs(case) and reference.outputs(case)

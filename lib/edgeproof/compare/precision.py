@@ -32,6 +32,7 @@ class Limits:
     max_relative_error: float
     max_neighbour_loss: float | None = 0.5
     min_channel_snr_db: float | None = 6.0
+    max_residual_excess: float | None = None  # once a common gain and offset are taken out
     max_relative_l2: float | None = None
     max_mean_probability_difference: float | None = None
     tie_margin: float = 1e-5
@@ -57,12 +58,14 @@ class Limits:
 
     def for_activations(self, scales: str) -> "Limits":
         """A scale that follows a tensor's range rounds its small values away, and in the same way
-        in every nudged copy. No noise shows that loss, so it needs room beside the noise."""
-        if self.max_excess is None or "max_excess" in self.given:
-            return self
+        in every nudged copy. No noise shows that loss. It shrinks or shifts the whole output, so
+        that part of the error gets more room, and the rest keeps the precision's limit."""
         entry = PRECISIONS[self.precision]
-        room = 2 if scales == "dynamic" and entry.quantizes else 1
-        return replace(self, max_excess=room * (entry.limits.max_excess or 0))
+        if self.max_excess is None or "max_excess" in self.given or not entry.quantizes:
+            return self
+        if scales != "dynamic":
+            return replace(self, max_excess=entry.limits.max_excess, max_residual_excess=None)
+        return replace(self, max_excess=8.0, max_residual_excess=entry.limits.max_excess)
 
     @property
     def max_case_excess(self) -> float:

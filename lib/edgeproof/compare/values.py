@@ -60,12 +60,12 @@ class Values:
         if self.noise:
             noise_snr_db = float(metrics.decibels(np.array(totals.signal), np.array(totals.noise)))
             measures.update(noise_snr_db=noise_snr_db, excess=totals.excess)
+        self._judge_rows(into, measures, where)
+        self._judge_single_values(into, measures, where)
         if self.noise and limits.max_excess and not limits.fixed_by_user:
             limit = limits.max_case_excess
             check = Check("case_excess", totals.excess, "<=", limit)
             into.add(where, check, bug=True, doubt=totals.excess / limit)
-        self._judge_rows(into, measures, where)
-        self._judge_single_values(into, measures, where)
         if limits.max_relative_l2 is not None:
             error = measures["relative_l2"] = 10 ** (-measures["snr_db"] / 20)
             into.add(where, Check("relative_l2", error, "<=", limits.max_relative_l2))
@@ -103,11 +103,19 @@ class Values:
             error,
             noise,
             margin,
+            self._moments(),
             len(peaks),
             float(np.square(peaks).sum()),
             channels,
             embeddings,
         )
+
+    def _moments(self) -> np.ndarray:
+        if self.limits.max_residual_excess is None:
+            return np.zeros((3, 3))
+        signed = np.copysign(self.error.ravel(), (self.got - self.expected).ravel())
+        columns = np.stack([self.counted.ravel(), self.expected.ravel(), signed])
+        return columns @ columns.T
 
     def _allowed(
         self, flag: str, fixed: np.ndarray, noise: np.ndarray | None, allowance: int

@@ -63,6 +63,15 @@ class Nudge:
             bits = claimed.mantissa_bits
         return 1 << _FLOAT32_MANTISSA - bits
 
+    @cached_property
+    def _levels(self) -> int:
+        """If a file with no quantizer is claimed to be quantized, as a device may do to it: into
+        how many steps that cuts a matrix's largest value."""
+        claimed = PRECISIONS[self.precision]
+        if not claimed.quantizes or PRECISIONS[self.graph.inferred_precision].quantizes:
+            return 0
+        return 2 ** (_integer_bits(claimed.weight_types[0]) - 1) - 1
+
     def write(self, folder: Path) -> Graph:
         """The copy, in `folder`; or the graph itself, if it has no weight to nudge."""
         if not (self.copy and self.constants):
@@ -80,7 +89,7 @@ class Nudge:
         if constant.quantizer and PRECISIONS[self.precision].quantizes:
             _nudge_before_quantizer(constant, folder, picker.random)
             return
-        bits = _FLOAT_BITS.get(constant.dtype) or int(constant.dtype.partition("int")[2])
+        bits = _FLOAT_BITS.get(constant.dtype) or _integer_bits(constant.dtype)
         width = 1 if constant.varints else max(bits // 8, 1)
         size = len(constant.span)
         if bits >= 8 and not constant.varints:  # a weight file need not state the length
@@ -92,6 +101,8 @@ class Nudge:
                 raw = np.frombuffer(block, f"<u{width}", stream.readinto(block) // width)
                 if constant.varints:
                     _nudge_varints(raw, picker)
+                elif self._levels and constant.dtype == "float32" and len(constant.shape) > 1:
+                    _add_quantization_noise(raw.view("<f4"), self._levels, picker.random)
                 elif constant.dtype in _FLOAT_BITS:
                     coarse = constant.dtype == "float32" and len(constant.shape) > 1
                     _nudge_floats(raw, constant.dtype, self._float32_step if coarse else 1, picker)
@@ -148,6 +159,17 @@ class _Picker:
         start = int(self.random.integers(_BLOCK))
         chosen = slice(*np.searchsorted(self._places, [start, start + count]))
         return self._places[chosen] - start, self._signs[chosen]
+
+
+def _integer_bits(dtype: str) -> int:
+    return int(dtype.partition("int")[2])
+
+
+def _add_quantization_noise(values: np.ndarray, levels: int, random: np.random.Generator) -> None:
+    with np.errstate(invalid="ignore"):
+        movable = np.abs(values - np.rint(values)) > 0
+    step = np.abs(values).max(initial=0, where=movable) / levels
+    values += (random.random(len(values), np.float32) - 0.5) * step * movable
 
 
 def _nudge_floats(raw: np.ndarray, dtype: str, step: int, picker: _Picker) -> None:

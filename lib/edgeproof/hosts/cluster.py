@@ -50,6 +50,7 @@ class ClusterWorkers:
         self, graph: Graph, files: Sequence[HashedFile], options: RunOptions, schedule: Schedule
     ) -> None:
         self._graph, self._files, self._stall_s = graph, files, schedule.stall_s
+        self._original, self._copy = (graph.path, files), ""  # a copy's own folder there
         self._load = {
             "signature": graph.signature,
             "options": asdict(options),
@@ -117,8 +118,8 @@ class ClusterWorkers:
                 return False
 
             def send() -> None:
-                link = self._link
-                worker.graph = link.send(worker.address, self._stall_s, hello["disk"], self._files)
+                files = hello["disk"], self._files, self._copy
+                worker.graph = self._link.send(worker.address, self._stall_s, *files)
 
             worker.in_background(send)
         return bool(worker.graph) and not worker.error and not worker.run
@@ -192,14 +193,20 @@ class ClusterWorkers:
         return run, Result(unpack(reply["outputs"]), *reply["seconds"]), session
 
     def finish(self) -> None:
-        for worker in self._workers.values():
-            if worker.session and not worker.error and not worker.run:
-                with suppress(StepError):
-                    facts = self._link.call(worker.address, _GREETING_S, "unload", worker.token)
+        idle = [w for w in self._workers.values() if w.graph and not w.error and not w.run]
+        for worker in idle:
+            with suppress(StepError):
+                facts = self._link.call(worker.address, _GREETING_S, "unload", worker.token)
+                if worker.session:
                     worker.session.facts.update(facts)
+        for worker in idle if self._copy else ():
+            with suppress(StepError):
+                self._link.call(worker.address, _GREETING_S, "remove", self._copy)
 
     def switch_to(self, graph: Graph) -> None:
-        self._graph, self._files = graph, [HashedFile.of(path) for path in graph.files]
+        path, files = self._original
+        self._graph, self._copy = graph, "" if graph.path == path else uuid.uuid4().hex
+        self._files = [HashedFile.of(file) for file in graph.files] if self._copy else files
         for address, worker in list(self._workers.items()):
             if worker.run:  # it may be frozen, and would then hold up those that share its disk
                 worker.error = StepError(f"the worker {address} still owes an earlier row.")

@@ -116,9 +116,13 @@ class Link:
             )
         return hello
 
-    def send(self, address: str, timeout: float, disk: str, files: Sequence[HashedFile]) -> str:
+    def send(
+        self, address: str, timeout: float, disk: str, files: Sequence[HashedFile], folder: str
+    ) -> str:
         """Returns the graph's name there. Workers that share a disk get one copy."""
-        folder = hashlib.sha256(" ".join(f.sha256 for f in files).encode()).hexdigest()[:16]
+        folder = (
+            folder or hashlib.sha256(" ".join(f.sha256 for f in files).encode()).hexdigest()[:16]
+        )
         names = [f"{folder}/{relative(file.path, files[0].path.parent)}" for file in files]
         with self._disks[disk]:
             for name, file in zip(names, files, strict=True):

@@ -69,6 +69,10 @@ def accept(token: str, name: str, sha256: str) -> None:
     os.replace(partial, _file(name))
 
 
+def remove(folder: str) -> None:
+    shutil.rmtree(_file(folder), ignore_errors=True)
+
+
 class _Loaded:
     def __init__(self, token: str, load: dict[str, Any]) -> None:
         self.log = FOLDER / "logs" / token / "runtime.log"

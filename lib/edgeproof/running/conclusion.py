@@ -73,7 +73,11 @@ def _finding(graph: Graph | None, judge: Judge, found: Examination) -> tuple[str
         return "bug", "A bug: the graph draws random numbers, so export it in eval mode"
     if whole.unexplained:
         first = whole.unexplained[0]
-        seen = figures if first.name == "excess" else f" ({first.name}, {first.detail})"
+        seen = (
+            figures
+            if first.name in ("excess", "residual_excess")
+            else f" ({first.name}, {first.detail})"
+        )
         return "bug", f"A bug: {claim} rounding does not explain the difference{seen}"
     if not by_noise:
         whose = "a limit that you gave" if limits.given else "a limit"

@@ -63,6 +63,9 @@ def examine(
 ) -> Examination:
     """Without `noise`, the precision's fixed limits decide. `judge` keeps the noise it learns."""
     missing = {row.id for row in loop.missing(list(work.rows.values()))}
+    noise = noise and judge.limits.max_excess is not None
+    if noise and len(missing) == len(work.rows):
+        loop.prepare(Nudge(work.graph, judge.limits.precision, 1))
     loop.run(work.runs([case for case, row in work.rows.items() if row.id in missing]), "cases")
     judge.limits = judge.limits.for_activations(work.graph.activation_scales)
     examiner = _Examiner(loop, judge, work)
@@ -77,7 +80,7 @@ def examine(
         # Now, while the graph is loaded. The first one is nearly always enough.
         for _, _, run in islice(work.wrong_runs(), int(with_controls and not certain)):
             run_wrong(loop, run)
-        if noise and not certain and judge.limits.max_excess is not None:
+        if noise and not certain:
             examiner.measure_noise()
         else:
             examiner.judge_all(judge.compare)
@@ -155,7 +158,8 @@ class _Examiner:
 
         None, once one failure is beyond doubt.
         """
-        found, limit = self.found, self._judge.limits.max_excess or 0
+        found, limits = self.found, self._judge.limits
+        limit = limits.max_residual_excess or limits.max_excess or 1
 
         def settled(case: str, doubt: float) -> bool:
             return doubt > _BEYOND_DOUBT[found.copies.get(case, 0)]

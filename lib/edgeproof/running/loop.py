@@ -3,6 +3,7 @@
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict
 from datetime import datetime, timezone
@@ -58,6 +59,9 @@ class StoredRows:
     ) -> None:
         pass
 
+    def prepare(self, nudge: Nudge) -> None:
+        """Say which copy will run next, so that it can be written meanwhile."""
+
 
 class CheckLoop(StoredRows):
     """Use it in a `with` block. The graph is loaded only once a row needs it.
@@ -81,12 +85,13 @@ class CheckLoop(StoredRows):
         self._files = [step.input(path) for path in graph.files] if keep else []
         self._sessions: list[tuple[Store, Session]] = []
         self._loaded: Nudge | None = None
-        self._copy: Path | None = None  # the folder of the nudged copy that is loaded
+        self._copy: tuple[Nudge, Path, Future[Graph]] | None = None  # the one that is on disk
         self._runs_started = 0
 
     def __enter__(self) -> "CheckLoop":
         with ExitStack() as stack:
             stack.callback(self._remove_copy)
+            self._writer = stack.enter_context(ThreadPoolExecutor(1))
             self._workers = stack.enter_context(closing(self._start_workers()))
             header = {
                 "graph_sha256": [file.sha256 for file in self._files],
@@ -160,17 +165,21 @@ class CheckLoop(StoredRows):
             return
         with suppress(StepError):  # the rows are safe; only the footprint is missed
             self._workers.finish()
-        self._remove_copy()
-        graph = self.graph
         if nudge:
-            self._copy = self._step.scratch()
-            graph = nudge.write(self._copy)
-        self._workers.switch_to(graph)
+            self.prepare(nudge)
+        self._workers.switch_to(self._copy[2].result() if nudge and self._copy else self.graph)
         self._loaded = nudge
+
+    def prepare(self, nudge: Nudge) -> None:
+        if not self._copy or self._copy[0] != nudge:
+            self._remove_copy()
+            folder = self._step.scratch()
+            self._copy = nudge, folder, self._writer.submit(nudge.write, folder)
 
     def _remove_copy(self) -> None:
         if self._copy:
-            shutil.rmtree(self._copy, ignore_errors=True)
+            wait([self._copy[2]])
+            shutil.rmtree(self._copy[1], ignore_errors=True)
 
     def _confirm_graph(self) -> None:
         """Runtimes map the file, so a row computed after it changed belongs to no key."""

@@ -87,12 +87,16 @@ class Runner:
         time_limit_s: float = DEFAULT_TIME_LIMIT_S,
         profiled_runs: int = 1,
     ) -> None:
-        self._runs_to_profile = profiled_runs
-        self._graph, self._log, self._time_limit_s = graph, log, time_limit_s
+        self._options, self._time_limit_s, self._profiled_runs = (
+            options,
+            time_limit_s,
+            profiled_runs,
+        )
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._temp = tempfile.TemporaryDirectory(prefix="edgeproof-", ignore_cleanup_errors=True)
         env = {**os.environ, **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), self._temp.name)}
         env["OPENBLAS_NUM_THREADS"] = "1"  # the child does no algebra, and idle threads spin
+        env.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # page faults are most of a load
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("wb") as stream:
             self._child = subprocess.Popen(
@@ -104,10 +108,16 @@ class Runner:
             )
         threading.Thread(target=self._receive, daemon=True).start()
         try:
-            self.facts: dict[str, Any] = self._ask("load", graph, options, log)
+            self.load(graph, log)
         except BaseException:
             self.close()
             raise
+
+    def load(self, graph: Graph, log: Path) -> None:
+        """After `finish`, the child can take another graph: its memory is mapped already."""
+        self._graph, self._log, self._runs_to_profile = graph, log, self._profiled_runs
+        log.touch()
+        self.facts: dict[str, Any] = self._ask("load", graph, self._options, log)
 
     def run(self, feed: Arrays) -> Result:
         result = Result(*self._ask("run", feed))

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
 from edgeproof.running.runner import (
+    CPU_PROVIDER,
     DEFAULT_TIME_LIMIT_S,
     Result,
     Runner,
@@ -78,30 +80,41 @@ class LocalWorker:
     def __init__(self, graph: Graph, options: RunOptions, schedule: Schedule) -> None:
         self.identity = runtime_identity(graph.format, options)
         self._graph, self._options, self._schedule = graph, options, schedule
-        self._loaded: tuple[Runner, Session] | None = None
+        self._runner: Runner | None = None
+        self._session: Session | None = None
 
     def compute(self, runs: Iterable[Run], begin: Callable[[], Session]) -> Iterator[Outcome]:
         for run in runs:
             feed = run.feed()
-            if self._loaded is None:
-                session, schedule = begin(), self._schedule
-                limits = schedule.time_limit_s, schedule.profiled_runs
-                self._loaded = Runner(self._graph, self._options, session.log, *limits), session
-            runner, session = self._loaded
-            yield run, run_once(runner, feed, session.facts), session
+            if not (self._runner and self._session):
+                session = begin()
+                self._runner, self._session = self._load(session.log), session
+            yield run, run_once(self._runner, feed, self._session.facts), self._session
+
+    def _load(self, log: Path) -> Runner:
+        if self._runner and self._options.provider == CPU_PROVIDER:  # others keep a state
+            self._runner.load(self._graph, log)
+            return self._runner
+        self.close()
+        limits = self._schedule.time_limit_s, self._schedule.profiled_runs
+        return Runner(self._graph, self._options, log, *limits)
 
     def finish(self) -> None:
-        if self._loaded:
-            (runner, session), self._loaded = self._loaded, None
-            with runner:
-                session.facts.update(runner.finish())
+        session, self._session = self._session, None
+        if self._runner and session:
+            try:
+                session.facts.update(self._runner.finish())
+            except StepError:
+                self.close()
+                raise
 
     def switch_to(self, graph: Graph) -> None:
         self._graph = graph
 
     def close(self) -> None:
-        if self._loaded:
-            self._loaded[0].close()
+        if self._runner:
+            self._runner.close()
+        self._runner = None
 
 
 def run_once(runner: Runner, feed: Arrays, facts: dict[str, Any]) -> Result | RunRefused:

@@ -35,7 +35,13 @@ def _needs_interpreter(graph: Graph) -> bool:
 class Session:
     """Adds to either runtime what both report: time, memory and the files that appeared."""
 
+    _model: Any = None
+
     def load(self, graph: Graph, options: RunOptions, log: Path) -> dict[str, Any]:
+        if self._model:  # the parent gave the first graph's log as standard error
+            with log.open("wb") as stream:
+                for descriptor in (1, 2):
+                    os.dup2(stream.fileno(), descriptor)
         backend: Any
         if graph.format == "onnx":
             from edgeproof.runtimes import onnx_runtime as backend

@@ -8,6 +8,7 @@ import ctypes
 import struct
 import sys
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -64,6 +65,7 @@ def find_switch(symbols: _Symbols) -> tuple[str, int] | None:
     return None
 
 
+@cache
 def enable_verbose_logging() -> bool:
     """Whether it worked. If not, the node counts stay unknown."""
     import ai_edge_litert

@@ -114,7 +114,7 @@ def locate_layer(step: Step, graph: Path | None, model: str | None, precision: s
     )
     step.message_on_pass = (
         f"{names[place]} is the first to depart from PyTorch (counted from 0): its error is "
-        f"{excess[place]:.3g} times its rounding noise, and its worst token has {snr[place]:.1f} dB. "
+        f"{excess[place]:.3g} times its rounding noise, at {snr[place]:.1f} dB. "
         f"The worst record is {rows[0]['id']}, at token {rows[0].get('worst_token')}"
     )
 

@@ -139,7 +139,7 @@ def test_f1_a_flip_within_the_tolerance_fails_and_names_the_next_command():
 
 @pytest.mark.parametrize(
     "logits",
-    [changed(4, np.nan), LOGITS[:, None], LOGITS.astype(np.float64)],
+    [changed(4, np.nan), LOGITS[:, None], LOGITS.astype(np.int32)],
     ids=["f5", "f9", "f10"],
 )
 def test_logits_that_cannot_be_measured_give_no_flattering_figure(logits):

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
+from edgeproof.running import workers
 from edgeproof.running.loop import open_graph
 from edgeproof.running.runner import Runner, RunOptions
 from edgeproof.runtimes.onnx_profile import summarize_profile
@@ -138,16 +139,16 @@ def test_an_npu_session_is_judged_on_its_own_numbers_and_bundles_as_one(
         def run(self, feed):
             result = super().run(feed)
             result.outputs["logits_concatenated"] *= gain if self.placed else 1
-            return result
-
-        def end_profile(self):
-            super().end_profile()
             if self.placed:
                 nodes = [node_event("vitisai", "vitisai_1_0", 9000), node_event(CPU, "Concat", 9)]
                 profile = summarize_profile(profile_events(*[nodes] * 8), "profile")
                 self.facts.update(provider="vitisai", profile=profile, devices=[{"type": "NPU"}])
+            return result
 
-    monkeypatch.setattr(run, "Runner", AsIfOnTheNpu)
+        def finish(self):
+            return self.facts
+
+    monkeypatch.setattr(workers, "Runner", AsIfOnTheNpu)
     with Step("probe_placement", tmp_path / "probe.json") as step:
         graph = open_graph(step, head.graph)
         run.probe(step, graph, HeadRows(step, graph, head.held_out), RunOptions(1, "vitisai"), 60)

@@ -113,7 +113,10 @@ def test_a_sentence_is_recognised_under_any_padding(tokens, mask, shared):
 
     with ArrayFile(Path("search.npz")) as first, ArrayFile(Path("held_out.npz")) as second:
         try:
-            refuse_overlap(read_graph(path), *(Reference(f, names, []) for f in (first, second)))
+            refuse_overlap(
+                read_graph(path),
+                *(Reference(f, {n: n for n in names}, {}) for f in (first, second)),
+            )
         except StepError as error:
             assert shared and "overlap" in str(error)
         else:

@@ -38,7 +38,8 @@ def test_f1_f20_a_slightly_wrong_weight_replaces_the_pass_and_is_located(rig):
     write_graph(rig.graph, layers=LAYERS * np.array([1, 1.002])[:, None, None])
     result = rig.check()
     assert result.returncode == 1
-    assert failed_checks(rig.merged) == ["worst_token_snr_db"]
+    assert {"worst_token_snr_db", "excess"} <= set(failed_checks(rig.merged))
+    assert read_report(rig.merged)["edgeproof"]["finding"] == "bug"
     assert "make locate GRAPH=row.tflite MODEL=model" in result.stderr
 
     found = run_script("locate_fault.py", "--report=found.json", "--model=model", cwd=rig.root)
