@@ -136,11 +136,18 @@ def to_onnx(module, example, output, folder):
     operators = [node.op_type for node in graph.graph.node]
     if "MatMul" not in operators:
         return quantize_statically(fp32, folder / "int8.onnx", example)
-    quantize_dynamic(fp32, folder / "int8.onnx", op_types_to_quantize=["MatMul"], per_channel=True)
+    quantize_dynamic(fp32, folder / "int8.onnx", ["MatMul"], **int8_options())
     blocks = MatMulNBitsQuantizer(onnx.load(fp32), block_size=32, is_symmetric=True)
     blocks.process()
     if any(node.op_type == "MatMulNBits" for node in blocks.model.nodes()):  # it skips Gemm
         blocks.model.save_model_to_file(str(folder / "int4.onnx"))
+
+
+def int8_options():
+    """As onnxruntime's manual asks: 7-bit weights where sums of 8-bit ones would saturate."""
+    from edgeproof.machine import cpu
+
+    return {"per_channel": True, "reduce_range": "AVX512VNNI" not in cpu()["features"]}
 
 
 def quantize_statically(source, target, example):
@@ -152,7 +159,7 @@ def quantize_statically(source, target, example):
         def get_next(self):
             return next(feeds, None)
 
-    quantize_static(source, target, Reader(), per_channel=True)
+    quantize_static(source, target, Reader(), **int8_options())
 
 
 def to_litert(module, example, folder):

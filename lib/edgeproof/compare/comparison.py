@@ -26,7 +26,6 @@ class Totals:
     error: float
     noise: float
     rounding_margin_db: float  # by which the noise, or the error, lies within the precision's
-    moments: np.ndarray  # of 1, the reference and the signed error: the sums of their products
     rows: int
     peak_excess: float  # squared, of each row's largest value
     channels: dict[tuple[int, int], np.ndarray]  # by axis and size: see `channel_sums`
@@ -42,16 +41,6 @@ def excess_of(error: Any, noise: Any) -> Any:
     with np.errstate(all="ignore"):
         excess = np.sqrt(np.where(error == 0, 0.0, np.divide(error, noise)))
     return excess if excess.ndim else float(excess)
-
-
-def _residual_share(moments: np.ndarray) -> float:
-    """The part of the RMS error that remains after the best gain and offset."""
-    fit = np.linalg.lstsq(moments[:2, :2], moments[:2, 2])[0]
-    return (
-        float(np.sqrt(max(1 - fit @ moments[:2, 2] / (moments[2, 2] or 1), 0)))
-        if moments[2, 2]
-        else 0.0
-    )
 
 
 def channel_sums(*parts: np.ndarray) -> dict[tuple[int, int], np.ndarray]:
@@ -143,10 +132,6 @@ class Pool:
         assert limits.max_excess is not None
         check = Check("excess", excess, "<=", limits.max_excess)
         whole.add(where, check, bug=True, doubt=excess / limits.max_excess)
-        if (limit := limits.max_residual_excess) is not None:
-            residual = excess * _residual_share(np.sum([totals.moments for totals in cases], 0))
-            check = Check("residual_excess", residual, "<=", limit)
-            whole.add(where, check, bug=True, doubt=residual / limit)
         if (rows := sum(totals.rows for totals in cases)) >= _FEWEST_PEAKS:
             peaks = float(np.sqrt(sum(totals.peak_excess for totals in cases) / rows))
             check = Check("peak_excess", peaks, "<=", limits.max_case_excess)

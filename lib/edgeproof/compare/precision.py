@@ -11,7 +11,7 @@ from typing import Any
 from edgeproof.errors import StepError
 
 _FLOATS = ("float64", "float32", "float16", "bfloat16")
-_INTEGERS = ("int16", "uint16", "int8", "uint8", "int4", "uint4", "int2", "uint2")
+_BYTES = (*_FLOATS, "int16", "uint16", "int8", "uint8")
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,6 @@ class Limits:
     max_relative_error: float
     max_neighbour_loss: float | None = 0.5
     min_channel_snr_db: float | None = 6.0
-    max_residual_excess: float | None = None  # once a common gain and offset are taken out
     max_relative_l2: float | None = None
     max_mean_probability_difference: float | None = None
     tie_margin: float = 1e-5
@@ -55,17 +54,6 @@ class Limits:
     def fixed_by_user(self) -> bool:
         """Whether the user has said how far values may be off, in place of the measured noise."""
         return not {"min_row_snr_db", "max_relative_error"}.isdisjoint(self.given)
-
-    def for_activations(self, scales: str) -> "Limits":
-        """A scale that follows a tensor's range rounds its small values away, and in the same way
-        in every nudged copy. No noise shows that loss. It shrinks or shifts the whole output, so
-        that part of the error gets more room, and the rest keeps the precision's limit."""
-        entry = PRECISIONS[self.precision]
-        if self.max_excess is None or "max_excess" in self.given or not entry.quantizes:
-            return self
-        if scales != "dynamic":
-            return replace(self, max_excess=entry.limits.max_excess, max_residual_excess=None)
-        return replace(self, max_excess=8.0, max_residual_excess=entry.limits.max_excess)
 
     @property
     def max_case_excess(self) -> float:
@@ -145,13 +133,13 @@ PRECISIONS = {
         Limits("bf16", 4.0, 20.0, 0.05, 0.01, 0.98, 10.0, 20.0, 0.3),
     ),
     "int8": Precision(
-        ("int8", "uint8"), _FLOATS + _INTEGERS, 23, _HALF_MAX,
+        ("int8", "uint8"), _BYTES, 23, _HALF_MAX,
         "quantize per channel or the weights only, check the calibrated ranges, or keep the most "
         "harmful layers in float, as quantize_graph.py does",
         Limits("int8", 3.0, 15.0, 0.05, 0.02, 0.98, 10.0, 15.0, 0.5),
     ),
     "int4": Precision(
-        ("int4", "uint4"), _FLOATS + _INTEGERS, 23, _HALF_MAX,
+        ("int4", "uint4"), (*_BYTES, "int4", "uint4", "int2", "uint2"), 23, _HALF_MAX,
         "use smaller blocks, keep the most harmful layers in 8 bits, or use int8",
         Limits("int4", 3.0, 8.0, 0.25, 0.2, 0.85, 3.0, 6.0, 1.5),
     ),

@@ -103,19 +103,11 @@ class Values:
             error,
             noise,
             margin,
-            self._moments(),
             len(peaks),
             float(np.square(peaks).sum()),
             channels,
             embeddings,
         )
-
-    def _moments(self) -> np.ndarray:
-        if self.limits.max_residual_excess is None:
-            return np.zeros((3, 3))
-        signed = np.copysign(self.error.ravel(), (self.got - self.expected).ravel())
-        columns = np.stack([self.counted.ravel(), self.expected.ravel(), signed])
-        return columns @ columns.T
 
     def _allowed(
         self, flag: str, fixed: np.ndarray, noise: np.ndarray | None, allowance: int

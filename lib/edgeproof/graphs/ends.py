@@ -37,10 +37,8 @@ class Dataflow:
                 self._readers[node.inputs[0]].append(node)
 
     @property
-    def activation_scales(self) -> str:
-        if any(math.isnan(node.step) for node in self._nodes):
-            return "dynamic"
-        return "static" if any(node.operator == "QuantizeLinear" for node in self._nodes) else ""
+    def quantizes_activations(self) -> bool:
+        return any(math.isnan(n.step) or n.operator == "QuantizeLinear" for n in self._nodes)
 
     def input(self, name: Hashable, tensor: Tensor) -> Tensor:
         """With its step, if the graph quantizes it before any arithmetic."""

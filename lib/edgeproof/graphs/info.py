@@ -54,7 +54,7 @@ class Graph:
     other_signatures: tuple[str, ...] = ()
     stateful: bool = False  # a run leaves something behind for the next
     rounds_to: frozenset[str] = frozenset()  # the types to which it casts or quantizes
-    activation_scales: str = ""  # "static" or "dynamic", if it quantizes activations
+    quantizes_activations: bool = False
     constants: tuple[Constant, ...] = field(default=(), repr=False)  # those that were rounded
 
     @property

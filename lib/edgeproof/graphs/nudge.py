@@ -57,7 +57,7 @@ class Nudge:
     def _float32_step(self) -> int:
         """In last bits. Where they end in a coarser rounding, that would not feel a single one."""
         claimed, bits = PRECISIONS[self.precision], _FLOAT32_MANTISSA
-        if claimed.quantizes and self.graph.activation_scales:
+        if claimed.quantizes and self.graph.quantizes_activations:
             bits = _INT8_MANTISSA
         elif self.graph.precision == "fp32":  # a device computes it in the claimed type
             bits = claimed.mantissa_bits

@@ -196,7 +196,7 @@ def parse_onnx(data: Any, path: Path) -> Graph:
         tuple(external),
         opset,
         rounds_to=rounds_to,
-        activation_scales=flow.activation_scales,
+        quantizes_activations=flow.quantizes_activations,
         constants=constants,
     )
 

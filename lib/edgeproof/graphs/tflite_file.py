@@ -109,7 +109,7 @@ class _File:
             other_signatures=tuple(name for name in signatures if name != key),
             stateful="VAR_HANDLE" in self._operator_names or any(t.IsVariable() for t in tensors),
             rounds_to=frozenset({"int8"} if "QUANTIZE" in counts else ()),
-            activation_scales=flow.activation_scales,
+            quantizes_activations=flow.quantizes_activations,
             constants=tuple({constant.span: constant for constant in self._constants()}.values()),
         )
 

@@ -1,6 +1,9 @@
 """Say in one sentence what an examination found, and put its evidence into the step."""
 
 import math
+from typing import Any
+
+import numpy as np
 
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.precision import PRECISIONS
@@ -37,7 +40,7 @@ def conclude(step: Step, graph: Graph | None, judge: Judge, found: Examination) 
     }
     if found.unfinished and found.whole.passed:
         raise Incomplete(f"{found.unfinished} Run it again to go on.")
-    step.finding, step.conclusion = _finding(graph, judge, found)
+    step.finding, step.conclusion = _finding(graph, judge, found, step.env.get("cpu"))
     if inferred := [f"{name}={judge.meanings[name]}" for name in judge.inferred]:
         more = " and more" if len(inferred) > _SHOWN_MEANINGS else ""
         listed = "; ".join(inferred[:_SHOWN_MEANINGS])
@@ -50,7 +53,7 @@ def conclude(step: Step, graph: Graph | None, judge: Judge, found: Examination) 
             step.notes.append(f"In {name}, {ties}{share} changed within a near-tie.")
 
 
-def _finding(graph: Graph | None, judge: Judge, found: Examination) -> tuple[str, str]:
+def _finding(graph: Graph | None, judge: Judge, found: Examination, cpu: Any) -> tuple[str, str]:
     limits, whole = judge.limits, found.whole
     claim, measured = limits.precision, _measured(found)
     by_noise = bool(measured) and not limits.fixed_by_user
@@ -73,11 +76,13 @@ def _finding(graph: Graph | None, judge: Judge, found: Examination) -> tuple[str
         return "bug", "A bug: the graph draws random numbers, so export it in eval mode"
     if whole.unexplained:
         first = whole.unexplained[0]
-        seen = (
-            figures
-            if first.name in ("excess", "residual_excess")
-            else f" ({first.name}, {first.detail})"
-        )
+        seen = figures if first.name == "excess" else f" ({first.name}, {first.detail})"
+        if graph and cpu and first.name == "excess" and _may_saturate(graph, cpu):
+            return "saturation", (
+                f"A bug, or this processor: {claim} rounding does not explain the difference{seen}"
+                ", but with no VNNI its sums of 8-bit products can saturate; quantize with "
+                "reduce_range=True, or check on the processor that you ship to"
+            )
         return "bug", f"A bug: {claim} rounding does not explain the difference{seen}"
     if not by_noise:
         whose = "a limit that you gave" if limits.given else "a limit"
@@ -88,6 +93,19 @@ def _finding(graph: Graph | None, judge: Judge, found: Examination) -> tuple[str
         f"Sound, but too coarse: rounding explains the difference{figures}, yet it matters; "
         + advice,
     )
+
+
+def _may_saturate(graph: Graph, cpu: dict[str, Any]) -> bool:
+    """onnxruntime's AVX2 kernels add pairs of products in 16 bits, which 7-bit weights fit."""
+    features = cpu["features"]
+    at_risk = graph.format == "onnx" and "AVX2" in features and "AVX512VNNI" not in features
+    stored = (c for c in graph.constants if c.dtype == "int8" and len(c.shape) > 1)
+    starts = (
+        np.fromfile(graph.path.parent / c.file, "i1", min(len(c.span), 1 << 16), offset=c.span[0])
+        for c in stored
+        if c.span
+    )
+    return at_risk and graph.quantizes_activations and any(x.max(initial=0) > 64 for x in starts)
 
 
 def _measured(found: Examination) -> str:

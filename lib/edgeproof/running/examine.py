@@ -67,7 +67,6 @@ def examine(
     if noise and len(missing) == len(work.rows):
         loop.prepare(Nudge(work.graph, judge.limits.precision, 1))
     loop.run(work.runs([case for case, row in work.rows.items() if row.id in missing]), "cases")
-    judge.limits = judge.limits.for_activations(work.graph.activation_scales)
     examiner = _Examiner(loop, judge, work)
     found = examiner.found
     examiner.judge_all(judge.screen)
@@ -158,8 +157,7 @@ class _Examiner:
 
         None, once one failure is beyond doubt.
         """
-        found, limits = self.found, self._judge.limits
-        limit = limits.max_residual_excess or limits.max_excess or 1
+        found, limit = self.found, self._judge.limits.max_excess or 1
 
         def settled(case: str, doubt: float) -> bool:
             return doubt > _BEYOND_DOUBT[found.copies.get(case, 0)]

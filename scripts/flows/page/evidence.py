@@ -36,7 +36,16 @@ def _cases(run: Run) -> list[dict[str, Any]]:
     return []
 
 
+def _holders(case: dict[str, Any]) -> list[dict[str, Any]]:
+    """A case has its measures itself, or for each of its outputs."""
+    return [case, *map(mapping, mapping(case.get("outputs")).values())]
+
+
 def _limit(run: Run, gate: str) -> float | None:
+    """None for a limit that follows each place's own noise: no one line could show it."""
+    by_noise = any(check.name == "excess" for check in run.checks)
+    if by_noise and gate in ("worst_token_snr_db", "worst_row_snr_db"):
+        return None
     return next((number(check.limit) for check in run.checks if check.name == gate), None)
 
 
@@ -46,8 +55,27 @@ def _undrawn(values: list[float | None]) -> str:
 
 
 def charts(run: Run) -> list[Plot]:
-    drawers = _by_position, _by_case, _by_layer, _by_node, _by_operator
+    drawers = _against_noise, _by_position, _by_case, _by_layer, _by_node, _by_operator
     return [plot for draw in drawers for plot in draw(run)]
+
+
+def _against_noise(run: Run) -> Iterator[Plot]:
+    points, excess = [], []
+    for place, case in enumerate(_cases(run)):
+        for holder in _holders(case):
+            noise, error = (number(holder.get(key)) for key in ("noise_snr_db", "snr_db"))
+            if noise is not None and error is not None:
+                points.append((-noise, -error, case.get("passed") is False))
+                excess.append((min(noise - error, 600), str(case.get("id", place))))
+    if points:
+        decibels, case_id = max(excess)
+        caption = (
+            "A point for each output of each case. Rounding explains those near the grey line; the "
+            f"red one is the limit for all together. Worst: {10 ** (decibels / 20):.3g} times, in "
+            f"case {case_id}."
+        )
+        image = plots.against_noise(points, _limit(run, "excess"))
+        yield Plot("Error against noise", caption, image)
 
 
 def _by_position(run: Run) -> Iterator[Plot]:
@@ -66,8 +94,7 @@ def _by_case(run: Run) -> Iterator[Plot]:
         worst_of = min if floor else max
         values: list[float | None] = []
         for case in cases:
-            holders = [case, *map(mapping, mapping(case.get("outputs")).values())]
-            found = [number(holder.get(key)) for holder in holders]
+            found = [number(holder.get(key)) for holder in _holders(case)]
             values.append(worst_of((value for value in found if value is not None), default=None))
         if measured := [(value, place) for place, value in enumerate(values) if value is not None]:
             worst, place = worst_of(measured)

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from flows.page.runs import printable
 
 _BLUE, _RED = "#3b6ea5", "#c22f2f"
 _MOST_BARS = 12
+_MOST_POINTS = 2000  # more are drawn as pixels, so that the page stays small
 _LABEL_LENGTH = 28
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
@@ -48,13 +50,33 @@ def series(
     def draw(axes: Axes) -> None:
         for group, style, colour in ((points, ".", _BLUE), (beyond, "x", _RED)):
             if group:
-                many = len(group) > 2000  # as pixels, so that the page stays small
+                many = len(group) > _MOST_POINTS
                 axes.plot(*zip(*group, strict=True), style, color=colour, ms=5, rasterized=many)
         if limit is not None:
             axes.axhline(limit, color=_RED, linestyle="--", linewidth=1, label=f"limit {limit:g}")
             axes.legend(loc="lower right", bbox_to_anchor=(1, 0.97), frameon=False, borderpad=0)
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
         axes.set(xlabel=x_label, ylabel=y_label)
+
+    return _image(draw, 2.3)
+
+
+def against_noise(points: Sequence[tuple[float, float, bool]], limit: float | None) -> str:
+    """(noise, error, did it fail), both in dB from the signal. `limit` is that on the excess."""
+    lines = [(0.0, "grey", "error = noise")]
+    lines += [(20 * math.log10(limit), _RED, f"{limit:g} times")] if limit and limit > 0 else []
+
+    def draw(axes: Axes) -> None:
+        for failed, style, colour in ((False, ".", _BLUE), (True, "x", _RED)):
+            if group := [point[:2] for point in points if point[2] == failed]:
+                many = len(group) > _MOST_POINTS
+                axes.plot(*zip(*group, strict=True), style, color=colour, ms=5, rasterized=many)
+        noises = [point[0] for point in points]
+        ends = min(noises) - 3, max(noises) + 3
+        for rise, colour, label in lines:
+            axes.plot(ends, [end + rise for end in ends], "--", color=colour, lw=1, label=label)
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 0.97), frameon=False, ncols=2)
+        axes.set(xlabel="rounding noise (dB from the signal)", ylabel="error (dB)")
 
     return _image(draw, 2.3)
 

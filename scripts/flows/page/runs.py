@@ -60,6 +60,12 @@ class Run:
         return not self.superseded and (judges or self.state not in ("done", "stale"))
 
     @property
+    def conclusion(self) -> str:
+        """The report's sentence on the graph, for as long as its verdict stands."""
+        stands = self.state == self.block.get("verdict")
+        return str(self.block.get("conclusion") or "") if stands else ""
+
+    @property
     def label(self) -> str:
         """What tells it from the other runs of one model, precision and host."""
         length = mapping(self.block.get("subject")).get("length")

@@ -65,7 +65,7 @@ def test_the_page_needs_no_script_no_other_file_and_no_side_scrolling(browser, r
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
     assert set(page.locator("figure h3").all_inner_texts()) == {
         "Error by token position", "Error by case", "Error by layer", "Error by node",
-        "Placement by operator",
+        "Placement by operator", "Error against noise",
     }  # fmt: skip
     colour = "cell => getComputedStyle(cell).backgroundColor"
     passed, failed = (page.locator(f"td.cell.{state}").first for state in ("pass", "fail"))

@@ -42,7 +42,7 @@ def shown_as_a_pass():
     cases = ElementTree.fromstring(formats.junit(runs)).iter("testcase")
     page = formats.html(runs, table)
     return (
-        'class="badge pass"' in page or 'class="cell pass"' in page,
+        any(sign in page for sign in ('"badge pass"', '"cell pass"')),
         any(len(case) == 0 for case in cases),
         " pass (" in formats.markdown(table),
     )
@@ -103,6 +103,16 @@ def test_anything_else_is_not(name):
     tamper()
     assert list(states().values()) == [state]
     assert shown_as_a_pass() == (False, False, False)
+
+
+def test_the_conclusion_is_shown_only_while_its_verdict_stands():
+    def page():
+        runs = read_runs(Path("results"))
+        return formats.html(runs, Table.of(runs))
+
+    assert "The same model" in page() and "Error against noise" in page()
+    flip_a_byte()
+    assert "The same model" not in page()
 
 
 def test_a_cell_takes_its_worst_run_and_each_host_has_its_own():
