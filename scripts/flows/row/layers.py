@@ -72,7 +72,7 @@ def locate_layer(step: Step, graph: Path | None, model: str | None, precision: s
     limits = PREFILL[subject.precision]
     by_id = {record.id: record for record in subject.records.fitting}
     rows = [row for row in checked["rows"] if row["id"] in by_id]
-    rows.sort(key=lambda row: (row.get("passed", True), -(row.get("excess") or 0), _agreement(row)))
+    rows.sort(key=lambda row: (not _fails(row, checked, limits), _agreement(row)))
     hashes = [file["sha256"] for file in checked["edgeproof"]["inputs"]]
     if not rows or step.input(path).sha256 not in hashes:
         raise StepError(f"{path} or its records changed since the check. Run the check again.")
