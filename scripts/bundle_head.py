@@ -13,8 +13,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
 from edgeproof.runtimes.onnx_profile import CPU, NPU, short_name
-from edgeproof.step import Step
-from flows.head.bundling import Request, make_bundle
+from edgeproof.steps.step import Step
+from flows.bundle.bundling import Request, make_bundle
 
 
 def main() -> int:

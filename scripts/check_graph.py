@@ -14,9 +14,9 @@ from edgeproof import flags, machine
 from edgeproof.compare.precision import Limits
 from edgeproof.compare.reference import OutputOptions
 from edgeproof.running.graph_check import run_check
-from edgeproof.running.loop import Schedule
-from edgeproof.running.runner import CPU_PROVIDER, RunOptions
-from edgeproof.step import Step
+from edgeproof.running.workers import Schedule
+from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
+from edgeproof.steps.step import Step
 
 
 def main() -> int:

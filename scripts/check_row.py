@@ -11,7 +11,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags, machine
-from edgeproof.running.loop import Schedule
+from edgeproof.running.workers import Schedule
 from flows.row import reports
 from flows.row.checking import check_row
 from flows.row.subject import Subject

@@ -11,9 +11,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
-from edgeproof.running.loop import Schedule
-from edgeproof.running.runner import RunOptions
-from edgeproof.step import Step
+from edgeproof.running.workers import Schedule
+from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.step import Step
 from flows.classifier.check import THREADS, check_variant
 from flows.classifier.folder import GRAPH_NAMES, Folder
 

@@ -15,13 +15,13 @@ from edgeproof.compare.precision import CLASSIFIER
 from edgeproof.running import graph_check
 from edgeproof.running.loop import open_graph
 from edgeproof.running.references import open_reference
-from edgeproof.running.runner import RunOptions
-from edgeproof.step import Step
+from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.step import Step
 from edgeproof.storage.keys import content_key
-from flows import hub, onnx_export
 from flows.classifier import export
 from flows.classifier.folder import Folder
-from flows.texts import read_texts
+from flows.models import hub, onnx_export
+from flows.models.texts import read_texts
 
 DEFAULT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SAMPLE_TEXTS = Path(__file__).resolve().parent / "samples" / "sentences.txt"

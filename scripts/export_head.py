@@ -10,10 +10,10 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
-from edgeproof.step import Step
+from edgeproof.steps.step import Step
 from flows.head.checkpoint import SHARD_COLUMNS
 from flows.head.export import export_head
-from flows.head.gates import RECIPES
+from flows.models.head.gates import RECIPES
 
 
 def main() -> int:

@@ -7,9 +7,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
-from edgeproof.step import Step
+from edgeproof.steps.step import Step
+from flows.models.families import DEFAULT_MODEL
 from flows.row.exporting import EXPORTED, export_row, preflight
-from flows.row.families import DEFAULT_MODEL
 
 
 def main() -> int:

@@ -14,7 +14,7 @@ from edgeproof.compare.gates import Check
 from edgeproof.hosts.mirror import Mirror
 from edgeproof.hosts.remote import Job, RemoteStep, run_on
 from edgeproof.hosts.ssh import Host
-from edgeproof.step import Step
+from edgeproof.steps.step import Step
 from flows.hosts.inspection import inspect, show
 
 

@@ -18,8 +18,8 @@ from edgeproof import flags, machine
 from edgeproof.compare.precision import Limits
 from edgeproof.compare.reference import OutputOptions
 from edgeproof.errors import StepError, require
-from edgeproof.running.runner import RunOptions
-from edgeproof.step import Step
+from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.step import Step
 
 
 def main() -> int:

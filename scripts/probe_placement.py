@@ -14,10 +14,10 @@ from edgeproof import flags, machine
 from edgeproof.compare.reference import OutputOptions
 from edgeproof.errors import StepError
 from edgeproof.running.loop import open_graph
-from edgeproof.running.runner import RunOptions
 from edgeproof.runtimes.onnx_profile import NPU
 from edgeproof.runtimes.onnx_providers import DEVICE_TYPES
-from edgeproof.step import Step
+from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.step import Step
 from flows.probe.run import choose_target, probe
 from flows.probe.workloads import HeadRows, Probed, ReferenceCases
 

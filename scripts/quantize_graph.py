@@ -13,8 +13,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 from edgeproof import flags, machine
 from edgeproof.compare.precision import Limits
 from edgeproof.compare.reference import OutputOptions
-from edgeproof.running.runner import RunOptions
-from edgeproof.step import Step
+from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.step import Step
 from flows.quantize.publish import Job, quantize
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
-from edgeproof.step import Step
-from flows.row.families import DEFAULT_MODEL
+from edgeproof.steps.step import Step
+from flows.models.families import DEFAULT_MODEL
 from flows.row.recording import record_rows
 
 

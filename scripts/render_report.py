@@ -14,7 +14,7 @@ from edgeproof import flags
 from edgeproof.compare.gates import Check
 from edgeproof.console import chatter_to
 from edgeproof.errors import StepError, require
-from edgeproof.step import Step
+from edgeproof.steps.step import Step
 from edgeproof.storage.files import write_bytes
 from flows.page.runs import read_runs
 from flows.page.table import Table

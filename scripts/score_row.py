@@ -10,7 +10,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
-from edgeproof.step import Step
+from edgeproof.steps.step import Step
 from edgeproof.storage.store import file_stem
 from flows.row.checking import score_folder
 from flows.row.reports import SUMMARY_KEYS

@@ -20,8 +20,8 @@ def main() -> int:
     args = parser.parse_args()
 
     early = EarlyHash(args.bundle)  # it runs while the rest is imported
-    from edgeproof.step import Step
-    from flows.head.verifying import verify
+    from edgeproof.steps.step import Step
+    from flows.bundle.verifying import verify
 
     with Step("verify_bundle", None, args.root) as step:
         verify(step, args.bundle, args.run, early)

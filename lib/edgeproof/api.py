@@ -10,10 +10,10 @@ from edgeproof.compare.precision import Limits
 from edgeproof.compare.reference import OutputOptions
 from edgeproof.recording import FLOAT64_CASES, Recorder
 from edgeproof.running.graph_check import run_check
-from edgeproof.running.runner import CPU_PROVIDER, RunOptions
-from edgeproof.step import Step
+from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
+from edgeproof.steps.step import Step
+from edgeproof.steps.summary import opening
 from edgeproof.storage import strict_json
-from edgeproof.summary import opening
 
 StrPath = str | os.PathLike[str]
 

@@ -7,6 +7,8 @@ from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
+from edgeproof.version import __version__
+
 # The instruction sets by which the runtimes choose kernels, and so round differently.
 _KERNEL_FEATURES = (
     "SSE41", "AVX", "AVX2", "FMA3", "F16C", "AVX512F", "AVX512BW", "AVX512VNNI", "AVX512FP16",
@@ -42,8 +44,6 @@ def default_threads(most: int) -> int:
 
 def environment() -> dict[str, Any]:
     """The `env` of a report. It names the packages that this process has used."""
-    from edgeproof import __version__
-
     used = {name: package_version(name) for name in _REPORTED_PACKAGES if name in sys.modules}
     return {
         "os": f"{platform.system()} {platform.release()}",

@@ -11,11 +11,11 @@ from unittest.mock import patch
 
 from measure import Result, cost
 
-from flows import hub
 from flows.frontier import chat
 from flows.frontier.blocks import KeyMaker, PrefixTrie
 from flows.frontier.rows import Row
 from flows.frontier.tokens import Encoder
+from flows.models import hub
 from support.steps import PUBLIC_DATA, command
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -9,10 +9,10 @@ from pathlib import Path
 from measure import Result, cost
 
 from edgeproof import machine
-from flows import hub
-from flows.row.families import DEFAULT_MODEL
+from flows.models import hub
+from flows.models.families import DEFAULT_MODEL
+from flows.models.weights import Weights
 from flows.row.recording import SAMPLES
-from flows.weights import Weights
 from support.steps import REPO, command, make_command, read_report
 
 LENGTH = 1024
@@ -23,9 +23,9 @@ import json, sys, numpy as np
 from pathlib import Path
 from ai_edge_litert import compiled_model as litert
 from edgeproof.graphs import read_graph
-from flows.row.host import HostModel, RowShape
+from flows.row.model_io import ModelIO, RowShape
 graph, folder, threads = Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
-host, shape = HostModel(folder), RowShape.of(read_graph(graph))
+host, shape = ModelIO(folder), RowShape.of(read_graph(graph))
 model = litert.CompiledModel.from_file(str(graph), options=litert.Options(
     hardware_accelerators=litert.HardwareAccelerator.CPU,
     cpu_options=litert.CpuOptions(num_threads=threads)))

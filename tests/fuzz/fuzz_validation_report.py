@@ -3,7 +3,7 @@
 from edgeproof.compare.gates import Check
 from edgeproof.runtimes.onnx_profile import summarize_profile
 from edgeproof.storage import strict_json
-from flows.head.evidence import read_evidence
+from flows.bundle.evidence import read_evidence
 from support.heads import CPU, node_event, profile_events
 
 _ROW = {"snr_db": 55.5, "top1_match": True, "top1_gap": 0.0, "finite": True}

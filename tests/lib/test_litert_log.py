@@ -5,7 +5,7 @@ import pytest
 from edgeproof.running import placement
 from edgeproof.runtimes.litert_log import XNNPACK, delegated_share, delegation_checks, parse_log
 from edgeproof.runtimes.litert_verbose import SEVERITY, find_switch, macho_symbols
-from edgeproof.step import Step
+from edgeproof.steps.step import Step
 
 SECOND = XNNPACK, 4, 4, 1, 0, "main"
 RECORDED = {

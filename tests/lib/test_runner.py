@@ -7,7 +7,8 @@ import pytest
 
 from edgeproof.errors import StepError
 from edgeproof.graphs import read_graph
-from edgeproof.running.runner import Runner, RunOptions, RunRefused
+from edgeproof.running.runner import Runner, RunRefused
+from edgeproof.runtimes.options import RunOptions
 from support.row_rig import write_graph
 
 FEED = {name: np.ones((1, 16, 8), "f4") for name in ("embeds", "cos", "sin")}

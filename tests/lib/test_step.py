@@ -6,7 +6,7 @@ import pytest
 
 from edgeproof.compare.gates import Check, Control
 from edgeproof.errors import GateFailure, Incomplete, StepError
-from edgeproof.step import Rows, Step
+from edgeproof.steps.step import Rows, Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import HashedFile, atomic_folder, inside
 from edgeproof.storage.keys import content_key

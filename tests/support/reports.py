@@ -7,8 +7,8 @@ import numpy as np
 
 from edgeproof.compare.precision import Limits
 from edgeproof.running.graph_check import run_check
-from edgeproof.running.runner import RunOptions
-from edgeproof.step import Step
+from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.step import Step
 from support.graphs import random_values, table_graph
 
 

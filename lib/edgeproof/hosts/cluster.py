@@ -14,8 +14,9 @@ from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
 from edgeproof.hosts.cluster_link import Link
 from edgeproof.hosts.cluster_worker import pack, unpack
-from edgeproof.running.runner import Result, RunOptions, RunRefused
+from edgeproof.running.runner import Result, RunRefused
 from edgeproof.running.workers import Outcome, Run, Schedule, Session
+from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.files import HashedFile, write_bytes
 
 _GREETING_S = 10  # for which the first workers are awaited, so that unlike ones are noticed

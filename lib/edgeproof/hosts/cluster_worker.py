@@ -15,8 +15,9 @@ import numpy as np
 
 from edgeproof import machine
 from edgeproof.graphs import read_graph
-from edgeproof.running.runner import Runner, RunOptions, RunRefused, runtime_identity
+from edgeproof.running.runner import Runner, RunRefused, runtime_identity
 from edgeproof.running.workers import run_once
+from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage import strict_json
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.files import inside, sha256_file

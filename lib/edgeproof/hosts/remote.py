@@ -16,7 +16,7 @@ from edgeproof.errors import StepError
 from edgeproof.hosts.kit import pack_code
 from edgeproof.hosts.mirror import Mirror
 from edgeproof.hosts.ssh import Connection, Host
-from edgeproof.step import EXIT_CODES, Step
+from edgeproof.steps.step import EXIT_CODES, Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import (
     HashedFile,

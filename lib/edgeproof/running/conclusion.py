@@ -10,7 +10,7 @@ from edgeproof.compare.precision import PRECISIONS
 from edgeproof.errors import Incomplete
 from edgeproof.graphs import Graph
 from edgeproof.running.examine import Examination
-from edgeproof.step import Step
+from edgeproof.steps.step import Step
 
 _SHOWN_MEANINGS = 6
 

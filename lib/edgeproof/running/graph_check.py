@@ -16,10 +16,10 @@ from edgeproof.running.conclusion import conclude
 from edgeproof.running.examine import Examination, examine
 from edgeproof.running.loop import CheckLoop, open_graph
 from edgeproof.running.references import open_reference
-from edgeproof.running.runner import CPU_PROVIDER, RunOptions
 from edgeproof.running.workers import Schedule
 from edgeproof.running.workload import Workload
-from edgeproof.step import Rows, Step
+from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
+from edgeproof.steps.step import Rows, Step
 
 FP16_LEFT_OPEN = "A CPU computes most of fp16 in fp32: overflow on fp16 hardware is still open."
 

@@ -14,9 +14,10 @@ from edgeproof.console import progress
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph, read_graph
 from edgeproof.graphs.nudge import Nudge
-from edgeproof.running.runner import RunOptions, RunRefused
+from edgeproof.running.runner import RunRefused
 from edgeproof.running.workers import LocalWorker, Run, Schedule, Session, Workers
-from edgeproof.step import Step
+from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.step import Step
 from edgeproof.storage.files import exclusive
 from edgeproof.storage.keys import content_key
 from edgeproof.storage.store import Row, Store

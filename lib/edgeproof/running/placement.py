@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from edgeproof.compare.gates import Check, Control, worst_of
-from edgeproof.running.runner import CPU_PROVIDER
 from edgeproof.runtimes.litert_log import delegated_share, delegation_checks
 from edgeproof.runtimes.onnx_profile import placement_checks
-from edgeproof.step import Step
+from edgeproof.runtimes.options import CPU_PROVIDER
+from edgeproof.steps.step import Step
 
 
 def judge_litert(step: Step, sessions: Sequence[dict[str, Any]], required: bool = True) -> None:

@@ -9,7 +9,7 @@ from edgeproof.compare.reference import AS_OUTPUT, OutputOptions, Reference
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
 from edgeproof.graphs.onnx_file import NO_TENSOR
-from edgeproof.step import Step
+from edgeproof.steps.step import Step
 from edgeproof.storage.array_formats import files_of, open_arrays
 from edgeproof.storage.arrays import NamedArrays
 from edgeproof.storage.store import refuse_repeated_ids

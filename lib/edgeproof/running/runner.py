@@ -10,39 +10,26 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from edgeproof import machine
 from edgeproof.errors import StepError, missing_extra
 from edgeproof.graphs import Graph
+from edgeproof.runtimes.onnx_providers import find_plugin
+from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.files import sha256_file
 
 DEFAULT_TIME_LIMIT_S = 1800.0
-CPU_PROVIDER = "CPUExecutionProvider"
 _ONNX_BUILDS = ("", "-vitisai", "-openvino", "-gpu", "-directml", "-qnn", "-rocm", "-migraphx")
 _FATAL_LINE = re.compile(r"Assertion failed|Check failed|Fatal|FATAL|terminate called")
 
 
 class RunRefused(StepError):
     """The runtime raised an error for one feed. The child lives on."""
-
-
-@dataclass(frozen=True)
-class RunOptions:
-    """Everything beside the graph that can change its outputs."""
-
-    threads: int = 1
-    provider: str = CPU_PROVIDER  # this and the rest: ONNX Runtime only
-    provider_library: str | None = None  # a plugin, or its folder, on the host that runs it
-    device_type: str | None = None  # of a plugin's devices, use only NPU, GPU or CPU ones
-    optimize: bool = True
-    profile: bool = False  # count node events by provider; always on for a provider but the CPU
-    session_config: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -66,8 +53,6 @@ def runtime_identity(graph_format: str, options: RunOptions | None = None) -> di
 def _plugin_identity(options: RunOptions) -> dict[str, str]:
     if options.provider == CPU_PROVIDER:
         return {}
-    from edgeproof.runtimes.onnx_providers import find_plugin
-
     plugin = find_plugin(options.provider, options.provider_library)
     return {"plugin_sha256": sha256_file(plugin)} if plugin else {}
 

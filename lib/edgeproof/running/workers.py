@@ -9,14 +9,13 @@ from typing import Any, Protocol
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
 from edgeproof.running.runner import (
-    CPU_PROVIDER,
     DEFAULT_TIME_LIMIT_S,
     Result,
     Runner,
-    RunOptions,
     RunRefused,
     runtime_identity,
 )
+from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.store import Row
 

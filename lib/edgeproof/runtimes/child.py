@@ -17,7 +17,7 @@ if __name__ == "__main__":
 from edgeproof import machine
 from edgeproof.errors import first_line
 from edgeproof.graphs import Graph
-from edgeproof.running.runner import RunOptions
+from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.arrays import Arrays
 
 

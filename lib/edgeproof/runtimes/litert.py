@@ -9,9 +9,9 @@ import numpy as np
 
 from edgeproof.errors import StepError, require
 from edgeproof.graphs import Graph
-from edgeproof.running.runner import RunOptions
 from edgeproof.runtimes.litert_log import parse_log
 from edgeproof.runtimes.litert_verbose import enable_verbose_logging
+from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.arrays import Arrays
 
 litert = require("ai_edge_litert.compiled_model", "litert")

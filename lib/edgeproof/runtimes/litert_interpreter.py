@@ -6,9 +6,9 @@ from typing import Any
 
 from edgeproof.errors import require
 from edgeproof.graphs import Graph
-from edgeproof.running.runner import RunOptions
 from edgeproof.runtimes.litert_log import delegated_share, parse_log
 from edgeproof.runtimes.litert_verbose import enable_verbose_logging
+from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.arrays import Arrays
 
 litert = require("ai_edge_litert.interpreter", "litert")

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from edgeproof.errors import StepError, first_line
-from edgeproof.running.runner import CPU_PROVIDER, RunOptions
 from edgeproof.runtimes.onnx_profile import CPU, NPU, short_name
+from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
 
 DEVICE_TYPES = ("NPU", "GPU", "CPU")  # in order of preference
 _FIND_VITISAI = (

@@ -10,9 +10,9 @@ import numpy as np
 
 from edgeproof.errors import require
 from edgeproof.graphs import Graph, Tensor
-from edgeproof.running.runner import CPU_PROVIDER, RunOptions
 from edgeproof.runtimes.onnx_profile import CPU, short_name, summarize_profile
 from edgeproof.runtimes.onnx_providers import attach_provider
+from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
 from edgeproof.storage import strict_json
 from edgeproof.storage.arrays import Arrays, from_bfloat16, stacked
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from edgeproof.errors import StepError
 from edgeproof.storage.keys import content_key
-from flows.texts import Text
+from flows.models.texts import Text
 
 # Texts in the batch, and the multiple to which its length is padded. 0 is the model's limit.
 _FIRST_LAYOUTS = ((1, 1), (2, 32), (1, 0))

@@ -13,15 +13,16 @@ from edgeproof.console import chatter_to
 from edgeproof.errors import GateFailure, StepError, require
 from edgeproof.graphs import Graph
 from edgeproof.running import graph_check
-from edgeproof.running.loop import Schedule, open_graph
+from edgeproof.running.loop import open_graph
 from edgeproof.running.references import open_reference
-from edgeproof.running.runner import RunOptions
-from edgeproof.step import Step
+from edgeproof.running.workers import Schedule
+from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.store import refuse_repeated_ids
 from edgeproof.storage.strict_json import field
-from flows import hub
 from flows.classifier.folder import GRAPH_NAMES, Folder
+from flows.models import hub
 
 THREADS = 4
 _RECORD_AGAIN = "Restore it, or record the reference again with `make onnx-check`."

@@ -15,12 +15,12 @@ from edgeproof.recording import Recorder
 from edgeproof.storage import strict_json
 from edgeproof.storage.arrays import ArrayFile
 from edgeproof.storage.files import sha256_file
-from flows import onnx_export
 from flows.classifier.cases import Case, Sample, batches, split
 from flows.classifier.folder import GRAPH_NAMES, Folder
-from flows.hub import Source
-from flows.onnx_export import EXTRA
-from flows.texts import Text
+from flows.models import onnx_export
+from flows.models.hub import Source
+from flows.models.onnx_export import EXTRA
+from flows.models.texts import Text
 
 CODE = [Path(__file__), Path(__file__).with_name("cases.py")]
 UNSURE_BELOW = 0.95

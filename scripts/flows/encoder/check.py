@@ -12,12 +12,12 @@ from edgeproof.errors import StepError
 from edgeproof.running import graph_check
 from edgeproof.running.loop import open_graph
 from edgeproof.running.references import open_reference
-from edgeproof.running.runner import RunOptions
-from edgeproof.step import Step
+from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.step import Step
 from edgeproof.storage.keys import content_key
-from flows import onnx_export
 from flows.encoder import export
 from flows.encoder.models import Encoder
+from flows.models import onnx_export
 
 
 def start_report(step: Step) -> None:

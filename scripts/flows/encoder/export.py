@@ -12,9 +12,9 @@ from edgeproof.graphs import read_graph
 from edgeproof.recording import Recorder
 from edgeproof.storage.arrays import ArrayFile
 from edgeproof.storage.files import atomic_path
-from flows import onnx_export
 from flows.encoder.models import Encoder, Shape
-from flows.onnx_export import EXTRA
+from flows.models import onnx_export
+from flows.models.onnx_export import EXTRA
 
 CODE = [Path(__file__), Path(__file__).with_name("models.py")]
 _SQUARES = ((0.75, 64, 192), (-0.5, 32, 96))  # value, first row and column, end; one a channel

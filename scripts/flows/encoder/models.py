@@ -12,8 +12,8 @@ from typing import Any
 
 from edgeproof.errors import StepError, first_line, require
 from edgeproof.storage import strict_json
-from flows import hub
-from flows.onnx_export import EXTRA, load_pretrained
+from flows.models import hub
+from flows.models.onnx_export import EXTRA, load_pretrained
 
 Shape = tuple[int, int, int, int]
 

@@ -7,13 +7,13 @@ from typing import Any
 
 from edgeproof.compare.gates import Check
 from edgeproof.errors import StepError
-from edgeproof.step import Step
+from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
-from flows import hub
 from flows.frontier import LEVELS, ROLES, bands, sample
 from flows.frontier.private import real, run_step
 from flows.frontier.selection import MAX_INPUT_LENGTH, Band, evidence
 from flows.frontier.workspace import Workspace, refuse_overwrite
+from flows.models import hub
 
 DEFAULT_CELLS = [
     (tp, mns, 32768) for tp, mns in ((1, 8), (1, 64), (2, 8), (2, 64), (4, 16), (4, 64))

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from edgeproof.errors import StepError
-from edgeproof.step import Step
+from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import HashedFile
-from flows import hub
 from flows.frontier import ROLES, bands, inputs, manifest, publish, red_flags
 from flows.frontier.fixture import FRONTIER_COMMIT, Fixture, Simulator
 from flows.frontier.private import Messages, run_step, same_file, within
@@ -20,6 +19,7 @@ from flows.frontier.prompts import Prompts, index_of, reduce_rows
 from flows.frontier.scan import scan
 from flows.frontier.selection import Band
 from flows.frontier.workspace import Workspace, refuse_overwrite
+from flows.models import hub
 
 PRIVATE_MANIFEST = "prepared.private.json"
 _VERDICTS = {"PASS": "pass", "STOP": "fail"}

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TextIO
 
 from edgeproof.errors import StepError
-from edgeproof.step import Step
+from edgeproof.steps.step import Step
 from edgeproof.storage.files import write_bytes
 from flows.frontier.tokens import torch_hidden
 

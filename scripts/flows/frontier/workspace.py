@@ -6,13 +6,13 @@ from typing import Any
 
 from edgeproof.errors import StepError
 from edgeproof.machine import package_version
-from edgeproof.step import Step
+from edgeproof.steps.step import Step
 from edgeproof.storage.files import HashedFile
 from edgeproof.storage.keys import content_key
-from flows import hub
 from flows.frontier import ROLES, bands
 from flows.frontier.private import same_file
 from flows.frontier.tokens import Encoder
+from flows.models import hub
 
 _TOKENIZER_FILES = (*hub.TOKENIZER_FILES, "additional_chat_templates/*.jinja")
 

@@ -1,1 +1,1 @@
-"""A language model's output head: captured, quantized, judged and bundled."""
+"""Capture a language model's activations, and export its output head in A16W8."""

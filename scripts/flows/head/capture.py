@@ -10,12 +10,12 @@ from edgeproof import machine
 from edgeproof.compare.gates import Check
 from edgeproof.console import chatter_to, progress, say
 from edgeproof.errors import StepError, first_line, require
-from edgeproof.step import Rows, Step
+from edgeproof.steps.step import Rows, Step
 from edgeproof.storage.keys import content_key
-from flows import hub
-from flows.head.activations import Activations
-from flows.head.gates import MIN_ROWS
-from flows.texts import read_texts
+from flows.models import hub
+from flows.models.head.activations import Activations
+from flows.models.head.gates import MIN_ROWS
+from flows.models.texts import read_texts
 
 DEFAULT_TEXTS = Path(__file__).resolve().parents[2] / "samples" / "head_texts.jsonl"
 MAX_TEXTS = 128

@@ -7,9 +7,9 @@ import numpy as np
 
 from edgeproof.errors import StepError
 from edgeproof.storage import strict_json
-from flows.head.activations import Activations, head_row
-from flows.head.gates import Row
-from flows.weights import Weights
+from flows.models.head.activations import Activations, head_row
+from flows.models.head.gates import Row
+from flows.models.weights import Weights
 
 SHARD_COLUMNS = 32768  # the NPU leaves a wider MatMul to the CPU, with no error
 _BLOCK_COLUMNS = 4096

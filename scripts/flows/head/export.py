@@ -12,15 +12,17 @@ from edgeproof.errors import StepError
 from edgeproof.graphs import read_graph
 from edgeproof.running.examine import examine
 from edgeproof.running.loop import CheckLoop
-from edgeproof.running.runner import RunOptions, runtime_identity
-from edgeproof.step import Rows, Step
+from edgeproof.running.runner import runtime_identity
+from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.step import Rows, Step
 from edgeproof.storage.keys import content_key
-from flows import hub, weights
-from flows.head import gates, recipes
-from flows.head.activations import CPU_SESSION, REMEDY, Activations, HeadWork, head_row
+from flows.head import recipes
 from flows.head.checkpoint import FloatHead
 from flows.head.graph import OPSET
-from flows.head.note import Note
+from flows.models import hub, weights
+from flows.models.head import gates
+from flows.models.head.activations import CPU_SESSION, REMEDY, Activations, HeadWork, head_row
+from flows.models.head.note import Note
 
 _MAX_WEIGHTS = 1_900_000_000  # an ONNX file ends at 2 GiB
 _EXPORTING_MODULES = ("activations", "checkpoint", "export", "gates", "graph", "note", "recipes")

@@ -56,9 +56,9 @@ def _is_makes_own() -> bool:
 def _onnx_runtime(ep_dir: str | None) -> dict[str, Any]:
     import onnxruntime as ort
 
-    from edgeproof.running.runner import RunOptions
+    from edgeproof.runtimes.npu_driver import npu_driver
     from edgeproof.runtimes.onnx_providers import attach_provider
-    from flows.probe.driver import npu_driver
+    from edgeproof.runtimes.options import RunOptions
 
     try:
         attach_provider(ort, ort.SessionOptions(), RunOptions(1, "vitisai", ep_dir))

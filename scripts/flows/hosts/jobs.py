@@ -10,10 +10,10 @@ from edgeproof.hosts.mirror import Mirror
 from edgeproof.hosts.remote import Job
 from edgeproof.storage import strict_json
 from edgeproof.storage.store import file_stem
-from flows import hub
+from flows.models import hub
+from flows.models.families import DEFAULT_MODEL
 from flows.row import records, reports
-from flows.row.families import DEFAULT_MODEL
-from flows.row.host import HostModel
+from flows.row.model_io import ModelIO
 from flows.row.parts import stem
 
 _WRITTEN = ("--report", "--output", "--output-dir", "--root")
@@ -115,7 +115,7 @@ class Command:
             self.root / name
             for name in ("ref", records.RED_ARMS, records.TORCH_CHECK, records.FLOAT64_RUNS)
         )
-        _send(job, *HostModel(source.folder).files, *filter(Path.exists, made))
+        _send(job, *ModelIO(source.folder).files, *filter(Path.exists, made))
         return str(source.folder)
 
 

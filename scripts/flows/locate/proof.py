@@ -19,14 +19,14 @@ from edgeproof.running.feeds import feed_for
 from edgeproof.running.graph_check import FP16_LEFT_OPEN
 from edgeproof.running.loop import CheckLoop, open_graph
 from edgeproof.running.references import open_reference
-from edgeproof.running.runner import RunOptions
 from edgeproof.running.workload import Workload
-from edgeproof.step import Rows, Step
+from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.step import Rows, Step
 from edgeproof.storage.arrays import Arrays
-from flows.locate.network import Network, load_networks
-from flows.locate.ranking import Lineup, Suspect
-from flows.locate.repair import save_repaired
 from flows.locate.search import fewest_repairs
+from flows.onnx_tools.network import Network, load_networks
+from flows.onnx_tools.ranking import Suspect, Suspects
+from flows.onnx_tools.repair import save_repaired
 
 # A repair that replaces more than a spelled-out norm or activation shows a place, not a node.
 MAX_NODES_IN_A_REPAIR = 16
@@ -63,7 +63,7 @@ class _Checker:
             return _Verdict(examine(loop, judge, work, with_controls=False), judge)
 
     def check_repaired(
-        self, lineup: Lineup, names: Sequence[str], work: Path, cases: Sequence[str] | None = None
+        self, lineup: Suspects, names: Sequence[str], work: Path, cases: Sequence[str] | None = None
     ) -> _Verdict:
         regions = [region for name in names for region in lineup.regions[name]]
         repaired = replace(save_repaired(lineup.cut, regions, work), outputs=self.graph.outputs)
@@ -157,7 +157,7 @@ def _prove(
     probes, tried = checker.probes(faulty, enough), []
     while True:
         feeds = {case: feed_for(checker.graph, reference, case) for case in probes}
-        with Lineup(*networks, list(feeds.values()), checker.options, work, log) as lineup:
+        with Suspects(*networks, list(feeds.values()), checker.options, work, log) as lineup:
             ranking = lineup.rank()
             step.fields["ranking"] = [asdict(suspect) for suspect in ranking]
             suspects = [suspect.name for suspect in ranking], list(lineup.regions)
@@ -202,7 +202,7 @@ def _prove(
 
 
 def _holds(
-    judge: Judge, lineup: Lineup, feeds: dict[str, Arrays], repaired: frozenset[str]
+    judge: Judge, lineup: Suspects, feeds: dict[str, Arrays], repaired: frozenset[str]
 ) -> bool:
     compared = (
         (c, judge.compare(c, lineup.board.run(feed, repaired).outputs)) for c, feed in feeds.items()

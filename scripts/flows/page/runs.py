@@ -11,7 +11,7 @@ from typing import Any, get_args
 from edgeproof.bundle import MANIFEST
 from edgeproof.compare.gates import Check, Comparison, Control
 from edgeproof.errors import StepError
-from edgeproof.step import EXIT_CODES, SCHEMA
+from edgeproof.steps.step import EXIT_CODES, SCHEMA
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import sha256_file
 

@@ -12,17 +12,18 @@ from edgeproof.errors import StepError, require
 from edgeproof.graphs import Graph
 from edgeproof.running.examine import Examination, examine
 from edgeproof.running.loop import CheckLoop
-from edgeproof.running.runner import CPU_PROVIDER, RunOptions, runtime_identity
+from edgeproof.running.replay import describe_outputs
+from edgeproof.running.runner import runtime_identity
 from edgeproof.running.workers import Run, Schedule
 from edgeproof.running.workload import Workload
 from edgeproof.runtimes import onnx_profile
+from edgeproof.runtimes.npu_driver import npu_driver
 from edgeproof.runtimes.onnx_profile import CPU, NPU, short_name
 from edgeproof.runtimes.onnx_providers import ProviderMissing, locate_provider
-from edgeproof.step import Rows, Step
+from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
+from edgeproof.steps.step import Rows, Step
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.store import Row
-from flows.probe.driver import npu_driver
-from flows.probe.replay import describe_outputs
 from flows.probe.workloads import Probed
 
 CPU_ONLY = "CPU only; no NPU placement was measured"

@@ -16,11 +16,11 @@ from edgeproof.running.examine import Examination
 from edgeproof.running.graph_check import case_fields
 from edgeproof.running.references import open_reference
 from edgeproof.running.workload import Workload
-from edgeproof.step import Step
+from edgeproof.steps.step import Step
 from edgeproof.storage.array_formats import open_arrays
-from flows.head import gates
-from flows.head.activations import CPU_SESSION, REMEDY, Activations, HeadWork, head_row
-from flows.head.note import Note
+from flows.models.head import gates
+from flows.models.head.activations import CPU_SESSION, REMEDY, Activations, HeadWork, head_row
+from flows.models.head.note import Note
 
 
 class Probed(Protocol):

@@ -12,9 +12,10 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from edgeproof.graphs import read_graph
-from edgeproof.running.runner import Runner, RunOptions
+from edgeproof.running.runner import Runner
+from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.arrays import Arrays
-from flows import onnx_export
+from flows.models import onnx_export
 from flows.quantize import layers
 
 _WIDEST_INPUT = 4096  # its moments are a square of this side

@@ -14,11 +14,12 @@ from edgeproof.graphs import Graph
 from edgeproof.running import graph_check
 from edgeproof.running.loop import open_graph
 from edgeproof.running.references import open_reference
-from edgeproof.running.runner import RunOptions, runtime_identity
-from edgeproof.step import Step
+from edgeproof.running.runner import runtime_identity
+from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.step import Step
 from edgeproof.storage.files import exclusive
 from edgeproof.storage.keys import content_key
-from flows import onnx_export
+from flows.models import onnx_export
 from flows.quantize.overlap import refuse_overlap
 
 # The worst of many unseen samples lies well past the worst of a few seen ones.

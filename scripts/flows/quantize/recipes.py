@@ -16,7 +16,7 @@ from onnx import helper, numpy_helper
 
 from edgeproof.errors import StepError, first_line, require
 from edgeproof.storage.arrays import Arrays
-from flows import onnx_export
+from flows.models import onnx_export
 from flows.quantize import layers
 from flows.quantize.feedback import round_with_feedback
 from flows.quantize.layers import Layer

@@ -19,12 +19,12 @@ from edgeproof.graphs import Graph, read_graph
 from edgeproof.running.examine import examine
 from edgeproof.running.feeds import feed_for
 from edgeproof.running.loop import CheckLoop
-from edgeproof.running.runner import RunOptions
 from edgeproof.running.workload import Workload
-from edgeproof.step import Step
+from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
-from flows import onnx_export
-from flows.locate.ranking import rank_nodes
+from flows.models import onnx_export
+from flows.onnx_tools.ranking import rank_nodes
 from flows.quantize import feedback, layers
 from flows.quantize.layers import Layer
 from flows.quantize.recipes import RECIPES

@@ -16,7 +16,7 @@ from edgeproof.compare.reference import Cases, stored_rounding
 from edgeproof.console import chatter_to, say
 from edgeproof.errors import StepError
 from edgeproof.graphs import Tensor
-from edgeproof.step import Step
+from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.keys import content_key
 from flows.row.records import FLOAT64_RUNS, RECORDS, Record, Records

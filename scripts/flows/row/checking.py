@@ -11,9 +11,10 @@ from edgeproof.compare.gates import Check
 from edgeproof.errors import GateFailure, Incomplete, StepError
 from edgeproof.running.conclusion import conclude
 from edgeproof.running.examine import Examination
-from edgeproof.running.loop import CheckLoop, Schedule
-from edgeproof.running.runner import RunOptions
-from edgeproof.step import Step
+from edgeproof.running.loop import CheckLoop
+from edgeproof.running.workers import Schedule
+from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import read_npy
 from edgeproof.storage.files import exclusive, relative
 from edgeproof.storage.store import Store, file_stem
@@ -23,7 +24,7 @@ from flows.row.cases import RecordCases
 from flows.row.records import Record, read_records
 from flows.row.running import run_records
 from flows.row.scoring import score_records
-from flows.row.subject import Subject, open_host
+from flows.row.subject import Subject, open_model
 from flows.row.verdict import examine_rows, judge_store
 
 
@@ -100,7 +101,7 @@ def score_folder(
         judge_again(step, Store(folder.parent), model, precision)
         return
     records = read_records(step, length or sys.maxsize)
-    source, host = open_host(step, model, records)
+    source, io = open_model(step, model, records)
     step.subject = {"model": source.name, "precision": precision or "fp32", "length": length}
 
     def hidden_of(record: Record) -> np.ndarray:
@@ -110,7 +111,7 @@ def score_folder(
     judge = RecordCases(step, records, source.folder).judge(precision or "fp32")
     compared = ((r.id, judge.compare(r.id, {"hidden": hidden_of(r)})) for r in records.fitting)
     found = Examination().take(judge, compared)
-    rows = score_records(step, records, host, judge, found, hidden_of)
+    rows = score_records(step, records, io, judge, found, hidden_of)
     conclude(step, None, judge, found)
     step.fields["rows"] = list(rows.values())
     step.checks.append(Check("red_arms", len(records.red_arms), ">=", 1))

@@ -14,14 +14,14 @@ from edgeproof.compare.precision import PREFILL
 from edgeproof.console import chatter_to, say
 from edgeproof.errors import StepError, missing_extra, require
 from edgeproof.graphs import read_graph
-from edgeproof.step import Step
+from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import read_npy
 from edgeproof.storage.files import atomic_file, atomic_folder, atomic_path, relative
 from edgeproof.storage.keys import content_key
-from flows import hub
+from flows.models import hub
+from flows.models.families import Config
 from flows.row import gates, records
-from flows.row.families import Config
-from flows.row.host import HostModel, RowShape
+from flows.row.model_io import ModelIO, RowShape
 from flows.row.rope import rope_parameters
 
 EXPORTED = ("fp32", "fp16", "int8")
@@ -58,7 +58,7 @@ def export_row(step: Step, model: str, length: int, precision: str, output: Path
     source = hub.resolve(model)
     name = source.name.rpartition("/")[2]
     output = output or step.root / f"cache/graphs/{name}/row_L{length}_{precision}.tflite"
-    host = HostModel(source.folder)
+    io = ModelIO(source.folder)
     made_from = {
         "model": [step.input(path) for path in source.files(["config.json", "*.safetensors"])],
         "versions": [machine.package_version(name) for name in _CONVERTERS],
@@ -73,7 +73,7 @@ def export_row(step: Step, model: str, length: int, precision: str, output: Path
         require("torch", "litert-export")
         from flows.row.wrapper import RowModule
 
-        return RowModule(source.folder, length, two_ropes=len(host.ropes) > 1).eval()
+        return RowModule(source.folder, length, two_ropes=len(io.ropes) > 1).eval()
 
     def build() -> tuple[list[Path], None]:
         say(f"exporting {source.name} at L={length}; the converter's output is in {step.log()}")
@@ -86,7 +86,7 @@ def export_row(step: Step, model: str, length: int, precision: str, output: Path
         return [output], None
 
     if (step.root / records.RECORDS).exists():
-        _torch_check(step, module, host, length, made_from)
+        _torch_check(step, module, io, length, made_from)
     step.cached(
         content_key(**made_from, precision=precision, to=relative(output, step.root)), build
     )
@@ -106,7 +106,7 @@ def export_row(step: Step, model: str, length: int, precision: str, output: Path
 
 
 def _torch_check(
-    step: Step, module: Any, host: HostModel, length: int, made_from: dict[str, Any]
+    step: Step, module: Any, io: ModelIO, length: int, made_from: dict[str, Any]
 ) -> None:
     """Run the wrapper in PyTorch, which tells a fault of ours from one of the converter."""
     fitting = records.read_records(step, length).fitting
@@ -115,7 +115,7 @@ def _torch_check(
     def build() -> tuple[list[Path], None]:
         with chatter_to(step.log()), atomic_folder(step.root / records.TORCH_CHECK) as folder:
             for record in chosen:
-                feed = _tensors(host.feed(module().shape, [record.ids]))
+                feed = _tensors(io.feed(module().shape, [record.ids]))
                 with atomic_file(folder / record.torch_check_path.name) as stream:
                     np.save(stream, module()(**feed)["hidden"][0, : len(record.ids)].numpy())
         return [record.torch_check_path for record in chosen], None

@@ -10,7 +10,7 @@ from edgeproof.compare.gates import Check
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.precision import PRECISIONS, PREFILL
 from edgeproof.graphs import Graph
-from flows.row.host import HostModel
+from flows.row.model_io import ModelIO
 from flows.row.records import Question
 
 NEAR_TIE = PREFILL["fp32"].tie_margin
@@ -58,9 +58,9 @@ class Answer:
     margin: float  # between the reference's top two
 
     @classmethod
-    def score(cls, host: HostModel, question: Question, hidden: np.ndarray) -> "Answer":
+    def score(cls, io: ModelIO, question: Question, hidden: np.ndarray) -> "Answer":
         expected = question.probabilities
-        got = metrics.softmax(host.logits(hidden[-1], question.token_ids or ()))
+        got = metrics.softmax(io.logits(hidden[-1], question.token_ids or ()))
         top_two = np.sort(expected)[-2:]
         return cls(
             metrics.max_abs_difference(expected, got),

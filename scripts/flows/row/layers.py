@@ -15,19 +15,19 @@ from edgeproof.compare.reference import Cases
 from edgeproof.console import chatter_to
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph, read_graph
-from edgeproof.graphs.tflite_taps import tap_residual_stream
 from edgeproof.running.examine import examine
 from edgeproof.running.loop import CheckLoop
-from edgeproof.running.runner import RunOptions
 from edgeproof.running.workers import Run
 from edgeproof.running.workload import Workload
-from edgeproof.step import Step
+from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.files import relative
 from flows.row import reports
 from flows.row.cases import HIDDEN
 from flows.row.records import Record
 from flows.row.subject import Subject
+from flows.row.taps import tap_residual_stream
 
 _FINAL_NORM = "final norm"
 
@@ -176,7 +176,7 @@ def _measure_layers(
     judge = Judge(
         dict.fromkeys(layers.output_names, HIDDEN["hidden"]), layers, PREFILL[subject.precision]
     )
-    feed = subject.host.feed(subject.shape, [record.ids])
+    feed = subject.io.feed(subject.shape, [record.ids])
     work = _TappedWork(graph, layers, taps[1::2], feed, len(record.ids))
     with CheckLoop(step, graph, RunOptions(machine.default_threads(8)), keep=False) as loop:
         return examine(loop, judge, work, with_controls=False).cases[record.id].outputs

@@ -6,7 +6,7 @@ Parts are views of the store and are never read back, so a lost or empty one blo
 import statistics
 from typing import Any
 
-from edgeproof.step import Step
+from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import relative
 from edgeproof.storage.store import Store

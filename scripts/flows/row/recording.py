@@ -14,16 +14,16 @@ from edgeproof.compare.gates import Check
 from edgeproof.compare.noise import Rounding
 from edgeproof.console import chatter_to, progress
 from edgeproof.errors import StepError
-from edgeproof.step import Rows, Step
+from edgeproof.steps.step import Rows, Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.arrays import write_arrays
 from edgeproof.storage.files import atomic_folder, relative
 from edgeproof.storage.keys import content_key
 from edgeproof.storage.store import file_stem
-from flows import hub
+from flows.models import hub
+from flows.models.texts import Text, read_texts
 from flows.row import records
 from flows.row.gates import NEAR_TIE, RED_ARM_MOVES
-from flows.texts import Text, read_texts
 
 SAMPLES = Path(__file__).resolve().parents[2] / "samples" / "records.jsonl"
 QUESTION = "next_token"

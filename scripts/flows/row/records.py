@@ -9,7 +9,7 @@ import numpy as np
 from edgeproof.compare.noise import Rounding
 from edgeproof.compare.reference import stored_rounding
 from edgeproof.errors import StepError
-from edgeproof.step import Step
+from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.arrays import ArrayFile
 from edgeproof.storage.store import file_stem, refuse_repeated_ids

@@ -7,12 +7,12 @@ from typing import Any
 
 from edgeproof.errors import StepError
 from edgeproof.graphs import read_graph
-from edgeproof.step import Step
+from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import move_aside, relative
 from edgeproof.storage.keys import content_key
 from edgeproof.storage.store import Store
-from flows.row.host import RowShape
+from flows.row.model_io import RowShape
 from flows.row.parts import stem
 
 SUMMARY_KEYS = "tflite", "L", "runs", "parts", "runs_skipped_longer_than_L", "hidden_dir"

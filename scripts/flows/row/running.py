@@ -100,7 +100,7 @@ def _pieces(hidden: np.ndarray, records: Sequence[Record]) -> list[np.ndarray]:
 
 
 def _feed(subject: Subject, records: Sequence[Record]) -> Arrays:
-    return subject.host.feed(subject.shape, [record.ids for record in records])
+    return subject.io.feed(subject.shape, [record.ids for record in records])
 
 
 def _run(subject: Subject, records: Sequence[Record]) -> Run:

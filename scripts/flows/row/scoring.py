@@ -10,10 +10,10 @@ from edgeproof.compare.gates import Check, Control
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.precision import Limits
 from edgeproof.running.examine import Examination
-from edgeproof.step import Rows, Step
+from edgeproof.steps.step import Rows, Step
 from edgeproof.storage.arrays import read_npy
 from flows.row import gates
-from flows.row.host import HostModel
+from flows.row.model_io import ModelIO
 from flows.row.records import Record, Records, RedArm
 
 HiddenOf = Callable[[Record], np.ndarray | None]
@@ -22,7 +22,7 @@ HiddenOf = Callable[[Record], np.ndarray | None]
 def score_records(
     step: Step,
     records: Records,
-    host: HostModel,
+    io: ModelIO,
     judge: Judge,
     found: Examination,
     hidden_of: HiddenOf,
@@ -57,7 +57,7 @@ def score_records(
             worst_token=int(snr.argmin()),
             **_against_torch_check(record, got),
         )
-        if scored := [gates.Answer.score(host, q, got) for q in record.questions if q.token_ids]:
+        if scored := [gates.Answer.score(io, q, got) for q in record.questions if q.token_ids]:
             row["probability_difference"] = max(answer.max_difference for answer in scored)
             answers.append((record, scored))
 
@@ -73,7 +73,7 @@ def score_records(
     arms = []
     for arm in records.red_arms:
         if (got := hidden_of(arm.red)) is not None:
-            arms.append(_red_arm(arm, got, host, judge))
+            arms.append(_red_arm(arm, got, io, judge))
     found.controls[:0] = arms
     step.fields.update(
         head_scored=bool(answers),
@@ -115,7 +115,7 @@ def _answer_checks(
     ]
 
 
-def _red_arm(arm: RedArm, got: np.ndarray, host: HostModel, judge: Judge) -> Control:
+def _red_arm(arm: RedArm, got: np.ndarray, io: ModelIO, judge: Judge) -> Control:
     """The changed record's result, offered as the base record's, must be rejected."""
     name, offered = f"red arm {arm.red.id}", arm.base.hidden()
     if (
@@ -126,8 +126,8 @@ def _red_arm(arm: RedArm, got: np.ndarray, host: HostModel, judge: Judge) -> Con
         name, gates.in_tokens(judge.compare(arm.base.id, {"hidden": offered}).checks)
     )
     asked = [q for q in arm.base.questions if q.id == arm.question_id and q.token_ids]
-    if not control.rejected or not asked or got.shape[1:] != (host.width,):
+    if not control.rejected or not asked or got.shape[1:] != (io.width,):
         return control
-    moved = gates.Answer.score(host, asked[0], got).max_difference
+    moved = gates.Answer.score(io, asked[0], got).max_difference
     detail = f"it moves a probability by {moved:.3g}, and must by over {gates.RED_ARM_MOVES}"
     return Control(name, moved > gates.RED_ARM_MOVES, detail)

@@ -8,11 +8,11 @@ from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
 from edgeproof.running.loop import open_graph
 from edgeproof.running.workers import Run
-from edgeproof.step import Step
+from edgeproof.steps.step import Step
 from edgeproof.storage.store import Row
-from flows import hub
-from flows.row.families import DEFAULT_MODEL
-from flows.row.host import HostModel, RowShape
+from flows.models import hub
+from flows.models.families import DEFAULT_MODEL
+from flows.row.model_io import ModelIO, RowShape
 from flows.row.records import RECORDS, Record, Records, read_records
 
 
@@ -27,7 +27,7 @@ class Subject:
     graph: Graph
     shape: RowShape
     source: hub.Source
-    host: HostModel
+    io: ModelIO
     records: Records
     precision: str
 
@@ -36,14 +36,14 @@ class Subject:
         graph = open_graph(step, path)
         shape = RowShape.of(graph)
         records = read_records(step, shape.length)
-        source, host = open_host(step, model, records)
-        host.refuse_misfit(shape, path)
+        source, io = open_model(step, model, records)
+        io.refuse_misfit(shape, path)
         precision = precision or precision_in_name(path)
         step.subject = {"model": source.name, "precision": precision, "length": shape.length}
-        return cls(graph, shape, source, host, records, precision)
+        return cls(graph, shape, source, io, records, precision)
 
     def row(self, record: Record) -> Row:
-        return Row(record.name, self.host.input_key(record.ids))
+        return Row(record.name, self.io.input_key(record.ids))
 
     def control(self) -> tuple[Record, Run]:
         """A run that is wrong on purpose, and the record that it must be told apart from.
@@ -53,26 +53,26 @@ class Subject:
         fitting = self.records.fitting
         record = max(fitting, key=lambda record: min(len(record.ids), 64))
         fine = self.precision == "fp32" and len(record.ids) > 1
-        ids = record.ids if fine else [(token + 1) % self.host.vocabulary for token in record.ids]
+        ids = record.ids if fine else [(token + 1) % self.io.vocabulary for token in record.ids]
 
         def feed() -> dict:
-            arrays = self.host.feed(self.shape, [ids])
+            arrays = self.io.feed(self.shape, [ids])
             return {k: -v if fine and k.startswith("sin") else v for k, v in arrays.items()}
 
-        row = Row("sin_negated" if fine else "wrong_tokens", self.host.input_key(ids), control=True)
+        row = Row("sin_negated" if fine else "wrong_tokens", self.io.input_key(ids), control=True)
         return record, Run([row], feed, lambda out: [{"hidden": out["hidden"][0, : len(ids)]}])
 
 
-def open_host(step: Step, model: str | None, records: Records) -> tuple[hub.Source, HostModel]:
+def open_model(step: Step, model: str | None, records: Records) -> tuple[hub.Source, ModelIO]:
     source = hub.resolve(model or records.model or DEFAULT_MODEL)
-    host = HostModel(source.folder)
-    for file in host.files:
+    io = ModelIO(source.folder)
+    for file in io.files:
         step.input(file)
     for record in [*records.fitting, *(arm.base for arm in records.red_arms)]:
         options = [token for question in record.questions for token in question.token_ids or ()]
-        if max(record.ids + options) >= host.vocabulary:
+        if max(record.ids + options) >= io.vocabulary:
             raise StepError(
                 f"{step.root / RECORDS}: row {record.id!r} has tokens that {source.name} lacks. "
                 "Give the model of this reference with --model."
             )
-    return source, host
+    return source, io

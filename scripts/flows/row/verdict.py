@@ -12,7 +12,7 @@ from edgeproof.running import placement
 from edgeproof.running.conclusion import conclude
 from edgeproof.running.examine import Examination, examine
 from edgeproof.running.loop import StoredRows, describe_runtime
-from edgeproof.step import Step
+from edgeproof.steps.step import Step
 from edgeproof.storage.files import relative
 from edgeproof.storage.store import Store
 from flows.row import gates, parts
@@ -47,7 +47,7 @@ def judge_store(
         entry = found.entries.get(record.id)
         return store.outputs(subject.row(record), entry)["hidden"] if entry else None
 
-    scored = score_records(step, subject.records, subject.host, judge, found, hidden_of)
+    scored = score_records(step, subject.records, subject.io, judge, found, hidden_of)
     rows = [{**row, **_how_it_ran(found.entries[name])} for name, row in scored.items()]
     written = parts.write_parts(step, subject, store, rows)
     step.fields.update(parts.merged_fields(step, subject, store, written, rows))

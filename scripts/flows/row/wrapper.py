@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from flows.row.delta_net import DeltaNet
-from flows.row.host import RowShape
+from flows.row.model_io import RowShape
 from flows.row.torch_model import load_model
 
 _MASKED = -1e9  # not -inf, which a product with 0 would turn into NaN

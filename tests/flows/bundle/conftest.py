@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 
 from edgeproof.bundle_hash import EarlyHash
-from edgeproof.step import Step
+from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
-from flows.head.bundling import Request, make_bundle
-from flows.head.verifying import verify
+from flows.bundle.bundling import Request, make_bundle
+from flows.bundle.verifying import verify
 from support.heads import seeded_head, users_report
 from support.steps import run_script
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from edgeproof.errors import StepError
 from flows.classifier.cases import Sample, batches, split
-from flows.texts import Text
+from flows.models.texts import Text
 
 
 def samples(tokens):

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from flows import hub
 from flows.frontier.blocks import hit_blocks
 from flows.frontier.rows import Row
 from flows.frontier.tokens import Encoder
+from flows.models import hub
 from support.frontier import Site, contents, load, load_lines, table, with_content, write_rows
 from support.steps import run_make, run_script
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edgeproof.step import Step
+from edgeproof.steps.step import Step
 from flows.head.capture import DEFAULT_TEXTS, capture, pick_positions
 from support.heads import Head
 from support.steps import last_line, read_report, run_make, run_script

@@ -10,10 +10,10 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from edgeproof.compare.precision import Limits
-from edgeproof.running.runner import RunOptions
-from edgeproof.step import Step
+from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.step import Step
 from flows.locate.proof import locate_node
-from flows.locate.ranking import rank_nodes
+from flows.onnx_tools.ranking import rank_nodes
 from support.faulty import Transformer, record, renumber
 from support.graphs import random_values, save_graph, value
 from support.steps import read_report, run_script

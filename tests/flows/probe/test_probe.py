@@ -4,9 +4,10 @@ from onnx import helper
 
 from edgeproof.running import workers
 from edgeproof.running.loop import open_graph
-from edgeproof.running.runner import Runner, RunOptions
+from edgeproof.running.runner import Runner
 from edgeproof.runtimes.onnx_profile import summarize_profile
-from edgeproof.step import Step
+from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.step import Step
 from flows.probe import run
 from flows.probe.workloads import HeadRows
 from support.graphs import random_values, save_graph, value

@@ -7,8 +7,8 @@ from unittest.mock import Mock, call
 import pytest
 
 from edgeproof.errors import StepError
-from edgeproof.running.runner import RunOptions
 from edgeproof.runtimes.onnx_providers import attach_provider, find_plugin
+from edgeproof.runtimes.options import RunOptions
 from support.heads import CPU
 
 

@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 from edgeproof.compare.reference import Reference
 from edgeproof.errors import StepError
 from edgeproof.graphs import read_graph
-from edgeproof.running.runner import RunOptions
+from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.arrays import ArrayFile
 from flows.quantize import feedback, layers
 from flows.quantize.overlap import refuse_overlap

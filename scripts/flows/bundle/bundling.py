@@ -14,13 +14,13 @@ from edgeproof.graphs import Graph
 from edgeproof.running.feeds import feed_for
 from edgeproof.running.loop import open_graph
 from edgeproof.runtimes.onnx_profile import NPU
-from edgeproof.step import Step
+from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.array_formats import files_of
 from edgeproof.storage.arrays import Arrays
-from flows.head import gates
-from flows.head.activations import Activations, HeadWork
-from flows.head.evidence import Evidence, read_evidence, slug, weight_files
+from flows.bundle.evidence import Evidence, read_evidence, slug, weight_files
+from flows.models.head import gates
+from flows.models.head.activations import Activations, HeadWork
 from flows.probe.workloads import open_cases
 
 USERS_COMPONENT = "spark_x2_5_1_7b_output_head_amd_npu"

@@ -8,11 +8,11 @@ import numpy as np
 from onnx import TensorProto, ValueInfoProto, helper
 
 from edgeproof.graphs import Graph
-from edgeproof.running.runner import RunOptions
+from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.arrays import Arrays
-from flows.locate.draft import Draft
-from flows.locate.regions import Cut, Region
-from flows.locate.survey import HALF_MAX, MASK_LEVEL, typed_feed
+from flows.onnx_tools.builder import Draft
+from flows.onnx_tools.regions import Cut, Region
+from flows.onnx_tools.survey import HALF_MAX, MASK_LEVEL, typed_feed
 
 _FLOAT = np.dtype(np.float32)
 
@@ -29,7 +29,7 @@ def save_repaired(cut: Cut, regions: Sequence[Region], work: Path) -> Graph:
     return draft.save(work / "repaired.onnx", cut.graph.outputs)
 
 
-class Switchboard:
+class SwitchedGraph:
     """Holds both versions of each suspect, so that one load serves any choice of repairs."""
 
     def __init__(

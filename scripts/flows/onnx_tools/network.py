@@ -15,7 +15,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from edgeproof.errors import StepError, first_line
 from edgeproof.graphs import read_graph
-from flows.locate.weightless import WeightFile, load_weightless
+from flows.onnx_tools.external_weights import WeightFile, load_with_external_weights
 
 _MALFORMED = (
     DecodeError, onnx.checker.ValidationError, AttributeError, LookupError, RuntimeError,
@@ -152,7 +152,7 @@ def load_networks(graph: Path, baseline: Path, work: Path) -> tuple[Network, Net
 
 def _load(path: Path, weights: WeightFile, opset: int) -> Network:
     try:
-        model = load_weightless(path, weights)
+        model = load_with_external_weights(path, weights)
         model = onnx.inliner.inline_local_functions(model) if model.functions else model
         _name_nodes(model.graph.node)
         return Network(path, _at_opset(model, opset, path))

@@ -9,7 +9,7 @@ from typing import Any
 
 from edgeproof import machine
 from edgeproof.errors import StepError, first_line, require
-from flows.hub import Source
+from flows.models.hub import Source
 
 OPSET = 21
 EXTRA = "onnx-export"

@@ -12,7 +12,8 @@ from edgeproof.compare.reference import ONLY_CASE, Reference
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
 from edgeproof.running.feeds import feed_for
-from edgeproof.running.runner import Runner, RunOptions
+from edgeproof.running.runner import Runner
+from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.arrays import ArrayFile, Arrays
 from edgeproof.storage.strict_json import field
 

@@ -49,7 +49,7 @@ class WeightFile:
         tensor.data_location = onnx.TensorProto.EXTERNAL
 
 
-def load_weightless(path: Path, weights: WeightFile) -> onnx.ModelProto:
+def load_with_external_weights(path: Path, weights: WeightFile) -> onnx.ModelProto:
     """`path` must have passed `read_graph`, which vouches for its outline and external files."""
     with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
         reader = ProtobufReader(data)

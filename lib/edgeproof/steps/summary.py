@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from edgeproof.step import Step
+    from edgeproof.steps.step import Step
 
 _TIGHTEST = 3
 

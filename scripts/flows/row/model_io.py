@@ -10,9 +10,9 @@ from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.keys import content_key
-from flows.row.families import Config
+from flows.models.families import Config
+from flows.models.weights import Weights
 from flows.row.rope import rope_parameters, rope_tables
-from flows.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class RowShape:
         return shapes
 
 
-class HostModel:
+class ModelIO:
     """The part of a model that stays outside its row graph."""
 
     def __init__(self, folder: Path) -> None:

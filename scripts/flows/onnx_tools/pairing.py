@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from edgeproof.compare import metrics
-from flows.locate.network import Network
-from flows.locate.survey import MASK_LEVEL, Sketch
+from flows.onnx_tools.network import Network
+from flows.onnx_tools.survey import MASK_LEVEL, Sketch
 
 # These change how a value is stored, and not what it means.
 RECODING = {

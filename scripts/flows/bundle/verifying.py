@@ -8,9 +8,9 @@ from edgeproof.compare.gates import Check
 from edgeproof.errors import GateFailure
 from edgeproof.graphs import Graph, read_graph
 from edgeproof.runtimes.onnx_profile import NPU, short_name
-from edgeproof.step import Step
+from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
-from flows.head.evidence import Evidence, read_evidence, weight_files
+from flows.bundle.evidence import Evidence, read_evidence, weight_files
 
 
 def verify(step: Step, folder: Path, run: bool, early: EarlyHash) -> None:
@@ -56,7 +56,7 @@ def verify(step: Step, folder: Path, run: bool, early: EarlyHash) -> None:
 def _replay(step: Step, graph: Graph, inputs: Path, evidence: Evidence, report: Path) -> None:
     import tempfile
 
-    from flows.probe.replay import replay  # numpy, which the rest does without
+    from edgeproof.running.replay import replay  # numpy, which the rest does without
 
     example = evidence.document.get("example") if evidence.ours else None
     log = step.log("verify_bundle.runtime.log")

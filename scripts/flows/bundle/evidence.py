@@ -14,9 +14,9 @@ from edgeproof.errors import GateFailure, StepError
 from edgeproof.graphs import Graph
 from edgeproof.runtimes import onnx_profile
 from edgeproof.runtimes.onnx_profile import CPU, NPU, short_name
-from edgeproof.step import SCHEMA
+from edgeproof.steps.step import SCHEMA
 from edgeproof.storage import strict_json
-from flows.head import gates
+from flows.models.head import gates
 
 MIN_NPU_EVENTS = 4
 # Users' reports give no times. The recorded head has 0.125; one with 12 shards would have 0.06.

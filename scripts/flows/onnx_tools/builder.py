@@ -11,8 +11,9 @@ import onnx
 from onnx import NodeProto, helper, numpy_helper
 
 from edgeproof.graphs import Graph, Tensor, read_graph
-from edgeproof.running.runner import Runner, RunOptions
-from flows.locate.network import Network, reads, subgraphs
+from edgeproof.running.runner import Runner
+from edgeproof.runtimes.options import RunOptions
+from flows.onnx_tools.network import Network, reads, subgraphs
 
 _PREFIX = "edgeproof:"
 

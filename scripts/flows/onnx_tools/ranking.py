@@ -12,13 +12,13 @@ import numpy as np
 from edgeproof import machine
 from edgeproof.compare import metrics
 from edgeproof.console import progress
-from edgeproof.running.runner import RunOptions
+from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.arrays import Arrays
-from flows.locate.network import Network, load_networks
-from flows.locate.pairing import pair_tensors
-from flows.locate.regions import Cut, Region
-from flows.locate.repair import Switchboard
-from flows.locate.survey import MASK_LEVEL, has_fp16, survey
+from flows.onnx_tools.network import Network, load_networks
+from flows.onnx_tools.pairing import pair_tensors
+from flows.onnx_tools.regions import Cut, Region
+from flows.onnx_tools.repair import SwitchedGraph
+from flows.onnx_tools.survey import MASK_LEVEL, has_fp16, survey
 
 # Following a suspect to the output costs a run of each feed. Past the first few, it is spared those
 # whose own error lies far below what another suspect has already brought to the output.
@@ -36,7 +36,7 @@ class Suspect:
     output_snr_db: float | None  # of the graph's outputs, when it alone is left unrepaired
 
 
-class Lineup:
+class Suspects:
     """The suspects of one graph on some feeds, and a loaded graph in which to try repairs.
 
     `work` holds the weights of both networks. Use it in a `with` block.
@@ -57,10 +57,10 @@ class Lineup:
         self.regions: dict[str, list[Region]] = defaultdict(list)  # in running order
         for region in self.cut.regions():
             self.regions[graph.nodes[region.blamed].name].append(region)
-        self.board = Switchboard(self.cut, self.regions, options, work, log)
+        self.board = SwitchedGraph(self.cut, self.regions, options, work, log)
         self._feeds = feeds
 
-    def __enter__(self) -> "Lineup":
+    def __enter__(self) -> "Suspects":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -136,5 +136,5 @@ def rank_nodes(graph: Path, baseline: Path, feeds: Sequence[Arrays], work: Path)
     options, log = RunOptions(machine.default_threads(4)), work / "rank_nodes.runtime.log"
     with tempfile.TemporaryDirectory(dir=work) as folder:
         networks = load_networks(graph, baseline, Path(folder))
-        with Lineup(*networks, feeds, options, Path(folder), log) as lineup:
+        with Suspects(*networks, feeds, options, Path(folder), log) as lineup:
             return lineup.rank()

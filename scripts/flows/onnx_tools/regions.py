@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flows.locate.network import Network, digest
-from flows.locate.pairing import RECODING
-from flows.locate.survey import Sketch
+from flows.onnx_tools.network import Network, digest
+from flows.onnx_tools.pairing import RECODING
+from flows.onnx_tools.survey import Sketch
 
 _MOST_AXES = 8  # a stored tensor with no more values than this may be a mere shape
 

@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 from onnx import helper
 
-from edgeproof.running.runner import RunOptions, RunRefused
+from edgeproof.running.runner import RunRefused
+from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.arrays import Arrays
-from flows.locate.draft import Draft
-from flows.locate.network import Network
+from flows.onnx_tools.builder import Draft
+from flows.onnx_tools.network import Network
 
 HALF_MAX = float(np.finfo(np.float16).max)
 _HALF_SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)

@@ -17,7 +17,7 @@ from edgeproof.graphs import Graph, Tensor
 from edgeproof.running.workers import Run
 from edgeproof.running.workload import Workload
 from edgeproof.storage.arrays import ArrayFile, Arrays, write_arrays
-from flows.head.gates import Row
+from flows.models.head.gates import Row
 
 REMEDY = "Record it with capture_activations.py."
 # With QDQ fusions on, the CPU would run other arithmetic than the graph under test.

@@ -13,10 +13,11 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, TypeVar
 
-from edgeproof import machine, summary
+from edgeproof import machine
 from edgeproof.compare.gates import Check, Control
 from edgeproof.console import say
 from edgeproof.errors import GateFailure, Incomplete, StepError, first_line
+from edgeproof.steps import summary
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import HashedFile, exclusive, existing_file, relative
 

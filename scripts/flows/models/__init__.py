@@ -1,0 +1,1 @@
+"""What flows share about models: finding, loading and exporting them, and their texts."""

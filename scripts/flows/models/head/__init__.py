@@ -1,0 +1,1 @@
+"""What the export, the probe and the bundle of an output head all read."""

@@ -1,0 +1,1 @@
+"""What flows share about ONNX graphs: editing them, and ranking their nodes by error."""
