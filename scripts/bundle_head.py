@@ -13,21 +13,22 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
 from edgeproof.runtimes.onnx_profile import CPU, NPU, short_name
+from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from flows.bundle.bundling import Request, make_bundle
 
 
 def main() -> int:
     parser = flags.parser(__doc__)
-    parser.add_argument("--graph", type=flags.path, required=True)
-    parser.add_argument("--validation-report", type=flags.path, required=True)
-    parser.add_argument("--activations", type=flags.path, required=True, help="or the reference")
-    parser.add_argument("--output-dir", type=flags.path, required=True)
+    parser.add_argument("--graph", type=files.read, required=True)
+    parser.add_argument("--validation-report", type=files.read, required=True)
+    parser.add_argument("--activations", type=files.read, required=True, help="or the reference")
+    parser.add_argument("--output-dir", type=files.written, required=True)
     parser.add_argument("--checkpoint-revision", help="default: the one that the export recorded")
     parser.add_argument("--component", help="the bundle's name (default: from the report)")
     parser.add_argument("--provider", help="the report's target, if it is not vitisai")
     parser.add_argument("--cpu-if-no-npu", action="store_true", help="take a CPU report too")
-    args = parser.parse_args()
+    args = parser.parse()
 
     targets = [NPU, CPU] if args.cpu_if_no_npu else [NPU]
     request = Request(

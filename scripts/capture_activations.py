@@ -10,17 +10,18 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
+from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from flows.head.capture import DEFAULT_TEXTS, capture
 
 
 def main() -> int:
     parser = flags.parser(__doc__)
-    parser.add_argument("--model", required=True, help="a folder or a hub id")
-    parser.add_argument("--output-dir", type=flags.path, required=True)
-    parser.add_argument("--texts", type=flags.path, default=DEFAULT_TEXTS)
+    parser.add_argument("--model", type=files.model, required=True, help="a folder or a hub id")
+    parser.add_argument("--output-dir", type=files.written, required=True)
+    parser.add_argument("--texts", type=files.read, default=DEFAULT_TEXTS)
     parser.add_argument("--rows", type=flags.positive, default=256, help="for each set")
-    args = parser.parse_args()
+    args = parser.parse()
 
     with Step("capture_activations", args.output_dir / "capture.json", args.root) as step:
         capture(step, args.model, args.texts, args.output_dir, args.rows)

@@ -16,21 +16,22 @@ from edgeproof.compare.reference import OutputOptions
 from edgeproof.running.graph_check import run_check
 from edgeproof.running.workers import Schedule
 from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
+from edgeproof.steps import files
 from edgeproof.steps.step import Step
 
 
 def main() -> int:
     parser = flags.parser(__doc__)
-    parser.add_argument("--graph", type=flags.path, required=True)
-    parser.add_argument("--reference", type=flags.path, required=True)
-    parser.add_argument("--report", type=flags.path, required=True)
+    parser.add_argument("--graph", type=files.read, required=True)
+    parser.add_argument("--reference", type=files.read, required=True)
+    parser.add_argument("--report", type=files.written, required=True)
     parser.add_argument("--precision", choices=flags.PRECISIONS, default="fp32")
     parser.add_argument("--provider", default=CPU_PROVIDER, help="an ONNX execution provider")
     parser.add_argument("--ep-dir", help="the provider's plugin library, or its folder")
     parser.add_argument("--signature", help="of a .tflite that has several")
     flags.add_gates(parser)
     flags.add_schedule(parser)
-    args = parser.parse_args()
+    args = parser.parse()
 
     with Step("check_graph", args.report, args.root) as step:
         run_check(

@@ -6,27 +6,35 @@ writes results/cpu_check_L<L>.json. Run it again to go on after a deadline or a 
 """
 
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags, machine
 from edgeproof.running.workers import Schedule
+from edgeproof.steps import files
 from flows.row import reports
 from flows.row.checking import check_row
-from flows.row.subject import Subject
+from flows.row.subject import Subject, declare_records
+
+
+def declare(args: Namespace, declared: files.Files) -> None:
+    graph = args.root / args.tflite
+    declared.report = reports.merged_path(args.root, reports.length_of(graph, args.root))
+    declare_records(args, declared, "--tflite", graph)
 
 
 def main() -> int:
     parser = flags.parser(__doc__)
-    parser.add_argument("--tflite", type=flags.path, required=True, help="relative to ROOT")
+    parser.add_argument("--tflite", type=files.written, required=True, help="relative to ROOT")
     parser.add_argument("--model", help="a hub id or a folder (default: the reference's)")
     parser.add_argument(
         "--precision", choices=flags.PRECISIONS, help="default: as in the file's name, or fp32"
     )
     parser.add_argument("--pack", choices=("0", "1"), default="1", help="0: one record a row")
     flags.add_schedule(parser)
-    args = parser.parse_args()
+    args = parser.parse(declare)
 
     graph = args.root / args.tflite
     with reports.MergedStep("check_row", args.root, reports.length_of(graph, args.root)) as step:

@@ -6,6 +6,7 @@ A pass shows agreement, not task accuracy.
 """
 
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
@@ -13,16 +14,23 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 from edgeproof import flags
 from edgeproof.running.workers import Schedule
 from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.files import Files
 from edgeproof.steps.step import Step
 from flows.classifier.check import THREADS, check_variant
 from flows.classifier.folder import GRAPH_NAMES, Folder
+
+
+def declare(args: Namespace, declared: Files) -> None:
+    folder = Folder(args.root)
+    declared.report = folder.report(args.variant)
+    declared.reads += [folder.graph(args.variant), folder.fixtures, folder.index, folder.reference]
 
 
 def main() -> int:
     parser = flags.parser(__doc__)
     parser.add_argument("variant", choices=list(GRAPH_NAMES), help="the graph to check")
     flags.add_schedule(parser)
-    args = parser.parse_args()
+    args = parser.parse(declare)
 
     folder, options = Folder(args.root), RunOptions(args.threads or THREADS)
     with Step("check_variant", folder.report(args.variant), args.root) as step:

@@ -16,6 +16,7 @@ from edgeproof.running import graph_check
 from edgeproof.running.loop import open_graph
 from edgeproof.running.references import open_reference
 from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from edgeproof.storage.keys import content_key
 from flows.classifier import export
@@ -29,11 +30,13 @@ SAMPLE_TEXTS = Path(__file__).resolve().parent / "samples" / "sentences.txt"
 
 def main() -> int:
     parser = flags.parser(__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub id or a folder")
     parser.add_argument(
-        "--texts", type=flags.path, default=SAMPLE_TEXTS, help=".txt, .csv, .tsv, .json or .jsonl"
+        "--model", type=files.model, default=DEFAULT_MODEL, help="a hub id or a folder"
     )
-    args = parser.parse_args()
+    parser.add_argument(
+        "--texts", type=files.read, default=SAMPLE_TEXTS, help=".txt, .csv, .tsv, .json or .jsonl"
+    )
+    args = parser.parse()
 
     folder = Folder(args.root)
     with Step("export_classifier", folder.report("export"), args.root) as step:
@@ -43,7 +46,6 @@ def main() -> int:
         step.subject = {"model": source.name, "precision": "fp32"}
         made_from = content_key(
             model={path.name: step.input(path) for path in source.files()},
-            code=export.CODE,
             exporter=onnx_export.exporter_identity(),
         )
         classifier = export.Classifier(source, step.log())

@@ -11,21 +11,24 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
+from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from flows.encoder import check, models
 
 
 def main() -> int:
     parser = flags.parser(__doc__)
-    parser.add_argument("--encoder", default="microsoft/resnet-50", help="default: %(default)s")
-    parser.add_argument("--output", type=flags.path, required=True, help="the .onnx to write")
-    parser.add_argument("--fixtures", type=flags.path, required=True, help="the .npz to write")
-    parser.add_argument("--report", type=flags.path, required=True)
     parser.add_argument(
-        "--source", type=flags.path, help="Cosmos code to run (default: the installed vllm-omni's)"
+        "--encoder", type=files.model, default="microsoft/resnet-50", help="default: %(default)s"
+    )
+    parser.add_argument("--output", type=files.written, required=True, help="the .onnx to write")
+    parser.add_argument("--fixtures", type=files.written, required=True, help="the .npz to write")
+    parser.add_argument("--report", type=files.written, required=True)
+    parser.add_argument(
+        "--source", type=files.read, help="Cosmos code to run (default: the installed vllm-omni's)"
     )
     parser.add_argument("--optimize", action="store_true", help="let the exporter fold nodes")
-    args = parser.parse_args()
+    args = parser.parse()
 
     with Step("export_encoder", args.report, args.root) as step:
         check.start_report(step)

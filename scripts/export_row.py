@@ -7,6 +7,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
+from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from flows.models.families import DEFAULT_MODEL
 from flows.row.exporting import EXPORTED, export_row, preflight
@@ -14,12 +15,14 @@ from flows.row.exporting import EXPORTED, export_row, preflight
 
 def main() -> int:
     parser = flags.parser(__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub id or a folder")
+    parser.add_argument(
+        "--model", type=files.model, default=DEFAULT_MODEL, help="a hub id or a folder"
+    )
     parser.add_argument("--length", type=flags.positive, default=1024, help="L, in tokens")
     parser.add_argument("--precision", choices=EXPORTED, default="fp32")
-    parser.add_argument("--output", type=flags.path, help="default: under ROOT/cache/graphs/")
+    parser.add_argument("--output", type=files.written, help="default: under ROOT/cache/graphs/")
     parser.add_argument("--preflight", action="store_true", help="only say whether it can be done")
-    args = parser.parse_args()
+    args = parser.parse()
 
     if args.preflight:
         with Step("preflight", None, args.root) as step:

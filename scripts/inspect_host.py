@@ -22,7 +22,7 @@ def main() -> int:
     parser = flags.parser(__doc__)
     flags.add_host(parser, required=False)
     parser.add_argument("--ep-dir", help="the folder of the VitisAI plugin on that machine")
-    args = parser.parse_args()
+    args = parser.parse()
 
     if args.host:
         argv = ["inspect_host.py", *([f"--ep-dir={args.ep_dir}"] if args.ep_dir else [])]

@@ -19,22 +19,25 @@ from edgeproof.compare.precision import Limits
 from edgeproof.compare.reference import OutputOptions
 from edgeproof.errors import StepError, require
 from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps import files
 from edgeproof.steps.step import Step
 
 
 def main() -> int:
     parser = flags.parser(__doc__)
-    parser.add_argument("--graph", type=flags.path, help="the graph that fails")
-    parser.add_argument("--baseline", type=flags.path, help="an ONNX graph that passes")
-    parser.add_argument("--reference", type=flags.path, help="the .npz of the failed check")
-    parser.add_argument("--model", help="of a row graph: a folder or a Hugging Face id")
-    parser.add_argument("--report", type=flags.path, help="default: ROOT/results/locate.json")
+    parser.add_argument("--graph", type=files.read, help="the graph that fails")
+    parser.add_argument("--baseline", type=files.read, help="an ONNX graph that passes")
+    parser.add_argument("--reference", type=files.read, help="the .npz of the failed check")
+    parser.add_argument(
+        "--model", type=files.model, help="of a row graph: a folder or a Hugging Face id"
+    )
+    parser.add_argument("--report", type=files.written, help="default: ROOT/results/locate.json")
     parser.add_argument(
         "--precision", choices=flags.PRECISIONS, help="default: inferred, and marked so"
     )
     parser.add_argument("--threads", type=flags.positive, help="threads for ONNX Runtime")
     flags.add_gates(parser)
-    args = parser.parse_args()
+    args = parser.parse()
 
     report = args.report or args.root / "results" / "locate.json"
     with Step("locate_fault", report, args.root) as step:

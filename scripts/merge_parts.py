@@ -18,7 +18,7 @@ def main() -> int:
     parser = flags.parser(__doc__)
     parser.add_argument("--length", type=flags.positive, help="L (default: the latest check's)")
     parser.add_argument("--model", help="a hub id or a folder (default: the check's)")
-    args = parser.parse_args()
+    args = parser.parse()
 
     found = reports.row_reports(args.root, args.length)
     length = args.length or (found[0].get("L") if found else None) or "unknown"

@@ -11,6 +11,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
+from edgeproof.steps import files
 from flows.frontier import plan
 from flows.frontier.formats import FORMATS
 from flows.frontier.selection import POOL_SIZE
@@ -29,20 +30,22 @@ def anchor(text: str) -> float:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = files.Parser(__doc__)
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--trace", type=flags.path)
+    source.add_argument("--trace", type=files.read)
     source.add_argument("--sample", action="store_true", help="use the built-in workload")
     add = parser.add_argument
     add("--format", type=str.lower, choices=FORMATS, default="native")
-    add("--private-root", type=flags.path, required=True, help="receives all files; mode 0700")
-    add("--tokenizer", help="a folder or hub id, for text without an input_length")
+    add("--private-root", type=files.written, required=True, help="receives all files; mode 0700")
+    add(
+        "--tokenizer", type=files.model, help="a folder or hub id, for text without an input_length"
+    )
     add("--window-id", default="w0")
     add("--cell", type=cell, action="append", metavar="TP:MNS:NUM_BLOCKS", help="default: six")
     add("--low-anchor", type=anchor, default=0.25, help="the share of low1 to select")
     add("--high-anchor", type=anchor, default=0.75, help="the share of high1 to select")
     add("--pool-size", type=flags.positive, default=POOL_SIZE, help="for cells whose TP is not 4")
-    return plan.run(parser.parse_args())
+    return plan.run(parser.parse())
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@
 Prints one JSON line. Exit 0 is PASS; 1 is STOP, with every file written; 2 is bad input.
 """
 
-import argparse
 import json
 import os
 import sys
@@ -13,27 +12,39 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
+from edgeproof.steps import files
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add, path = parser.add_argument, flags.path
-    add("--pilot-manifest", type=path, required=True, help="the selections to reproduce")
-    add("--source-windows", type=path, required=True, help="lists the traces")
+    parser = files.Parser(__doc__)
+    add = parser.add_argument
+    add("--pilot-manifest", type=files.read, required=True, help="the selections to reproduce")
+    add("--source-windows", type=files.read, required=True, help="lists the traces")
     add("--source-window-id", required=True)
-    add("--private-root", type=path, required=True, help="receives prompts and absolute paths")
-    add("--band-root", type=path, help="holds the pilot's own low1.jsonl and high1.jsonl")
-    add("--output", type=path, required=True, help="receives fixtures/ and configs/")
-    add("--public-manifest", type=path, required=True)
-    add("--phase6-raw-root", type=path, help="holds CELL/opprof/*.jsonl; wins over num_blocks")
-    add("--tokenizer", help="a folder, or a hub id that is cached; never downloaded")
+    add(
+        "--private-root",
+        type=files.written,
+        required=True,
+        help="receives prompts and absolute paths",
+    )
+    add("--band-root", type=files.read, help="holds the pilot's own low1.jsonl and high1.jsonl")
+    add("--output", type=files.written, required=True, help="receives fixtures/ and configs/")
+    add("--public-manifest", type=files.written, required=True)
+    add(
+        "--phase6-raw-root", type=files.read, help="holds CELL/opprof/*.jsonl; wins over num_blocks"
+    )
+    add(
+        "--tokenizer",
+        type=files.model,
+        help="a folder, or a hub id that is cached; never downloaded",
+    )
     for recorded in ("--frontier-root", "--cache-dir", "--replayserve-root"):
-        add(recorded, type=path, help="only recorded")
-    add("--calibration", type=path, help='a scale for each tp, as in {"1": 0.93}')
+        add(recorded, type=files.written, help="only recorded")
+    add("--calibration", type=files.read, help='a scale for each tp, as in {"1": 0.93}')
     add("--expect-cells", type=flags.positive, default=6)
     add("--model", default="meta-llama/Llama-2-7b-hf", help="Frontier's name for it")
     add("--device", default="a100", help="Frontier's name for it")
-    args = parser.parse_args()
+    args = parser.parse()
 
     os.environ["HF_HUB_OFFLINE"] = "1"  # read when the hub's client is imported
     from flows.frontier import prepare

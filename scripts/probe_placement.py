@@ -17,6 +17,7 @@ from edgeproof.running.loop import open_graph
 from edgeproof.runtimes.onnx_profile import NPU
 from edgeproof.runtimes.onnx_providers import DEVICE_TYPES
 from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from flows.probe.run import choose_target, probe
 from flows.probe.workloads import HeadRows, Probed, ReferenceCases
@@ -24,11 +25,11 @@ from flows.probe.workloads import HeadRows, Probed, ReferenceCases
 
 def main() -> int:
     parser = flags.parser(__doc__)
-    parser.add_argument("--graph", type=flags.path, required=True)
+    parser.add_argument("--graph", type=files.read, required=True)
     rows = parser.add_mutually_exclusive_group(required=True)
-    rows.add_argument("--activations", type=flags.path, help="for an output head")
-    rows.add_argument("--reference", type=flags.path, help="for any graph, or encoder fixtures")
-    parser.add_argument("--report", type=flags.path, required=True)
+    rows.add_argument("--activations", type=files.read, help="for an output head")
+    rows.add_argument("--reference", type=files.read, help="for any graph, or encoder fixtures")
+    parser.add_argument("--report", type=files.written, required=True)
     parser.add_argument("--provider", help="vitisai (the default), cpu, or any other by name")
     parser.add_argument("--ep-dir", help="the provider's plugin library, or its folder")
     parser.add_argument("--device-type", type=str.upper, choices=DEVICE_TYPES, help="of a plugin")
@@ -41,7 +42,7 @@ def main() -> int:
     parser.add_argument("--threads", type=flags.positive, default=machine.default_threads(4))
     parser.add_argument("--time-limit-s", type=flags.seconds, default=600, help="a load or a row")
     flags.add_outputs(parser)
-    args = parser.parse_args()
+    args = parser.parse()
     if args.precision and args.activations:
         parser.error("a head's gates are fixed: --precision goes with --reference")
 

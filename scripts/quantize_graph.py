@@ -14,20 +14,21 @@ from edgeproof import flags, machine
 from edgeproof.compare.precision import Limits
 from edgeproof.compare.reference import OutputOptions
 from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from flows.quantize.publish import Job, quantize
 
 
 def main() -> int:
     parser = flags.parser(__doc__)
-    parser.add_argument("--graph", type=flags.path, required=True, help="the fp32 graph")
-    parser.add_argument("--output", type=flags.path, required=True, help="the .onnx to write")
-    parser.add_argument("--search", type=flags.path, required=True, help="cases to choose on")
-    parser.add_argument("--held-out", type=flags.path, required=True, help="cases to judge on")
-    parser.add_argument("--report", type=flags.path, required=True)
+    parser.add_argument("--graph", type=files.read, required=True, help="the fp32 graph")
+    parser.add_argument("--output", type=files.written, required=True, help="the .onnx to write")
+    parser.add_argument("--search", type=files.read, required=True, help="cases to choose on")
+    parser.add_argument("--held-out", type=files.read, required=True, help="cases to judge on")
+    parser.add_argument("--report", type=files.written, required=True)
     parser.add_argument("--threads", type=flags.positive, help="threads for the runtime")
     flags.add_gates(parser)
-    args = parser.parse_args()
+    args = parser.parse()
 
     with Step("quantize_graph", args.report, args.root) as step:
         job = Job(

@@ -10,6 +10,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
+from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from flows.models.families import DEFAULT_MODEL
 from flows.row.recording import record_rows
@@ -17,10 +18,12 @@ from flows.row.recording import record_rows
 
 def main() -> int:
     parser = flags.parser(__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub id or a folder")
+    parser.add_argument(
+        "--model", type=files.model, default=DEFAULT_MODEL, help="a hub id or a folder"
+    )
     parser.add_argument("--length", type=flags.positive, default=1024, help="the graph's L")
-    parser.add_argument("--records", type=flags.path, help="texts: JSONL, CSV, or one a line")
-    args = parser.parse_args()
+    parser.add_argument("--records", type=files.read, help="texts: JSONL, CSV, or one a line")
+    args = parser.parse()
 
     with Step("record_rows", args.root / "results" / "record_rows.json", args.root) as step:
         record_rows(step, args.model, args.records, args.length)

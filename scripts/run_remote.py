@@ -5,7 +5,6 @@ The files that the step reads are sent unless the host has them. Its reports, lo
 back into results/<host>/, logs/<host>/ and cache/<host>/, and its exit code is this one's.
 """
 
-import argparse
 import sys
 from pathlib import Path
 
@@ -14,26 +13,26 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 from edgeproof import flags
 from edgeproof.hosts.remote import RemoteStep, run_on
 from edgeproof.hosts.ssh import Host
+from edgeproof.steps import files
 from flows.hosts.jobs import Command
 
 SCRIPTS = Path(__file__).resolve().parent
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = files.Parser(__doc__)
     flags.add_host(parser, required=True)
     parser.add_argument(
-        "--send", type=flags.path, action="append", default=[], help="one more file or folder"
+        "--send", type=files.read, action="append", default=[], help="one more file or folder"
     )
     parser.add_argument("step", nargs="+", help="after --: a script and its arguments")
-    args = parser.parse_args()
-    command = Command(args.step, args.host)
-    if not (SCRIPTS / command.script).is_file():
-        parser.error(f"there is no script {command.script}")
+    args = parser.parse()
+    script = SCRIPTS / f"{Path(args.step[0]).name.removesuffix('.py')}.py"
+    if not script.is_file():
+        parser.error(f"there is no script {script.name}")
+    command = Command(script, args.step[1:], args.host)
 
-    with RemoteStep(Path(command.script).stem, command.report) as step:
+    with RemoteStep(script.stem, command.report) as step:
         run_on(step, Host.from_flags(args), command.job(args.send), SCRIPTS)
     return step.exit_code
 

@@ -10,21 +10,19 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
-from edgeproof.bundle_hash import EarlyHash
+from edgeproof.steps import files
+from edgeproof.steps.step import Step
+from flows.bundle.verifying import verify
 
 
 def main() -> int:
     parser = flags.parser(__doc__)
-    parser.add_argument("bundle", type=flags.path, metavar="DIR")
+    parser.add_argument("bundle", type=files.read, metavar="DIR")
     parser.add_argument("--run", action="store_true", help="replay the example on this host's CPU")
-    args = parser.parse_args()
-
-    early = EarlyHash(args.bundle)  # it runs while the rest is imported
-    from edgeproof.steps.step import Step
-    from flows.bundle.verifying import verify
+    args = parser.parse()
 
     with Step("verify_bundle", None, args.root) as step:
-        verify(step, args.bundle, args.run, early)
+        verify(step, args.bundle, args.run)
     return step.exit_code
 
 

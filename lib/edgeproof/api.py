@@ -12,7 +12,6 @@ from edgeproof.recording import FLOAT64_CASES, Recorder
 from edgeproof.running.graph_check import run_check
 from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
 from edgeproof.steps.step import Step
-from edgeproof.steps.summary import opening
 from edgeproof.storage import strict_json
 
 StrPath = str | os.PathLike[str]
@@ -69,5 +68,5 @@ def assert_graph_matches(
     if step.verdict == "incomplete":  # with no deadline, that is Ctrl-C
         raise KeyboardInterrupt
     if step.verdict != "pass":
-        raise AssertionError(f"{step.verdict}: {step.message} [{report}]\n{opening(step)}".strip())
+        raise AssertionError(f"{step.verdict}: {step.message} [{report}]\n{step.opening}".strip())
     return strict_json.plain(step.document())

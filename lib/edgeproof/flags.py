@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from edgeproof.compare import precision
+from edgeproof.steps.files import Parser, read, written
 
 PRECISIONS = tuple(precision.PRECISIONS)
 
@@ -35,18 +36,11 @@ def pair(text: str) -> tuple[str, str]:
     return name, value
 
 
-def path(text: str) -> Path:
-    """Make passes `~` on as it is."""
-    return Path(text).expanduser() if text.startswith(("~/", "~\\")) else Path(text)
-
-
-def parser(description: str | None) -> argparse.ArgumentParser:
-    """A script's parser, with the --root that every step has."""
-    made = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+def parser(description: str | None) -> Parser:
+    """A script's parser, with the --root that nearly every step has."""
+    made = Parser(description)
     made.add_argument(
-        "--root", type=path, default=Path(), help="holds results/, logs/ and cache/ (default: here)"
+        "--root", type=written, default=Path(), help="holds results/, logs/ and cache/ (default: .)"
     )
     return made
 
@@ -68,7 +62,7 @@ def add_host(to: argparse.ArgumentParser, required: bool) -> None:
     to.add_argument(
         "--dir", default="edgeproof-host", help="our folder there, from the home folder"
     )
-    to.add_argument("--ssh-config", type=path, help="instead of ~/.ssh/config")
+    to.add_argument("--ssh-config", type=read, help="instead of ~/.ssh/config")
 
 
 def add_gates(to: argparse.ArgumentParser) -> None:

@@ -6,7 +6,8 @@ import pytest
 
 from edgeproof.compare.gates import Check, Control
 from edgeproof.errors import GateFailure, Incomplete, StepError
-from edgeproof.steps.step import Rows, Step
+from edgeproof.steps.report import CaseCount
+from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import HashedFile, atomic_folder, inside
 from edgeproof.storage.keys import content_key
@@ -19,18 +20,18 @@ GOOD, BAD = Check("x", 0, "<=", 1), Check("y", 2, "<=", 1)
 @pytest.mark.parametrize(
     "checks, rows, controls, code",
     [
-        ([GOOD], Rows(2, 2), [Control("c", True)], 0),
-        ([GOOD, BAD], Rows(2, 2), [], 1),
-        ([GOOD], Rows(2, 2), [Control("c", True), Control("d", False)], 1),
-        ([], Rows(2, 2), [], 2),
-        ([GOOD], Rows(0, 0), [], 2),
-        ([GOOD], Rows(2, 1), [], 3),
-        ([GOOD], Rows(2, 3), [], 3),
+        ([GOOD], CaseCount(2, 2), [Control("c", True)], 0),
+        ([GOOD, BAD], CaseCount(2, 2), [], 1),
+        ([GOOD], CaseCount(2, 2), [Control("c", True), Control("d", False)], 1),
+        ([], CaseCount(2, 2), [], 2),
+        ([GOOD], CaseCount(0, 0), [], 2),
+        ([GOOD], CaseCount(2, 1), [], 3),
+        ([GOOD], CaseCount(2, 3), [], 3),
     ],
 )
 def test_a_pass_is_earned(checks, rows, controls, code):
     with Step("s", REPORT) as step:
-        step.checks, step.rows, step.controls = checks, rows, controls
+        step.checks, step.count, step.controls = checks, rows, controls
     assert step.exit_code == code
     assert verdict(REPORT) == ["pass", "fail", "error", "incomplete"][code]
 

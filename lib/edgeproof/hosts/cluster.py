@@ -1,226 +1,167 @@
-"""Spread the check loop's runs over Dask workers, one run a worker at a time."""
+"""Spread the check loop's runs over Dask workers, with as many under way as there are workers."""
 
-import threading
 import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
+from itertools import chain, islice
 from typing import Any
 
 from edgeproof.console import say
-from edgeproof.errors import StepError
+from edgeproof.errors import StepError, first_line
 from edgeproof.graphs import Graph
-from edgeproof.hosts.cluster_link import Link
-from edgeproof.hosts.cluster_worker import pack, unpack
+from edgeproof.hosts.cluster_link import PATIENCE_S, Link
+from edgeproof.hosts.cluster_worker import pack, unlike, unpack
 from edgeproof.running.runner import Result, RunRefused
 from edgeproof.running.workers import Outcome, Run, Schedule, Session
 from edgeproof.runtimes.options import RunOptions
-from edgeproof.storage.files import HashedFile, write_bytes
+from edgeproof.storage.files import HashedFile, relative, write_bytes
+from edgeproof.storage.keys import content_key
 
-_GREETING_S = 10  # for which the first workers are awaited, so that unlike ones are noticed
-_OVERDUE_S = 10  # at least, before an idle worker repeats a run that another may be frozen on
-
-
-@dataclass
-class _Worker:
-    address: str
-    token: str = field(default_factory=lambda: uuid.uuid4().hex)
-    hello: dict[str, Any] | None = None
-    sending: bool = False
-    graph: str | None = None  # its name there, once it has arrived
-    error: StepError | None = None
-    session: Session | None = None
-    run: Run | None = None
-    reply: dict[str, Any] | None = None
-    since: float = 0.0
-
-    def in_background(self, task: Callable[[], None]) -> None:
-        def guarded() -> None:
-            try:
-                task()
-            except (StepError, OSError) as error:
-                self.error = StepError(str(error))
-
-        threading.Thread(target=guarded, daemon=True).start()
+_CHUNK_BYTES = 32 << 20
 
 
 class ClusterWorkers:
     def __init__(
         self, graph: Graph, files: Sequence[HashedFile], options: RunOptions, schedule: Schedule
     ) -> None:
-        self._graph, self._files, self._stall_s = graph, files, schedule.stall_s
-        self._original, self._copy = (graph.path, files), ""  # a copy's own folder there
-        self._load = {
-            "signature": graph.signature,
-            "options": asdict(options),
-            "time_limit_s": schedule.time_limit_s,
-        }
-        self._workers: dict[str, _Worker] = {}
-        self._woken = threading.Event()
-        self._listed = self._longest_s = 0.0
+        self._original, self._options, self._schedule = (graph, files), options, schedule
+        self._failed: dict[str, str] = {}  # workers that get no further run, and why
+        self._progressed = time.monotonic()
         with ExitStack() as stack:
             self._link = Link(schedule.cluster or "", options.threads, stack)
-            self.identity = self._common_identity()
+            self.identity = self._common_identity(graph.format)
             self._stack = stack.pop_all()
+        self.switch_to(graph)
 
-    def _common_identity(self) -> dict[str, Any]:
-        started = time.monotonic()
-        while True:
-            self._watch()
-            workers = self._workers.values()
-            hellos = {w.address: w.hello["identity"] for w in workers if w.hello}
-            all_heard = all(w.hello or w.error for w in workers)
-            if hellos and (all_heard or time.monotonic() - started > _GREETING_S):
-                break
+    def _common_identity(self, graph_format: str) -> dict[str, Any]:
+        found: dict[str, dict[str, Any]] = {}
+        while not found:
             time.sleep(0.02)
-        (first, identity), *others = hellos.items()
-        for address, other in others:
+            for worker in self._usable():
+                reply = self._ask(worker, PATIENCE_S, "hello", graph_format, asdict(self._options))
+                found |= {worker: reply["identity"]} if reply else {}
+        (first, identity), *others = found.items()
+        for worker, other in others:
             if other != identity:
                 raise StepError(
-                    f"the workers {first} ({_named(identity)}) and {address} ({_named(other)}) "
-                    "are unlike, and their rows must not merge. Give each kind its own cluster."
+                    f"the workers {first} and {worker} {unlike(identity, other)}, and their "
+                    "results must not merge. Give each kind its own cluster."
                 )
         return identity
 
-    def _watch(self) -> None:
-        """Greet new workers, write off those that are gone, and give up if nothing moves."""
-        if time.monotonic() - self._listed > 0.5:
-            self._listed, present = time.monotonic(), self._link.addresses()
-            for address in set(present) - self._workers.keys():
-                self._greet(self._workers.setdefault(address, _Worker(address)))
-            for address in self._workers.keys() - set(present):
-                self._workers[address].error = StepError(f"the worker {address} is gone.")
-            failed = [self._workers[address].error for address in present]
-            if failed and all(failed):
-                raise StepError(str(failed[0]))
-        if time.monotonic() - self._link.progressed > self._stall_s:
-            alive = sum(not worker.error for worker in self._workers.values())
+    def _usable(self) -> set[str]:
+        """The workers that can take a run. Gives up if all have failed, or if nothing moves."""
+        present, stall_s = self._link.workers(), self._schedule.stall_s
+        if present and present <= self._failed.keys():
+            raise StepError(self._failed[min(present)])
+        usable = present - self._failed.keys()
+        if time.monotonic() - self._progressed > stall_s:
             raise StepError(
-                f"the cluster made no progress for {self._stall_s:g} s, with {alive} workers. "
+                f"the cluster made no progress for {stall_s:g} s, with {len(usable)} workers. "
                 "Start workers of this Dask version or raise --stall-s, and run it again to go on."
             )
+        return usable
 
-    def _greet(self, worker: _Worker) -> None:
-        def greet() -> None:
-            runtime = self._graph.format, self._load["options"]
-            worker.hello = self._link.greet(worker.address, self._stall_s, *runtime)
+    def _ask(self, worker: str, timeout: float, *call: Any) -> dict[str, Any]:
+        return self._accepted({**self._link.ask(worker, timeout, *call), "worker": worker})
 
-        worker.in_background(greet)
+    def _accepted(self, reply: dict[str, Any]) -> dict[str, Any]:
+        """Empty if it tells of a failure."""
+        self._progressed = time.monotonic()
+        if "error" not in reply:
+            return reply
+        self._failed[reply["worker"]] = f"the worker {reply['worker']} failed: {reply['error']}"
+        say(f"{self._failed[reply['worker']]}; it gets no further run")
+        return {}
 
-    def _is_ready(self, worker: _Worker) -> bool:
-        """The graph travels only once there is a run for it."""
-        if worker.hello and not worker.sending and not worker.error:
-            worker.sending, hello = True, worker.hello
-            if hello["identity"] != self.identity:
-                worker.error = StepError(f"the worker {worker.address} is unlike the others.")
-                say(f"{worker.error} It gets no rows: it has {_named(hello['identity'])}.")
-                return False
-
-            def send() -> None:
-                files = hello["disk"], self._files, self._copy
-                worker.graph = self._link.send(worker.address, self._stall_s, *files)
-
-            worker.in_background(send)
-        return bool(worker.graph) and not worker.error and not worker.run
+    def switch_to(self, graph: Graph) -> None:
+        original, files = self._original
+        self._copy = "" if graph.path == original.path else uuid.uuid4().hex  # its folder there
+        files = [HashedFile.of(file) for file in graph.files] if self._copy else files
+        folder = self._copy or content_key(files=files)[:16]
+        self._files = {f"{folder}/{relative(f.path, graph.path.parent)}": f for f in files}
+        self._sessions: dict[str, Session] = {}
+        self._load = {
+            "token": uuid.uuid4().hex,
+            "identity": self.identity,
+            "format": graph.format,
+            "files": {name: file.sha256 for name, file in self._files.items()},
+            "signature": graph.signature,
+            "options": asdict(self._options),
+            "time_limit_s": self._schedule.time_limit_s,
+        }
 
     def compute(self, runs: Iterable[Run], begin: Callable[[], Session]) -> Iterator[Outcome]:
-        fresh = iter(runs)
-        waiting: deque[Run] = deque()
-        open_runs: dict[int, Run] = {}  # handed out, and not yet yielded
-        exhausted, self._link.progressed = False, time.monotonic()
-
-        def draw() -> None:
-            nonlocal exhausted
-            if not waiting and not exhausted:
-                exhausted = (run := next(fresh, None)) is None
-                if run:
-                    waiting.append(open_runs.setdefault(id(run), run))
-
-        draw()
-        while open_runs or not exhausted:
-            self._woken.clear()
-            self._watch()
+        link, fresh, again = self._link, iter(runs), deque[Run]()
+        finished = link.dask.as_completed(
+            loop=link.client.loop, with_results=True, raise_errors=False
+        )
+        under_way: dict[Any, Run] = {}
+        before: set[str] = set()
+        outcomes: list[Outcome] = []
+        self._progressed = time.monotonic()
+        while True:
+            usable = self._usable()
+            if before - usable:  # Dask would wait minutes for a worker that has frozen
+                safe = set(chain(*link.client.processing(list(usable)).values())) if usable else ()
+                again.extend(under_way.pop(f) for f in list(under_way) if f.key not in safe)
+            before, room = usable, max(len(usable) - len(under_way), 0)
+            waiting = (again.popleft() for _ in range(len(again)))
+            for run in islice(chain(waiting, fresh), room):
+                under_way[future := link.submit(usable, "run", self._load, pack(run.feed()))] = run
+                finished.add(future)
+            yield from outcomes  # after handing out, so that workers run while results are stored
+            if usable and not under_way:
+                return
+            with finished.thread_condition:
+                finished.thread_condition.wait_for(finished.has_ready, 0.5)
             outcomes = []
-            for worker in self._workers.values():
-                if (run := worker.run) and (worker.error or worker.reply):
-                    outcome = self._collect(worker, run, begin)
-                    if outcome and open_runs.pop(id(run), None):
-                        outcomes.append(outcome)
-                    elif id(run) in open_runs:
-                        waiting.append(run)
-            for worker in filter(self._is_ready, self._workers.values()):
-                draw()
-                if run := waiting.popleft() if waiting else self._overdue(open_runs):
-                    self._hand(worker, run)
-            yield from outcomes  # after handing out, so that workers run while rows are stored
-            if open_runs:
-                self._woken.wait(0.05)
-            else:
-                draw()
+            for future, reply in finished.next_batch(block=False):
+                if run := under_way.pop(future, None):
+                    outcome = self._outcome(run, reply, begin)
+                    outcomes += [outcome] if outcome else []
+                    again += [] if outcome else [run]
 
-    def _overdue(self, open_runs: dict[int, Run]) -> Run | None:
-        latest: dict[int, float] = {}
-        for worker in self._workers.values():
-            latest[id(worker.run)] = max(worker.since, latest.get(id(worker.run), 0.0))
-        cutoff = time.monotonic() - max(_OVERDUE_S, 3 * self._longest_s)
-        return next((run for key, run in open_runs.items() if latest.get(key, 0.0) < cutoff), None)
-
-    def _hand(self, worker: _Worker, run: Run) -> None:
-        load = {**self._load, "graph": worker.graph}
-        future = self._link.submit(worker.address, "run", worker.token, load, pack(run.feed()))
-        worker.run, worker.since = run, time.monotonic()
-
-        # Even a finished task's result is fetched from its worker, which may have frozen since.
-        def fetch() -> None:
-            worker.reply = self._link.result(worker.address, future)
-            self._woken.set()
-
-        worker.in_background(fetch)
-
-    def _collect(self, worker: _Worker, run: Run, begin: Callable[[], Session]) -> Outcome | None:
-        reply, worker.run, worker.reply = worker.reply, None, None
-        if not reply:
-            say(f"{worker.error} Its row goes to another worker.")
+    def _outcome(self, run: Run, reply: Any, begin: Callable[[], Session]) -> Outcome | None:
+        """None if the run is to be handed out again."""
+        if not isinstance(reply, dict):  # as from a worker that joined with no numpy
+            if all(self._ask(w, PATIENCE_S, "unload", "") for w in self._usable()):
+                cause = first_line(reply[1] if isinstance(reply, tuple) else reply)
+                raise StepError(f"the cluster lost a run ({cause}). Run it again to go on.")
             return None
-        self._longest_s = max(self._longest_s, time.monotonic() - worker.since)
-        session = worker.session = worker.session or begin()
+        worker = reply["worker"]
+        for name in reply.get("lacks", ()):
+            self._send(worker, name)
+        if not self._accepted(reply) or "lacks" in reply:
+            return None
+        session = self._sessions[worker] = self._sessions.get(worker) or begin()
         if "refused" in reply:
             return run, RunRefused(reply["refused"]), session
-        if reply["facts"]:
-            session.facts.update(reply["facts"], worker=worker.address)
+        if "worker" not in session.facts:
+            session.facts.update(reply["facts"], worker=worker)
             write_bytes(session.log, reply["log"])
         return run, Result(unpack(reply["outputs"]), *reply["seconds"]), session
 
-    def finish(self) -> None:
-        idle = [w for w in self._workers.values() if w.graph and not w.error and not w.run]
-        for worker in idle:
-            with suppress(StepError):
-                facts = self._link.call(worker.address, _GREETING_S, "unload", worker.token)
-                if worker.session:
-                    worker.session.facts.update(facts)
-        for worker in idle if self._copy else ():
-            with suppress(StepError):
-                self._link.call(worker.address, _GREETING_S, "remove", self._copy)
+    def _send(self, worker: str, name: str) -> None:
+        file, token, timeout = self._files[name], uuid.uuid4().hex, self._schedule.stall_s
+        # It may have come meanwhile, by way of a worker that shares the disk.
+        if self._ask(worker, timeout, "holds", name, file.sha256).get("holds", True):
+            return
+        with file.path.open("rb") as stream:
+            for _ in range(0, file.bytes or 1, _CHUNK_BYTES):
+                if not self._ask(worker, timeout, "append", token, stream.read(_CHUNK_BYTES)):
+                    return
+        self._ask(worker, timeout, "accept", token, name, file.sha256)
 
-    def switch_to(self, graph: Graph) -> None:
-        path, files = self._original
-        self._graph, self._copy = graph, "" if graph.path == path else uuid.uuid4().hex
-        self._files = [HashedFile.of(file) for file in graph.files] if self._copy else files
-        for address, worker in list(self._workers.items()):
-            if worker.run:  # it may be frozen, and would then hold up those that share its disk
-                worker.error = StepError(f"the worker {address} still owes an earlier row.")
-            self._workers[address] = _Worker(address, hello=worker.hello, error=worker.error)
-            if not (worker.hello or worker.error):
-                self._greet(self._workers[address])
+    def finish(self) -> None:
+        for worker in self._link.workers():
+            reply = self._link.ask(worker, PATIENCE_S, "unload", self._load["token"], self._copy)
+            if worker in self._sessions:
+                self._sessions[worker].facts.update(reply.get("facts", {}))
 
     def close(self) -> None:
         with suppress(OSError, TimeoutError):
             self._stack.close()
-
-
-def _named(identity: dict[str, Any]) -> str:
-    cpu = identity["cpu"]
-    words = identity["runtime"], identity["version"], cpu["os"], cpu["machine"], *cpu["features"]
-    return " ".join(words)

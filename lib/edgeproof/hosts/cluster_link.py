@@ -1,140 +1,82 @@
-"""Reach Dask workers: connect, call a function on one, and give it our code and the graph."""
+"""Reach a Dask cluster, and call the functions of `cluster_worker` on its workers."""
 
+import asyncio
 import hashlib
 import os
 import pickle
 import tempfile
 import threading
-import time
 import uuid
 import warnings
-from asyncio import CancelledError
-from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Collection
+from contextlib import ExitStack, suppress
 from typing import Any
 
-from edgeproof import machine
 from edgeproof.errors import StepError, first_line, require
 from edgeproof.hosts.kit import pack_code
-from edgeproof.storage.files import HashedFile, relative
 
-_CHUNK_BYTES = 32 << 20
-_CONNECT_S = 15
-
-# Tasks are `eval` of this text, so that neither the scheduler nor a worker needs edgeproof
-# installed, and no function is pickled across Python versions. Our code is imported by the
-# hash of its archive, in the folder that the workers of one host share.
-_CALL = """
-def call(digest, archive, name, arguments):
-    import importlib, io, os, pathlib, pickle, sys, uuid, zipfile, distributed
-    shared = pathlib.Path(distributed.get_worker().local_directory).parent
-    kit, module = shared / "edgeproof" / "kit" / digest, "edgeproof.hosts.cluster_worker"
-    if archive and not kit.is_dir():
-        partial = kit.with_name(uuid.uuid4().hex)
-        zipfile.ZipFile(io.BytesIO(archive)).extractall(partial)
-        try:
-            os.rename(partial, kit)
-        except OSError:  # a neighbour was first
-            pass
-    if digest not in getattr(sys.modules.get(module), "__file__", ""):
-        for loaded in [m for m in sys.modules if m.partition(".")[0] == "edgeproof"]:
-            del sys.modules[loaded]
-        sys.path.insert(0, str(kit / "lib"))
-        importlib.invalidate_caches()
-    try:
-        return True, getattr(importlib.import_module(module), name)(*pickle.loads(arguments))
-    except Exception as error:
-        return False, str(error)
-"""
-_TASK = "exec(source, scope := {}) or scope['call'](digest, archive, name, arguments)"
+PATIENCE_S = 10  # a worker that is silent for longer may be frozen, and is passed over
+_CALL = "__import__('importlib').import_module('edgeproof.hosts.cluster_worker').call(request)"
 
 
 class Link:
     def __init__(self, address: str, threads: int, stack: ExitStack) -> None:
-        distributed = require("distributed", "cluster")
+        self.dask = require("distributed", "cluster")
+        from edgeproof.hosts.cluster_plugin import Kit
+
         stack.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", module="distributed")  # versions are compared below
+        warnings.filterwarnings("ignore", module="distributed")  # `call` compares the versions
         kind, _, count = address.partition(":")
         target: Any = address
         if kind == "local" and (count.isdecimal() or not count):
             workers = int(count or max((os.cpu_count() or 1) // threads, 2))
-            target = stack.enter_context(_local_cluster(distributed, workers, stack))
+            target = stack.enter_context(_local_cluster(self.dask, workers, stack))
         try:
-            self._client = distributed.Client(target, timeout=_CONNECT_S, set_as_default=False)
+            self.client = self.dask.Client(target, timeout=15, set_as_default=False)
         except (OSError, ValueError) as error:
             raise StepError(
                 f"no Dask scheduler answers at {address} ({first_line(error)}). Start one, or "
                 "give `local`."
             ) from error
-        stack.callback(self._client.close, timeout=2)
-        self._archive = pack_code()
-        self._digest = hashlib.sha256(self._archive).hexdigest()[:16]
-        self._disks: dict[str, threading.Lock] = defaultdict(threading.Lock)
-        self.progressed = time.monotonic()
+        stack.callback(self.client.close, timeout=2)
+        archive = pack_code()
+        self._kit = Kit(hashlib.sha256(archive).hexdigest()[:16], archive)
+        installing = threading.Thread(target=self._install, daemon=True)
+        installing.start()
+        installing.join(PATIENCE_S)
 
-    def addresses(self) -> list[str]:
-        client = self._client
+    def _install(self) -> None:
+        with suppress(Exception):  # a worker that lacks the code says so when it is called
+            self.client.register_plugin(self._kit)
+
+    def workers(self) -> set[str]:
+        """Those that run, and whose heartbeat is as recent as the others'."""
         try:
-            return list(client.sync(client.scheduler.ncores_running, callback_timeout=_CONNECT_S))
+            listed = self.client.sync(self.client.scheduler.identity, callback_timeout=15)[
+                "workers"
+            ]
         except (OSError, TimeoutError, AttributeError, RuntimeError) as error:
             raise StepError("the Dask scheduler is gone. Start it, and run this again.") from error
-
-    def submit(self, address: str, name: str, *arguments: Any) -> Any:
-        scope = {
-            "source": _CALL,
-            "digest": self._digest,
-            "archive": self._archive if name == "hello" else b"",
-            "name": name,
-            "arguments": pickle.dumps(arguments, protocol=4),
+        seen = {
+            address: w["last_seen"] for address, w in listed.items() if w["status"] == "running"
         }
-        key = f"edgeproof-{name}-{uuid.uuid4().hex}"  # never Dask's memory of an equal call
-        return self._client.submit(eval, _TASK, scope, key=key, workers=[address])
+        return {address for address in seen if seen[address] > max(seen.values()) - PATIENCE_S}
 
-    def result(self, address: str, future: Any, timeout: float | None = None) -> Any:
+    def _scope(self, *call: Any) -> dict[str, bytes]:
+        return {"request": pickle.dumps((self._kit.digest, self.dask.__version__, *call), 4)}
+
+    def submit(self, workers: Collection[str], *call: Any) -> Any:
+        """A future. Dask picks the worker, and another one if that dies."""
+        key = f"edgeproof-{uuid.uuid4().hex}"  # never Dask's memory of an equal call
+        return self.client.submit(eval, _CALL, self._scope(*call), key=key, workers=list(workers))
+
+    def ask(self, worker: str, timeout: float, *call: Any) -> dict[str, Any]:
+        """Call on that very worker. Whatever goes wrong comes back as the reply's `error`."""
+        arguments = asyncio.to_thread, eval, _CALL, self._scope(*call)
         try:
-            succeeded, value = future.result(timeout)
-        except (
-            Exception,
-            CancelledError,
-        ) as error:  # Dask raises its own kinds for a lost worker or task
-            succeeded, value = False, first_line(error)
-        if not succeeded:
-            raise StepError(f"the worker {address} failed: {value}")
-        self.progressed = time.monotonic()
-        return value
-
-    def call(self, address: str, timeout: float, name: str, *arguments: Any) -> Any:
-        return self.result(address, self.submit(address, name, *arguments), timeout)
-
-    def greet(self, address: str, timeout: float, *runtime: Any) -> dict[str, Any]:
-        hello = self.call(address, timeout, "hello", *runtime)
-        if hello["distributed"] != (ours := machine.package_version("distributed")):
-            raise StepError(
-                f"the worker {address} has distributed {hello['distributed']}, and this client "
-                f"{ours}. Install one version everywhere."
-            )
-        return hello
-
-    def send(
-        self, address: str, timeout: float, disk: str, files: Sequence[HashedFile], folder: str
-    ) -> str:
-        """Returns the graph's name there. Workers that share a disk get one copy."""
-        folder = (
-            folder or hashlib.sha256(" ".join(f.sha256 for f in files).encode()).hexdigest()[:16]
-        )
-        names = [f"{folder}/{relative(file.path, files[0].path.parent)}" for file in files]
-        with self._disks[disk]:
-            for name, file in zip(names, files, strict=True):
-                if self.call(address, timeout, "holds", name, file.sha256):
-                    continue
-                token = uuid.uuid4().hex
-                with file.path.open("rb") as stream:
-                    for offset in range(0, file.bytes or 1, _CHUNK_BYTES):
-                        chunk = stream.read(_CHUNK_BYTES)
-                        self.call(address, timeout, "append", token, offset, chunk)
-                self.call(address, timeout, "accept", token, name, file.sha256)
-        return names[0]
+            return self.client.run(*arguments, workers=[worker], callback_timeout=timeout)[worker]
+        except Exception as error:  # Dask raises its own kinds for a lost worker
+            return {"error": first_line(error)}
 
 
 def _local_cluster(distributed: Any, workers: int, stack: ExitStack) -> Any:

@@ -1,19 +1,22 @@
-"""What a Dask worker does for the check loop. It keeps no row: results go back to the client.
+"""What a Dask worker does for the check loop. It keeps no result: each goes back to the client.
 
 Arguments and results are plain data, as workers may have another Python or NumPy.
 """
 
 import io
+import json
 import os
-import platform
+import pickle
 import shutil
 import threading
+import uuid
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from edgeproof import machine
+from edgeproof.errors import require
 from edgeproof.graphs import read_graph
 from edgeproof.running.runner import Runner, RunRefused, runtime_identity
 from edgeproof.running.workers import run_once
@@ -37,83 +40,105 @@ def unpack(packed: dict[str, bytes]) -> Arrays:
     return {name: np.load(io.BytesIO(raw), allow_pickle=False) for name, raw in packed.items()}
 
 
+def call(request: bytes) -> dict[str, Any]:
+    """Run the function of this module that the client names."""
+    digest, version, name, *arguments = pickle.loads(request)
+    try:
+        if digest not in __file__:
+            raise OSError("a client with another version of edgeproof has taken it over")
+        if version != (ours := machine.package_version("distributed")):
+            raise OSError(f"it has distributed {ours}, and the client {version}. Install one")
+        return globals()[name](*arguments)
+    except Exception as error:
+        return {"error": str(error).rstrip("."), "worker": _address() if name == "run" else ""}
+
+
+def _address() -> str:
+    return require("distributed", "cluster").get_worker().address
+
+
 def hello(graph_format: str, options: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "identity": runtime_identity(graph_format, RunOptions(**options)),
-        "distributed": machine.package_version("distributed"),
-        "disk": f"{platform.node()} {FOLDER}",
-    }
+    return {"identity": runtime_identity(graph_format, RunOptions(**options))}
+
+
+def unlike(*identities: dict[str, Any]) -> str:
+    return f"are unlike ({' against '.join(map(json.dumps, identities))})"
 
 
 def _file(name: str) -> Path:
     return inside(FOLDER / "graphs", name, Path("the client"))
 
 
-def holds(name: str, sha256: str) -> bool:
-    return _file(name).is_file() and sha256_file(_file(name)) == sha256
+def holds(name: str, sha256: str) -> dict[str, bool]:
+    return {"holds": _file(name).is_file() and sha256_file(_file(name)) == sha256}
 
 
-def append(token: str, offset: int, chunk: bytes) -> None:
+def append(token: str, chunk: bytes) -> dict[str, Any]:
     partial = _file(f"{token}.partial")
     partial.parent.mkdir(parents=True, exist_ok=True)
-    with partial.open("r+b" if offset else "wb") as stream:  # a task may run twice
-        stream.seek(offset)
-        stream.write(chunk)
+    with partial.open("ab") as stream:
+        return {"bytes": stream.write(chunk)}
 
 
-def accept(token: str, name: str, sha256: str) -> None:
+def accept(token: str, name: str, sha256: str) -> dict[str, Any]:
     partial = _file(f"{token}.partial")
     if sha256_file(partial) != sha256:
         partial.unlink()
         raise OSError(f"{name} arrived changed")
     _file(name).parent.mkdir(parents=True, exist_ok=True)
     os.replace(partial, _file(name))
-
-
-def remove(folder: str) -> None:
-    shutil.rmtree(_file(folder), ignore_errors=True)
+    return {}
 
 
 class _Loaded:
-    def __init__(self, token: str, load: dict[str, Any]) -> None:
-        self.log = FOLDER / "logs" / token / "runtime.log"
-        graph = read_graph(_file(load["graph"]), load["signature"])
+    def __init__(self, load: dict[str, Any]) -> None:
+        self.log = FOLDER / "logs" / uuid.uuid4().hex / "runtime.log"
+        graph = read_graph(_file(next(iter(load["files"]))), load["signature"])
         self.runner = Runner(graph, RunOptions(**load["options"]), self.log, load["time_limit_s"])
         self.facts: dict[str, Any] = {}
-        self.timer: threading.Timer | None = None
+        self.timer = threading.Timer(_IDLE_S, unload, [load["token"]])
 
 
 _loaded: dict[str, _Loaded] = {}
+_running = threading.Lock()  # a worker may have several threads
 
 
-def run(token: str, load: dict[str, Any], feed: dict[str, bytes]) -> dict[str, Any]:
-    """`facts` and `log` come with the first result after each load."""
-    loaded = _loaded[token] = _loaded.get(token) or _Loaded(token, load)
-    if loaded.timer:
+def run(load: dict[str, Any], feed: dict[str, bytes]) -> dict[str, Any]:
+    token, reply = load["token"], {"worker": _address()}
+    with _running:
+        if token not in _loaded:
+            if (ours := hello(load["format"], load["options"])["identity"]) != load["identity"]:
+                raise OSError(f"it and the others {unlike(ours, load['identity'])}")
+            if lacks := [name for name, h in load["files"].items() if not holds(name, h)["holds"]]:
+                return {**reply, "lacks": lacks}
+            _loaded[token] = _Loaded(load)
+        loaded = _loaded[token]
         loaded.timer.cancel()
-    first = not loaded.facts
-    try:
-        result = run_once(loaded.runner, unpack(feed), loaded.facts)
-    finally:
-        loaded.timer = threading.Timer(_IDLE_S, unload, [token])
-        loaded.timer.daemon = True
-        loaded.timer.start()
+        try:
+            result = run_once(loaded.runner, unpack(feed), loaded.facts)
+        finally:
+            loaded.timer = threading.Timer(_IDLE_S, unload, [token])
+            loaded.timer.daemon = True
+            loaded.timer.start()
     if isinstance(result, RunRefused):
-        return {"refused": str(result)}
+        return {**reply, "refused": str(result)}
     return {
+        **reply,
         "outputs": pack(result.outputs),
         "seconds": [result.seconds, result.seconds_with_copies],
-        "facts": strict_json.plain(loaded.facts) if first else {},
-        "log": loaded.log.read_bytes() if first else b"",
+        "facts": strict_json.plain(loaded.facts),
+        "log": loaded.log.read_bytes(),
     }
 
 
-def unload(token: str) -> dict[str, Any]:
-    if not (loaded := _loaded.pop(token, None)):
-        return {}
-    if loaded.timer:
+def unload(token: str, copy: str = "") -> dict[str, Any]:
+    """`copy` is the folder of a graph that will not be needed again."""
+    facts = {}
+    if loaded := _loaded.pop(token, None):
         loaded.timer.cancel()
-    with loaded.runner:
-        facts = strict_json.plain(loaded.runner.finish())
-    shutil.rmtree(loaded.log.parent, ignore_errors=True)
-    return facts
+        with _running, loaded.runner:
+            facts = strict_json.plain(loaded.runner.finish())
+        shutil.rmtree(loaded.log.parent, ignore_errors=True)
+    if copy:
+        shutil.rmtree(_file(copy), ignore_errors=True)
+    return {"facts": facts}

@@ -16,7 +16,9 @@ from edgeproof.errors import StepError
 from edgeproof.hosts.kit import pack_code
 from edgeproof.hosts.mirror import Mirror
 from edgeproof.hosts.ssh import Connection, Host
-from edgeproof.steps.step import EXIT_CODES, Step
+from edgeproof.steps.files import Files
+from edgeproof.steps.report import EXIT_CODES
+from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import (
     HashedFile,
@@ -35,9 +37,9 @@ class Job:
 
     mirror: Mirror
     argv: list[str]
+    declared: Files = field(default_factory=Files)
     inputs: list[Path] = field(default_factory=list)
     modules: list[str] = field(default_factory=list)  # which the host's Python must have
-    model: str | None = None  # the name of a model that the host sees only as a folder
 
 
 class RemoteStep(Step):
@@ -167,12 +169,12 @@ def _rehomed(path: Path, name: str, job: Job, sent: dict[str, HashedFile]) -> by
 
     block = report["edgeproof"]
     block["env"]["host"] = mirror.host
-    if job.model:
-        block["subject"]["model"] = job.model
+    if job.declared.model:
+        block["subject"]["model"] = job.declared.model
     for file in block["inputs"] + block["outputs"]:
         local = here(posixpath.dirname(name), file["path"])
         file["path"] = relative(local, mirror.home(name).parent)
-    for key in ("tflite", "hidden_dir", "runtime_log"):  # relative to the step's root
+    for key in job.declared.keys_from_root:
         if isinstance(report.get(key), str):
             report[key] = relative(here(mirror.there(mirror.root), report[key]), mirror.root)
     return strict_json.encode(report)

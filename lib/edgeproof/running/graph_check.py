@@ -16,10 +16,12 @@ from edgeproof.running.conclusion import conclude
 from edgeproof.running.examine import Examination, examine
 from edgeproof.running.loop import CheckLoop, open_graph
 from edgeproof.running.references import open_reference
+from edgeproof.running.replay import describe_example
 from edgeproof.running.workers import Schedule
 from edgeproof.running.workload import Workload
 from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
-from edgeproof.steps.step import Rows, Step
+from edgeproof.steps.report import CaseCount
+from edgeproof.steps.step import Step
 
 FP16_LEFT_OPEN = "A CPU computes most of fp16 in fp32: overflow on fp16 hardware is still open."
 
@@ -46,15 +48,17 @@ def check_graph(
     step.subject.setdefault("model", graph.path.name)
     step.subject["precision"] = limits.precision
     step.fields.update(graph=graph.describe(), gates=judge.describe([]))
-    step.rows = Rows(len(work.rows), 0)
+    step.count = CaseCount(len(work.rows), 0)
     step.unchecked += [f"signature {name}" for name in graph.other_signatures]
 
     with CheckLoop(step, graph, options, schedule) as loop:
         found = examine(loop, judge, work)
+        if first := loop.store.read(work.rows[case := work.cases[0]]):
+            step.fields["example"] = describe_example(case, first, limits.min_row_snr_db, {})
     numbers = sorted({entry["session"] for entry in found.entries.values()})
     checked = Checked(case_fields(found), [loop.store.session(number) for number in numbers])
     step.fields.update(gates=judge.describe(found.whole.checks))
-    step.rows = Rows(len(work.rows), len(found.entries))
+    step.count = CaseCount(len(work.rows), len(found.entries))
     step.notes += _left_open(graph, judge, options)
     unmatched = reference.unmatched
     detail = f"{', '.join(unmatched[:8])}; --exclude leaves one out" if unmatched else ""

@@ -1,5 +1,6 @@
-"""A sample of the outputs for a probe's first row, by which a bundle can be replayed anywhere."""
+"""A sample of the outputs for the first case, by which a bundle can be replayed anywhere."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,11 +34,19 @@ def _recorded_broken(recorded: Any) -> Any:
     return recorded.get("nonfinite", 0) if isinstance(recorded, dict) else 0
 
 
-def describe_outputs(outputs: Arrays) -> dict[str, Any]:
+def describe_example(
+    case: str, outputs: Arrays, min_snr_db: float, session_config: Mapping[str, str]
+) -> dict[str, Any]:
     numbers = {name: values for name, values in outputs.items() if values.dtype.kind in "biuf"}
-    return {
+    described = {
         name: {"shape": v.shape, "sample": _sample(v), "nonfinite": _broken(v)}
         for name, v in numbers.items()
+    }
+    return {
+        "case": case,
+        "session_config": session_config,
+        "min_snr_db": min_snr_db,
+        "outputs": described,
     }
 
 

@@ -8,7 +8,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from types import TracebackType
 from typing import Any, TypeVar
@@ -18,21 +18,13 @@ from edgeproof.compare.gates import Check, Control
 from edgeproof.console import say
 from edgeproof.errors import GateFailure, Incomplete, StepError, first_line
 from edgeproof.steps import summary
+from edgeproof.steps.report import EXIT_CODES, SCHEMA, CaseCount, verdict_of
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import HashedFile, exclusive, existing_file, relative
-
-SCHEMA = 1
-EXIT_CODES = {"pass": 0, "fail": 1, "error": 2, "incomplete": 3}
+from edgeproof.storage.keys import code_key, content_key
 
 T = TypeVar("T")
 AnyStep = TypeVar("AnyStep", bound="Step")
-
-
-@dataclass
-class Rows:
-    expected: int
-    done: int
-    skipped: list[str] = field(default_factory=list)  # not among the expected, and never checked
 
 
 class Step:
@@ -54,7 +46,7 @@ class Step:
         self.checks: list[Check] = []
         self.controls: list[Control] = []
         self.placement: dict[str, Any] | None = None
-        self.rows: Rows | None = None
+        self.count: CaseCount | None = None
         self.notes: list[str] = []  # what a pass leaves open
         self.unchecked: list[str] = []  # parts of the graph, which the verdict must name
         self.finding: str | None = None  # on a graph's numbers, in a word and in a sentence
@@ -73,6 +65,18 @@ class Step:
     @property
     def exit_code(self) -> int:
         return EXIT_CODES[self.verdict]
+
+    @property
+    def opening(self) -> str:
+        """One sentence on the graph, if the step judged one."""
+        if not self.conclusion or self.verdict not in ("pass", "fail"):
+            return ""
+        if self.verdict == "fail" and self.finding == "same":
+            return f"No pass, although the outputs that were compared agree: {self.message}."
+        if self.finding == "bug" and self.next_on_failure:
+            return f"{self.conclusion}; next: {self.next_on_failure}"
+        unchecked = f"; not checked: {', '.join(self.unchecked)}" if self.unchecked else ""
+        return f"{self.conclusion}{unchecked}."
 
     def log(self, name: str | None = None) -> Path:
         return self.root / "logs" / (name or f"{self.name}.log")
@@ -93,16 +97,19 @@ class Step:
         """Call `build` for (files written, facts), unless this key's files are still intact.
 
         Returns the facts as JSON holds them. Keep verdicts out of them: judge afresh each time.
-        `key` must cover the names of the outputs too, if the caller can choose them.
+        `key` must cover the names of the outputs too, if the caller can choose them. Our own code
+        is covered here.
         """
         if self._entry_error:
             raise self._entry_error
-        self.key = key
+        self.key = content_key(work=key, code=code_key())
         stamp = self.root / "cache" / "steps" / f"{self.name}-{key[:32]}.json"
         with suppress(StepError, OSError, LookupError, TypeError):
             made = strict_json.read(stamp)
             found = [HashedFile.of(self.root / name) for name in made["files"]]
-            if made["key"] == key and [f.sha256 for f in found] == list(made["files"].values()):
+            if made["key"] == self.key and [f.sha256 for f in found] == list(
+                made["files"].values()
+            ):
                 facts = made["facts"]
                 self._outputs.update({file.path: file for file in found})
                 say(f"{self.name}: reusing the stored work whose inputs are unchanged")
@@ -110,7 +117,7 @@ class Step:
         paths, facts = build()
         self.confirm_inputs()
         files = {relative(path, self.root): self.output(path).sha256 for path in paths}
-        strict_json.write(stamp, {"key": key, "files": files, "facts": facts})
+        strict_json.write(stamp, {"key": self.key, "files": files, "facts": facts})
         return strict_json.plain(facts)
 
     def hold(self, resource: AbstractContextManager[T]) -> T:
@@ -140,13 +147,13 @@ class Step:
             "verdict": self.verdict,
             "message": self.message,
             "finding": self.finding,
-            "conclusion": summary.opening(self),
+            "conclusion": self.opening,
             "key": self.key,
             "subject": self.subject,
             "inputs": [file.describe(base) for file in self._inputs.values()],
             "outputs": [file.describe(base) for file in self._outputs.values()],
             "env": {**env, **self.env, "packages": packages},
-            "rows": asdict(self.rows) if self.rows else None,
+            "rows": asdict(self.count) if self.count else None,
             "checks": [check.describe() for check in self.checks],
             "placement": self.placement,
             "controls": [asdict(control) for control in self.controls],
@@ -197,18 +204,11 @@ class Step:
 
     def judge(self) -> tuple[str, str]:
         """The verdict and its reason, on the evidence so far."""
-        if failed := [check for check in self.checks if not check.passed]:
-            return "fail", str(failed[0])
-        if self.rows and self.rows.done != self.rows.expected:
-            done = f"{self.rows.done} of {self.rows.expected}"
-            return "incomplete", f"{done} rows are done. Run it again to go on."
-        if not self.checks or (self.rows and not self.rows.done):
-            return "error", "nothing was compared. Give the step at least one row with values."
-        if missed := [control for control in self.controls if not control.rejected]:
-            return "fail", f"the control {missed[0].name} was not rejected: {missed[0].detail}"
-        held = f"{self.rows.done} rows, every gate held" if self.rows else "every gate held"
+        verdict, reason = verdict_of(self.checks, self.controls, self.count)
+        if verdict != "pass":
+            return verdict, reason
         unchecked = f"; not checked: {', '.join(self.unchecked)}" if self.unchecked else ""
-        return "pass", (self.message_on_pass or held) + unchecked
+        return verdict, (self.message_on_pass or reason) + unchecked
 
     def _explain(self, stop: BaseException) -> tuple[str, str]:
         if isinstance(stop, KeyboardInterrupt):
@@ -240,8 +240,15 @@ class Step:
                 self.verdict, self.message, self.report = "error", _explain_os_error(error), None
 
     def _summarize(self) -> None:
-        for line in summary.lines(self):
-            say(line)
+        if self.verdict in ("pass", "fail"):
+            told = summary.of_gates(self.checks, self.controls, bool(self.report))
+            if self.count and self.count.skipped:
+                told.append(f"skipped, not checked: {', '.join(self.count.skipped)}")
+            told += [f"note: {note}" for note in self.notes]
+            if self.verdict == "fail" and self.next_on_failure and self.finding != "bug":
+                told.append(f"next: {self.next_on_failure}")
+            for line in filter(None, [self.opening, *(f"  {line}" for line in told)]):
+                say(line)
         where = f" [{self.report}, {time.monotonic() - self._started:.1f} s]" if self.report else ""
         say(f"{self.verdict}: {self.name}: {self.message}{where}")
 

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+from edgeproof.command import kit
 from edgeproof.storage.files import HashedFile, sha256_file
 
 
@@ -24,3 +26,10 @@ def content_key(**parts: Any) -> str:
     """A digest of plain data, arrays and files. A file counts by its bytes, never by its name."""
     text = json.dumps(parts, sort_keys=True, default=_content)
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+@cache
+def code_key() -> str:
+    """Of the library and the scripts, whole: a list of the files that matter would go stale."""
+    files = [path for folder in ("lib", "scripts") for path in (kit() / folder).rglob("*.py")]
+    return content_key(code={path.relative_to(kit()).as_posix(): path for path in files})

@@ -1,4 +1,4 @@
-"""Read a validation report, ours or that of a user's own probe, and judge it again.
+"""Read a validation report, ours or an external one, and judge it again.
 
 Bundling and verifying both come here, so neither takes a report's word for a pass.
 """
@@ -7,21 +7,20 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any, get_args
+from typing import Any
 
-from edgeproof.compare.gates import Check, Comparison
-from edgeproof.errors import GateFailure, StepError
+from edgeproof.compare.gates import Check
+from edgeproof.errors import GateFailure, StepError, first_line
 from edgeproof.graphs import Graph
 from edgeproof.runtimes import onnx_profile
 from edgeproof.runtimes.onnx_profile import CPU, NPU, short_name
-from edgeproof.steps.step import SCHEMA
+from edgeproof.steps.report import JUDGING_STEPS, Report
 from edgeproof.storage import strict_json
 from flows.models.head import gates
 
 MIN_NPU_EVENTS = 4
 # Users' reports give no times. The recorded head has 0.125; one with 12 shards would have 0.06.
 MIN_NODE_SHARE = 0.05
-_VALIDATING_STEPS = ("probe_placement", "check_graph", "check_variant", "export_encoder")
 _GOOD_STATUS = ("pass", "passed", "ok", "success")
 _REMEDY = "Validate the graph with probe_placement.py."
 
@@ -30,20 +29,22 @@ _REMEDY = "Validate the graph with probe_placement.py."
 class Evidence:
     document: dict[str, Any]
     target: str  # the provider's short name
-    rows: int = 0
+    cases: int = 0
     head_rows: list[gates.Row] | None = None  # None for any other graph
     graph_sha256: str = ""
     files: list[tuple[str, str]] = field(default_factory=list)  # the others: (path, SHA-256)
     checks: list[Check] = field(default_factory=list)
 
     @property
-    def ours(self) -> bool:
-        return "edgeproof" in self.document
+    def block(self) -> dict[str, Any]:
+        """Empty for an external report."""
+        return self.document.get("edgeproof", {})
 
     def text(self, key: str) -> str | None:
         """An optional text of the report, or of its subject."""
-        subject = self.document["edgeproof"].get("subject") if self.ours else None
-        holders = [part for part in (self.document, subject) if isinstance(part, dict)]
+        holders = [
+            part for part in (self.document, self.block.get("subject")) if isinstance(part, dict)
+        ]
         return next((part[key] for part in holders if isinstance(part.get(key), str)), None)
 
     def target_check(self, accepted: list[str]) -> Check:
@@ -79,25 +80,10 @@ class Evidence:
         detail = f"the report has no such hash for {', '.join(unproven)}" if unproven else ""
         return Check("weight_files_not_validated", len(unproven), "==", 0, detail)
 
-    def precision_claim(self) -> dict[str, str]:
-        """The precision at which the graph passed, and who said that it has that one."""
-        # Only the probe infers one, and it has not always recorded whether it did.
-        probed = self.document["edgeproof"]["step"] == "probe_placement"
-        source = self.text("precision_source") or ("not recorded" if probed else "claimed")
-        return {"precision": self.text("precision") or "not recorded", "precision_source": source}
-
     def activations_check(self, hashes: list[str]) -> Check:
         same = set(hashes) <= {known for _, known in self.files}
         remedy = "" if same else "give the file that the probe ran"
         return Check("activations_are_the_validated_ones", same, "==", True, remedy)
-
-    def where(self) -> str:
-        """What the evidence supports, in words."""
-        if self.target == NPU:
-            return "the AMD NPU (VitisAI)"
-        if self.target == CPU:
-            return "the CPU only; no NPU placement was measured"
-        return f"the {self.target} provider only; no AMD NPU placement was measured"
 
 
 def slug(text: str) -> str:
@@ -112,7 +98,7 @@ def weight_files(graph: Graph) -> dict[str, Path]:
 def read_evidence(document: Any, source: object) -> Evidence:
     if not isinstance(document, dict) or not {"edgeproof", "npu_rows"} & set(document):
         raise StepError(f"{source} is no validation report: it has no npu_rows. {_REMEDY}")
-    evidence = _ours(document, source) if "edgeproof" in document else _users(document, source)
+    evidence = _ours(document, source) if "edgeproof" in document else _external(document, source)
     evidence.checks.append(_own_word(document, source))
     if "npu_rows" in document:
         _judge_head(evidence, source)
@@ -136,7 +122,7 @@ def _optional(document: dict[str, Any], key: str, kind: type, source: object) ->
     return None if document.get(key) is None else strict_json.field(document, key, kind, source)
 
 
-def _users(document: dict[str, Any], source: object) -> Evidence:
+def _external(document: dict[str, Any], source: object) -> Evidence:
     npu, cpu = (_count(document, key, source) for key in ("npu_node_events", "cpu_node_events"))
     share = npu / max(npu + cpu, 1)
     listed = _optional(document, "session_providers", list, source)
@@ -155,39 +141,23 @@ def _users(document: dict[str, Any], source: object) -> Evidence:
 
 
 def _ours(document: dict[str, Any], source: object) -> Evidence:
-    def get(part: Any, key: str, kind: type) -> Any:
-        return strict_json.field(part, key, kind, source)
-
-    block = get(document, "edgeproof", dict)
-    if get(block, "schema", int) != SCHEMA or get(block, "step", str) not in _VALIDATING_STEPS:
+    report = Report(document, source)
+    if report.step not in JUDGING_STEPS or "head_scored" in document:  # its cases are no tensors
         raise StepError(f"{source} is not a report that validates one graph. {_REMEDY}")
-    if (verdict := get(block, "verdict", str)) != "pass":
-        message = str(block.get("message"))[:400].rstrip(".")
-        raise GateFailure(f"{source} has the verdict {verdict}: {message}. Only a pass is bundled.")
-
-    entries = get(block, "inputs", list) + get(block, "outputs", list)
-    files = [(get(entry, "path", str), get(entry, "sha256", str)) for entry in entries]
+    verdict, reason = report.judged_again()
+    if verdict != "pass" or not report.count:
+        raise GateFailure(f"{source}: {verdict}: {first_line(reason)}. Only a pass is bundled.")
+    files = [(file.path, file.sha256) for file in report.files]
     graphs = {h for path, h in files if PurePosixPath(path.lower()).suffix in (".onnx", ".tflite")}
     if len(graphs) != 1:
         raise StepError(f"{source} is about {len(graphs)} graphs, not one. {_REMEDY}")
-    placement = _optional(block, "placement", dict, source) or {"target": CPU}
-    target = short_name(get(placement, "target", str))
-    evidence = Evidence(document, CPU if target == "xnnpack" else target, graph_sha256=min(graphs))
-    evidence.files = files
-
-    expected, evidence.rows = (get(block.get("rows"), key, int) for key in ("expected", "done"))
-    recorded = [_recorded_check(entry, source) for entry in get(block, "checks", list)]
-    failing = [str(check) for check in recorded if not check.passed]
-    rejected = [get(control, "rejected", bool) for control in get(block, "controls", list)]
-    evidence.checks = [
-        Check("recorded_gates", len(recorded), ">", 0),
-        Check("recorded_gates_failing", len(failing), "==", 0, "".join(failing[:1])),
-        Check("controls", len(rejected), ">", 0),
-        Check("controls_not_rejected", rejected.count(False), "==", 0),
-        Check("rows_done", evidence.rows, "==", max(expected, 1)),
-    ]
+    placement = _optional(report.block, "placement", dict, source) or {"target": CPU}
+    target = short_name(strict_json.field(placement, "target", str, source))
+    evidence = Evidence(document, CPU if target == "xnnpack" else target, report.count.done)
+    evidence.graph_sha256, evidence.files = min(graphs), files
     if "cases" in document:
-        evidence.checks.append(Check("cases", len(get(document, "cases", list)), "==", expected))
+        listed = strict_json.field(document, "cases", list, source)
+        evidence.checks.append(Check("cases", len(listed), "==", evidence.cases))
     if evidence.target != CPU:
         try:
             evidence.checks += _placement_checks(document, placement, source)
@@ -217,32 +187,19 @@ def _count(document: dict[str, Any], key: str, source: object) -> int:
     return count
 
 
-def _recorded_check(entry: Any, source: object) -> Check:
-    name, comparison = (strict_json.field(entry, k, str, source) for k in ("name", "comparison"))
-    observed, limit = entry.get("observed"), entry.get("limit")
-    if entry.get("reason") == "observed inf":  # an exact match, which JSON has no number for
-        observed = float("inf")
-    numbers = all(
-        type(v) is float or (type(v) is int and abs(v) < 1e300) for v in (observed, limit)
-    )
-    if comparison not in get_args(Comparison) or not (numbers or comparison == "=="):
-        return Check(name, None, "==", "a measurement beside its limit")
-    return Check(name, observed, comparison, limit)  # type: ignore[arg-type]
-
-
 def _judge_head(evidence: Evidence, source: object) -> None:
     document, rows, indices = evidence.document, [], set()
     for place, entry in enumerate(strict_json.field(document, "npu_rows", list, source)):
         where = f"{source}, npu_rows[{place}]"
         row = {key: strict_json.field(entry, key, bool, where) for key in ("finite", "top1_match")}
         # Only our probe measures the gap, and so only its rows can be near-ties.
-        gap = _optional(entry, "top1_gap", float, where) if evidence.ours else None
+        gap = _optional(entry, "top1_gap", float, where) if evidence.block else None
         rows.append({**row, "snr_db": _optional(entry, "snr_db", float, where), "top1_gap": gap})
         index = _optional(entry, "index", int, where)
         indices.add(place if index is None else index)
     composite = _optional(document, "composite_with_norm", bool, source)
-    expected = evidence.rows if evidence.ours else len(rows)
-    evidence.head_rows, evidence.rows = rows, len(rows)
+    expected = evidence.cases if evidence.block else len(rows)
+    evidence.head_rows, evidence.cases = rows, len(rows)
     evidence.checks += [
         Check("composite_with_norm", composite, "==", True, "the norm and all shards in one graph"),
         Check("rows", len(rows), ">=", gates.MIN_ROWS),

@@ -1,25 +1,24 @@
 """Verify a bundle: its files against the manifest, then its claims against the evidence."""
 
+import tempfile
 from pathlib import Path
+from typing import Any
 
 from edgeproof import bundle
-from edgeproof.bundle_hash import EarlyHash
 from edgeproof.compare.gates import Check
 from edgeproof.errors import GateFailure
 from edgeproof.graphs import Graph, read_graph
 from edgeproof.runtimes.onnx_profile import NPU, short_name
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
+from flows.bundle import claims
 from flows.bundle.evidence import Evidence, read_evidence, weight_files
 
 
-def verify(step: Step, folder: Path, run: bool, early: EarlyHash) -> None:
-    def sha256(path: Path) -> str:
-        return early.of(path) or step.input(path).sha256
-
+def verify(step: Step, folder: Path, run: bool) -> None:
     manifest = bundle.Manifest.read(folder)
     present = [name for name in manifest.files if (folder / name).is_file()]
-    hashes = {name: sha256(folder / name) for name in present}
+    hashes = {name: step.input(folder / name).sha256 for name in present}
     step.checks += bundle.file_checks(folder, manifest, hashes)
     step.next_on_failure = "Copy the bundle again, or make it again. Do not load this one."
     if not all(check.passed for check in step.checks):
@@ -36,29 +35,31 @@ def verify(step: Step, folder: Path, run: bool, early: EarlyHash) -> None:
         evidence.component_check(manifest.component),
         evidence.graph_check(hashes[graph_name]),
     ]
-    # Older manifests name the weights' type instead, and their reports no finding.
-    if evidence.head_rows is None and evidence.document["edgeproof"].get("finding"):
-        for key, shown in evidence.precision_claim().items():
-            step.checks.append(Check(f"manifest_{key}", manifest.metadata.get(key), "==", shown))
-    if evidence.target != NPU:
-        stated = "NPU placement was measured" in str(manifest.metadata.get("validation"))
-        step.checks.append(Check("manifest_disclaims_the_npu", stated, "==", True))
     if not all(check.passed for check in step.checks):
         return
     graph = read_graph(folder / graph_name)
-    external = {name: sha256(path) for name, path in weight_files(graph).items()}
+    external = {name: step.input(path).sha256 for name, path in weight_files(graph).items()}
     step.checks.append(evidence.weights_check(external))
-    step.notes.append(f"{manifest.component} is qualified for {evidence.where()}.")
-    if run and step.checks[-1].passed:
+    step.checks.append(_claims_check(manifest.metadata, evidence, graph))
+    where = claims.qualified_for(evidence.target)
+    step.notes.append(f"{manifest.component} is qualified for {where}.")
+    if run and all(check.passed for check in step.checks):
         _replay(step, graph, folder / manifest.metadata["example_inputs_file"], evidence, report)
 
 
-def _replay(step: Step, graph: Graph, inputs: Path, evidence: Evidence, report: Path) -> None:
-    import tempfile
+def _claims_check(stated: dict[str, Any], evidence: Evidence, graph: Graph) -> Check:
+    derived = claims.metadata(evidence, graph)
+    if "claims" not in stated:  # then only an NPU bundle may have prose of its maker's own
+        kept = ["validation"] if evidence.target != NPU else []
+        derived = {key: derived[key] for key in kept}
+    untrue = [key for key, value in strict_json.plain(derived).items() if stated.get(key) != value]
+    return Check("claims_beyond_the_evidence", len(untrue), "==", 0, ", ".join(untrue))
 
+
+def _replay(step: Step, graph: Graph, inputs: Path, evidence: Evidence, report: Path) -> None:
     from edgeproof.running.replay import replay  # numpy, which the rest does without
 
-    example = evidence.document.get("example") if evidence.ours else None
+    example = evidence.document.get("example") if evidence.block else None
     log = step.log("verify_bundle.runtime.log")
     if log.resolve().is_relative_to(report.parent.resolve()):
         log = Path(step.hold(tempfile.TemporaryDirectory())) / log.name

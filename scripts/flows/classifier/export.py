@@ -9,7 +9,7 @@ import numpy as np
 
 from edgeproof.compare import metrics
 from edgeproof.console import chatter_to, say
-from edgeproof.errors import StepError, first_line, require
+from edgeproof.errors import StepError, require
 from edgeproof.graphs import read_graph
 from edgeproof.recording import Recorder
 from edgeproof.storage import strict_json
@@ -19,10 +19,10 @@ from flows.classifier.cases import Case, Sample, batches, split
 from flows.classifier.folder import GRAPH_NAMES, Folder
 from flows.models import onnx_export
 from flows.models.hub import Source
+from flows.models.loading import load_model, load_tokenizer
 from flows.models.onnx_export import EXTRA
 from flows.models.texts import Text
 
-CODE = [Path(__file__), Path(__file__).with_name("cases.py")]
 UNSURE_BELOW = 0.95
 _LONGEST_TEXT = 2048
 _LENGTH_IF_UNSTATED = 512
@@ -39,7 +39,7 @@ class Classifier:
     @cached_property
     def model(self) -> Any:
         with chatter_to(self.log):
-            return onnx_export.load_pretrained("AutoModelForSequenceClassification", self.source)
+            return load_model(self.source, "AutoModelForSequenceClassification")
 
     @cached_property
     def module(self) -> Any:
@@ -56,22 +56,8 @@ class Classifier:
 
     @cached_property
     def tokenizer(self) -> Any:
-        remedy = "Put the tokenizer's files beside the model, with save_pretrained()."
         with chatter_to(self.log):
-            loader = require("transformers", EXTRA).AutoTokenizer
-            try:
-                tokenizer = loader.from_pretrained(
-                    self.source.folder, local_files_only=True, trust_remote_code=False
-                )
-            except Exception as error:  # tokenizers raises plain Exception
-                cause = first_line(error)
-                raise StepError(
-                    f"{self.source.name} has no tokenizer ({cause}). {remedy}"
-                ) from error
-        # Without its files, transformers builds a tokenizer to which every word is unknown.
-        if len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise StepError(f"{self.source.name} has no tokenizer vocabulary. {remedy}")
-        return tokenizer
+            return load_tokenizer(self.source)
 
     @cached_property
     def longest(self) -> int:

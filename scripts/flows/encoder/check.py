@@ -11,13 +11,13 @@ from edgeproof.console import chatter_to, say
 from edgeproof.errors import StepError
 from edgeproof.running import graph_check
 from edgeproof.running.loop import open_graph
-from edgeproof.running.references import open_reference
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
 from edgeproof.storage.keys import content_key
 from flows.encoder import export
 from flows.encoder.models import Encoder
 from flows.models import onnx_export
+from flows.models.fixtures import open_cases
 
 
 def start_report(step: Step) -> None:
@@ -48,7 +48,6 @@ def export_and_check(
             raise StepError(f"{path} is not a name for {flag}. Give an {suffix} file.")
     key = content_key(
         model=[weights, step.fields["source_sha256"], encoder.variant],
-        code=export.CODE,
         exporter=onnx_export.exporter_identity(),
         settings=[optimize, str(output), str(fixtures)],
     )
@@ -64,7 +63,7 @@ def export_and_check(
 
 def _check_parity(step: Step, output: Path, fixtures: Path) -> None:
     graph = open_graph(step, output)
-    reference = open_reference(step, fixtures, graph, OutputOptions(rename={"latent": "reference"}))
+    reference = open_cases(step, fixtures, graph, OutputOptions())
     base = step.report.parent if step.report else step.root
     graph_file, *weight_files = (step.input(path).describe(base) for path in graph.files)
     step.fields.update(

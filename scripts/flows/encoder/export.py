@@ -16,7 +16,6 @@ from flows.encoder.models import Encoder, Shape
 from flows.models import onnx_export
 from flows.models.onnx_export import EXTRA
 
-CODE = [Path(__file__), Path(__file__).with_name("models.py")]
 _SQUARES = ((0.75, 64, 192), (-0.5, 32, 96))  # value, first row and column, end; one a channel
 
 

@@ -13,7 +13,8 @@ from typing import Any
 from edgeproof.errors import StepError, first_line, require
 from edgeproof.storage import strict_json
 from flows.models import hub
-from flows.models.onnx_export import EXTRA, load_pretrained
+from flows.models.loading import load_model
+from flows.models.onnx_export import EXTRA
 
 Shape = tuple[int, int, int, int]
 
@@ -113,7 +114,7 @@ def _load_cosmos(checkpoint: Path, folder: Path) -> tuple[Any, Shape]:
 
 
 def _load_vision_model(source: hub.Source) -> tuple[Any, Shape]:
-    model = load_pretrained("AutoModel", source, unused="pooler")
+    model = load_model(source, "AutoModel", optional="pooler")
     model = getattr(model, "vision_model", model)  # of CLIP and its kin
     if model.main_input_name != "pixel_values" and not hasattr(model.config, "num_channels"):
         raise StepError(f"{source.name} takes {model.main_input_name}. Give a vision model.")

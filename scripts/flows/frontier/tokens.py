@@ -15,6 +15,8 @@ from edgeproof.machine import package_version
 from flows.frontier import chat
 from flows.frontier.rows import Row
 from flows.frontier.segments import SegmentCache, cut_tokens, encode_whole
+from flows.models.hub import Source
+from flows.models.loading import load_tokenizer
 
 ID_BYTES = array("I").itemsize
 CHECK_EVERY = 50
@@ -50,19 +52,13 @@ class Encoder:
     @cached_property
     def tokenizer(self) -> Any:
         with chatter_to(self._log):
-            transformers = require("transformers", "fixtures")
+            require("transformers", "fixtures").logging.set_verbosity_error()
             require("jinja2", "fixtures")
-            transformers.logging.set_verbosity_error()
             try:
-                tokenizer = transformers.AutoTokenizer.from_pretrained(
-                    str(self._folder), local_files_only=True, trust_remote_code=False
-                )
+                tokenizer = load_tokenizer(Source("--tokenizer", self._folder or Path(), None))
                 tokenizer.backend_tokenizer.no_truncation()
                 tokenizer.backend_tokenizer.no_padding()
-                # With its vocabulary file gone, a tokenizer still loads, and encodes nothing.
-                if not tokenizer.backend_tokenizer.encode("a", add_special_tokens=False).ids:
-                    raise ValueError("the tokenizer has no vocabulary")
-            except Exception as error:  # transformers raises all kinds
+            except (StepError, AttributeError) as error:  # its cause may hold a private path
                 raise StepError(
                     "--tokenizer holds no fast tokenizer that loads. Give a folder written by "
                     "save_pretrained(), with a tokenizer.json."

@@ -23,7 +23,6 @@ class Workspace:
         self.encoder = Encoder(tokenizer.folder if tokenizer else None, step.log())
         files = tokenizer.files(_TOKENIZER_FILES) if tokenizer else []
         self._tools = {
-            "code": sorted(Path(__file__).parent.glob("*.py")),
             "tokenizer": tokenizer and {file.name: step.input(file) for file in files},
             "versions": [package_version(name) for name in ("transformers", "tokenizers")],
         }

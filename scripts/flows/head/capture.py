@@ -9,18 +9,20 @@ import numpy as np
 from edgeproof import machine
 from edgeproof.compare.gates import Check
 from edgeproof.console import chatter_to, progress, say
-from edgeproof.errors import StepError, first_line, require
-from edgeproof.steps.step import Rows, Step
+from edgeproof.errors import StepError, require
+from edgeproof.steps.report import CaseCount
+from edgeproof.steps.step import Step
 from edgeproof.storage.keys import content_key
 from flows.models import hub
+from flows.models.families import FINAL_NORMS
 from flows.models.head.activations import Activations
 from flows.models.head.gates import MIN_ROWS
+from flows.models.loading import load_model, load_tokenizer
 from flows.models.texts import read_texts
 
 DEFAULT_TEXTS = Path(__file__).resolve().parents[2] / "samples" / "head_texts.jsonl"
 MAX_TEXTS = 128
 MAX_TOKENS = 128
-_FINAL_NORMS = ("norm", "final_layernorm", "final_norm", "ln_f")
 
 Picks = list[tuple[list[int], list[int]]]  # a text's tokens, and the positions to keep
 
@@ -38,7 +40,6 @@ def capture(step: Step, model: str, texts_path: Path, folder: Path, rows: int) -
         texts=texts_file,
         rows=rows,
         paths=[str(path) for path in paths],
-        code=Path(__file__),
         versions=[machine.package_version(name) for name in ("torch", "transformers")],
     )
 
@@ -50,7 +51,7 @@ def capture(step: Step, model: str, texts_path: Path, folder: Path, rows: int) -
 
     calibration, held_out = (Activations.read(path) for path in paths)
     shared = set(calibration.digests()) & set(held_out.digests())
-    step.rows = Rows(len(held_out.x), len(held_out.x))
+    step.count = CaseCount(len(held_out.x), len(held_out.x))
     step.checks += [
         Check("held_out_rows", len(held_out.x), ">=", MIN_ROWS),
         Check("rows_in_both_sets", len(shared), "==", 0),
@@ -90,17 +91,17 @@ def _record(step: Step, source: hub.Source, texts: list[str], paths: list[Path],
     say(f"loading {source.name}")
     with chatter_to(step.log()):
         torch = require("torch", "torch")
-        tokenizer, model = _load(source, torch)
+        model, tokenizer = load_model(source, "AutoModelForCausalLM"), load_tokenizer(source)
         limit = min(MAX_TOKENS, getattr(model.config, "max_position_embeddings", MAX_TOKENS))
         tokens = [tokenizer(text[: 64 * limit])["input_ids"][:limit] for text in texts]
     picks = pick_positions([tokens[0::2], tokens[1::2]], rows)
     if min(sum(len(at) for _, at in chosen) for chosen in picks) < MIN_ROWS:
         raise StepError(f"the texts give under {MIN_ROWS} tokens for a set. Give longer texts.")
-    norms = [getattr(model.base_model, name, None) for name in _FINAL_NORMS]
+    norms = [getattr(model.base_model, name, None) for name in FINAL_NORMS]
     norm = next((module for module in norms if module is not None), None)
     if norm is None:
         raise StepError(
-            f"{source.name} has no final norm named {' or '.join(_FINAL_NORMS)}. Record its "
+            f"{source.name} has no final norm named {' or '.join(FINAL_NORMS)}. Record its "
             "activations yourself, in the format of docs/npu.md."
         )
     seen: list[Any] = []
@@ -116,26 +117,3 @@ def _record(step: Step, source: hub.Source, texts: list[str], paths: list[Path],
                 logits.append(output.logits[0, positions].numpy())
                 advance(1)
             Activations(path, np.concatenate(x)[:, None, None], np.concatenate(logits)).write()
-
-
-def _load(source: hub.Source, torch: Any) -> tuple[Any, Any]:
-    transformers = require("transformers", "torch")
-    safely = {"local_files_only": True, "trust_remote_code": False}
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, **safely)
-        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-            source.folder,
-            dtype=torch.float32,
-            use_safetensors=True,
-            output_loading_info=True,
-            **safely,
-        )
-    except Exception as error:  # transformers raises many kinds for one cause
-        raise StepError(
-            f"transformers cannot load {source.name} as a causal language model with a tokenizer "
-            f"({first_line(error)}). If it needs code of its own, record its activations "
-            "yourself, in the format of docs/npu.md."
-        ) from error
-    if missing := sorted(loading["missing_keys"]):  # these would be random, with only a warning
-        raise StepError(f"{source.name} has no weights for {missing[0]}. Give a whole checkpoint.")
-    return tokenizer, model.eval()

@@ -6,23 +6,21 @@ from pathlib import Path
 import numpy as np
 
 from edgeproof.errors import StepError
-from edgeproof.storage import strict_json
+from flows.models.families import FINAL_NORM_WEIGHTS, Config
 from flows.models.head.activations import Activations, head_row
 from flows.models.head.gates import Row
 from flows.models.weights import Weights
 
 SHARD_COLUMNS = 32768  # the NPU leaves a wider MatMul to the CPU, with no error
 _BLOCK_COLUMNS = 4096
-_EPSILON_KEYS = ("rms_norm_eps", "norm_eps", "layer_norm_eps", "layer_norm_epsilon")
 
 
 class FloatHead:
     """logits = RMSNorm(x) * gain @ W. A block of W's columns comes as rows, as it is stored."""
 
     def __init__(self, folder: Path, shard_columns: int = SHARD_COLUMNS) -> None:
-        self._weights = weights = Weights(folder)
-        norm = weights.find("language_model.norm.weight", "model.norm.weight", "norm.weight")
-        matrix = weights.find("lm_head.weight", "embed_tokens.weight", "embedding.weight")
+        weights, config = Weights(folder), Config.read(folder)
+        norm, matrix = weights.find(*FINAL_NORM_WEIGHTS), config.head_in(weights)
         if not norm or not matrix:
             lacking = "lm_head.weight or a tied embedding" if norm else "model.norm.weight"
             raise StepError(
@@ -32,13 +30,12 @@ class FloatHead:
         shape = weights.shape(matrix)
         if len(shape) != 2 or not all(shape) or weights.shape(norm) != shape[1:]:
             raise StepError(f"{folder}: {norm} does not fit {matrix}. Give a whole checkpoint.")
-        self._matrix = matrix
+        self._weights, self._matrix = weights, matrix
         self.vocabulary, self.hidden = shape
         self.shards = _cut(range(self.vocabulary), shard_columns)
-        config_path = folder / "config.json"
-        self.files = sorted({config_path, weights.file(norm), weights.file(matrix)})
-        self.epsilon, family = _read_config(config_path)
-        self.gain = weights.read(norm) + np.float32(family.startswith("gemma"))  # stored less 1
+        self.files = sorted({config.path, weights.file(norm), weights.file(matrix)})
+        self.epsilon = config.norm_epsilon()
+        self.gain = weights.read(norm) + np.float32(config.family.norm_gain_offset)
 
     def blocks(self, columns: range | None = None) -> Iterator[tuple[range, np.ndarray]]:
         for block in _cut(columns or range(self.vocabulary), _BLOCK_COLUMNS):
@@ -67,12 +64,3 @@ class FloatHead:
 
 def _cut(columns: range, size: int) -> list[range]:
     return [columns[start : start + size] for start in range(0, len(columns), size)]
-
-
-def _read_config(path: Path) -> tuple[float, str]:
-    config = strict_json.read(path)
-    for part in (config, config.get("text_config")) if isinstance(config, dict) else ():
-        for key in _EPSILON_KEYS:
-            if isinstance(part, dict) and key in part:
-                return strict_json.field(part, key, float, path), str(part.get("model_type"))
-    raise StepError(f"{path} does not give the final norm's epsilon. Add rms_norm_eps to it.")

@@ -14,18 +14,18 @@ from edgeproof.running.examine import examine
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.runner import runtime_identity
 from edgeproof.runtimes.options import RunOptions
-from edgeproof.steps.step import Rows, Step
+from edgeproof.steps.report import CaseCount
+from edgeproof.steps.step import Step
 from edgeproof.storage.keys import content_key
 from flows.head import recipes
 from flows.head.checkpoint import FloatHead
 from flows.head.graph import OPSET
-from flows.models import hub, weights
+from flows.models import hub
 from flows.models.head import gates
 from flows.models.head.activations import CPU_SESSION, REMEDY, Activations, HeadWork, head_row
 from flows.models.head.note import Note
 
 _MAX_WEIGHTS = 1_900_000_000  # an ONNX file ends at 2 GiB
-_EXPORTING_MODULES = ("activations", "checkpoint", "export", "gates", "graph", "note", "recipes")
 _FIRST_ROWS = 16
 _USERS_ROW_KEYS = ("snr_db", "max_abs_diff", "top1_match", "finite")
 
@@ -63,12 +63,10 @@ def export_head(
             f"{len(shared)} rows of {held_out_path} are in {calibration_path} too, so they are "
             "not held out. Capture the two sets from different texts."
         )
-    code = [Path(__file__).with_name(f"{name}.py") for name in _EXPORTING_MODULES]
     key = content_key(
         files=[*files, *map(step.input, head.files)],
         model=[source.name, source.revision],
         settings=[recipes_to_try, shard_columns, str(output)],
-        code=[*code, Path(weights.__file__)],
         versions=[runtime_identity("onnx"), machine.package_version("onnx")],
     )
     job = _Job(step, source, head, calibration, held_out, output)
@@ -143,7 +141,7 @@ def _judge(job: _Job, facts: dict[str, Any]) -> None:
         return
     *dropped, taken = facts["trials"]
     rows = taken["rows"]
-    step.rows = Rows(len(job.held_out.x), len(rows))
+    step.count = CaseCount(len(job.held_out.x), len(rows))
     step.checks += gates.row_checks(rows)
     step.controls += [Control(**control) for control in taken["controls"]]
     step.fields.update(recipe=taken["recipe"], **gates.summary(rows), held_out_rows=rows)

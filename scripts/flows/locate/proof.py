@@ -21,7 +21,8 @@ from edgeproof.running.loop import CheckLoop, open_graph
 from edgeproof.running.references import open_reference
 from edgeproof.running.workload import Workload
 from edgeproof.runtimes.options import RunOptions
-from edgeproof.steps.step import Rows, Step
+from edgeproof.steps.report import CaseCount
+from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
 from flows.locate.search import fewest_repairs
 from flows.onnx_tools.network import Network, load_networks
@@ -119,7 +120,7 @@ def locate_node(
         )
     step.checks += verdict.found.whole.checks
     step.fields["gates"] = verdict.judge.describe(step.checks)
-    step.rows = Rows(len(reference.cases), len(reference.cases))
+    step.count = CaseCount(len(reference.cases), len(reference.cases))
 
 
 def _refuse_unlike(graph: Graph, baseline: Graph) -> None:

@@ -1,4 +1,4 @@
-"""The model families that have a row graph. A new one is a line in FAMILIES."""
+"""All that is known of each family of language models. A new one is a line in FAMILIES."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,14 +6,22 @@ from typing import Any
 
 from edgeproof.errors import StepError
 from edgeproof.storage import strict_json
+from flows.models.weights import Weights
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# What families call the same part, in the order in which the names are tried.
+FINAL_NORMS = ("norm", "final_layernorm", "final_norm", "ln_f")
+FINAL_NORM_WEIGHTS = ("language_model.norm.weight", "model.norm.weight", "norm.weight")
+EMBEDDINGS = ("language_model.embed_tokens.weight", "embed_tokens.weight", "embedding.weight")
+_EPSILONS = ("rms_norm_eps", "norm_eps", "layer_norm_eps", "layer_norm_epsilon")
 
 
 @dataclass(frozen=True)
 class Family:
     rope_theta: float = 10_000.0  # transformers' default, for a config that leaves it out
     local_rope_theta: float | None = None  # set if sliding layers have a rope table of their own
+    norm_gain_offset: float = 0.0  # 1 where a norm stores its gain less 1
+    has_prefill_graph: bool = True
 
 
 # By the `model_type` of the text config.
@@ -21,10 +29,12 @@ FAMILIES = {
     "llama": Family(),
     "qwen2": Family(),
     "qwen3": Family(),
-    "qwen3_5_text": Family(),
-    "gemma": Family(),
-    "gemma2": Family(),
-    "gemma3_text": Family(rope_theta=1_000_000.0, local_rope_theta=10_000.0),
+    "qwen3_5_text": Family(norm_gain_offset=1.0),
+    "qwen3_5_moe_text": Family(norm_gain_offset=1.0, has_prefill_graph=False),
+    "qwen3_next": Family(norm_gain_offset=1.0, has_prefill_graph=False),
+    "gemma": Family(norm_gain_offset=1.0),
+    "gemma2": Family(norm_gain_offset=1.0),
+    "gemma3_text": Family(1_000_000.0, local_rope_theta=10_000.0, norm_gain_offset=1.0),
 }
 
 
@@ -39,21 +49,35 @@ class Config:
     def read(cls, folder: Path) -> "Config":
         path = folder / "config.json"
         whole = strict_json.read(path, "Give the folder of a transformers model.")
-        model_type = strict_json.field(whole, "model_type", str, path)
+        if not isinstance(whole, dict):
+            raise StepError(f"{path} is no model's config. Give a transformers model.")
+        model_type = str(whole.get("model_type"))
         if isinstance(text := whole.get("text_config"), dict):
             return cls(path, {**whole, "model_type": f"{model_type}_text", **text})
-        return cls(path, whole)
+        return cls(path, {**whole, "model_type": model_type})
 
     @property
     def family(self) -> Family:
         """Graphs of other families can still be checked, if they keep to the row contract."""
-        return FAMILIES.get(self.values["model_type"], Family())
+        return FAMILIES.get(self.values["model_type"], Family(has_prefill_graph=False))
+
+    def head_in(self, weights: Weights) -> str | None:
+        """The name of the output projection, which may be the embedding table."""
+        own = [] if self.values.get("tie_word_embeddings") else ["lm_head.weight"]
+        return weights.find(*own, *EMBEDDINGS, "lm_head.weight")
+
+    def norm_epsilon(self) -> float:
+        for key in _EPSILONS:
+            if key in self.values:
+                return strict_json.field(self.values, key, float, self.path)
+        raise StepError(f"{self.path} does not give the final norm's epsilon. Add rms_norm_eps.")
 
     def refuse_unsupported(self) -> None:
-        if self.values["model_type"] not in FAMILIES:
+        if not self.family.has_prefill_graph:
+            supported = (name for name, family in FAMILIES.items() if family.has_prefill_graph)
             raise StepError(
                 f"{self.path}: the family {self.values['model_type']!r} is not supported "
-                f"(supported: {', '.join(FAMILIES)}). docs/architecture.md shows how to add one."
+                f"(supported: {', '.join(supported)}). docs/architecture.md shows how to add one."
             )
         for key in ("quantization_config", "use_bidirectional_attention"):
             if self.values.get(key):

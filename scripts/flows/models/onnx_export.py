@@ -1,4 +1,4 @@
-"""Load a PyTorch model, and write ONNX files that are whole and can be shared."""
+"""Trace a PyTorch module into an ONNX graph that can be shared."""
 
 import math
 import tempfile
@@ -9,42 +9,15 @@ from typing import Any
 
 from edgeproof import machine
 from edgeproof.errors import StepError, first_line, require
-from flows.models.hub import Source
 
 OPSET = 21
 EXTRA = "onnx-export"
 
 
 def exporter_identity() -> dict[str, Any]:
-    """The part of an export's key that is neither the model nor its flow."""
+    """The part of an export's key that the exporter decides."""
     packages = ("torch", "transformers", "tokenizers", "onnx", "onnxscript", "onnx-ir")
-    return {"code": Path(__file__), **{name: machine.package_version(name) for name in packages}}
-
-
-def load_pretrained(auto_class: str, source: Source, unused: str | None = None) -> Any:
-    """A float32 model in which no weight was left random, save in the submodule `unused`."""
-    torch, transformers = require("torch", EXTRA), require("transformers", EXTRA)
-    try:
-        model, loading = getattr(transformers, auto_class).from_pretrained(
-            source.folder,
-            dtype=torch.float32,
-            attn_implementation="eager",
-            use_safetensors=True,
-            trust_remote_code=False,
-            local_files_only=True,
-            output_loading_info=True,
-        )
-    except Exception as error:  # transformers and safetensors share no base class
-        raise StepError(
-            f"{source.name} does not load as {auto_class} ({first_line(error)}). "
-            "Check the kind of model, and that its files are whole."
-        ) from error
-    if missing := sorted(key for key in loading["missing_keys"] if unused not in key.split(".")):
-        raise StepError(
-            f"{source.name} lacks {len(missing)} weights of {type(model).__name__}, such as "
-            f"{missing[0]}, which would be random. Give a checkpoint trained for this task."
-        )
-    return model.eval()
+    return {name: machine.package_version(name) for name in packages}
 
 
 def export(

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from edgeproof.steps.report import number
 from flows.page import plots
 from flows.page.plots import Plot
-from flows.page.runs import Run, listing, mapping, number
+from flows.page.runs import Run, listing, mapping
 
 # Where the cases are, and for each measure: its axis, the gate that limits it, and from which side.
 _CASE_LISTS = ("rows", "cases", "npu_rows", "cpu_parity")

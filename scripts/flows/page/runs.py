@@ -6,20 +6,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path, PurePosixPath
-from typing import Any, get_args
+from typing import Any
 
 from edgeproof.bundle import MANIFEST
-from edgeproof.compare.gates import Check, Comparison, Control
+from edgeproof.compare.gates import Check, Control
 from edgeproof.errors import StepError
-from edgeproof.steps.step import EXIT_CODES, SCHEMA
+from edgeproof.steps.report import JUDGING_STEPS, ListedFile, Report
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import sha256_file
 
-# Only these compare a graph with its reference. An export that went well is no pass of a model.
-JUDGING_STEPS = {
-    "check_graph", "check_row", "check_variant", "export_encoder", "merge_parts",
-    "probe_placement", "score_row",
-}  # fmt: skip
 _PART = "check_row_part"
 _EARLIER = "earlier"
 # Worst first. `located` is a proven fault; `done`, a step that went well and judges no graph.
@@ -27,10 +22,7 @@ STATES = ("fail", "located", "error", "unreadable", "stale", "incomplete", "pass
 
 
 @dataclass(frozen=True)
-class File:
-    path: str
-    sha256: str
-    bytes: int
+class File(ListedFile):
     problem: str  # "missing", "changed", or empty
 
 
@@ -80,10 +72,6 @@ def mapping(value: Any) -> dict[str, Any]:
 
 def listing(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
-
-
-def number(value: Any) -> float | None:
-    return float(value) if type(value) in (int, float) and abs(value) < 1e300 else None
 
 
 def printable(text: str) -> str:
@@ -155,63 +143,33 @@ def _read_run(path: Path, results: Path, hashed: Callable[[Path], str]) -> Run |
 
 
 def _parsed(name: str, path: Path, document: dict[str, Any], hashed: Callable[[Path], str]) -> Run:
-    def get(holder: Any, key: str, kind: type) -> Any:
-        return strict_json.field(holder, key, kind, path)
-
-    block = get(document, "edgeproof", dict)
-    if get(block, "schema", int) != SCHEMA or get(block, "verdict", str) not in EXIT_CODES:
-        raise StepError(f"{path} has an unknown schema or verdict. Run its step again.")
-    run = Run(name, block["verdict"], str(block.get("message", "")), get(block, "step", str))
+    report = Report(document, path)
+    block, run = report.block, Run(name, *report.judged_again(), report.step)
     run.document = document
     subject = mapping(block.get("subject"))
     run.model = str(subject.get("model") or run.model)
     run.precision = str(subject.get("precision") or run.precision)
     run.host = str(mapping(block.get("env")).get("host") or run.host)
-    run.checks = [_check(entry, get(entry, "passed", bool)) for entry in get(block, "checks", list)]
-    run.controls = [
-        Control(get(entry, "name", str), get(entry, "rejected", bool), str(entry.get("detail", "")))
-        for entry in listing(block.get("controls"))
-    ]
+    run.checks, run.controls = report.checks, report.controls
     written_in = path.parent.parent if path.parent.name == _EARLIER else path.parent
-    for entry in get(block, "inputs", list) + get(block, "outputs", list):
-        listed = get(entry, "path", str), get(entry, "sha256", str), get(entry, "bytes", int)
-        run.files.append(File(*listed, _problem(written_in / listed[0], *listed[1:], hashed)))
+    run.files = [File(**vars(f), problem=_problem(written_in, f, hashed)) for f in report.files]
     return run
 
 
-def _check(entry: dict[str, Any], passed: bool) -> Check:
-    """The check as it was made. One whose figures do not bear out its `passed` holds nothing."""
-    name, detail = str(entry.get("name")), str(entry.get("detail", ""))
-    observed, comparison, limit = (entry.get(key) for key in ("observed", "comparison", "limit"))
-    if observed is None and entry.get("reason") in (
-        "observed inf",
-        "observed -inf",
-        "observed nan",
-    ):
-        observed = float(entry["reason"].split()[1])
-    numeric = number(limit) is not None and (
-        type(observed) is float or number(observed) is not None
-    )
-    if comparison in get_args(Comparison) and (numeric or comparison == "=="):
-        check = Check(name, observed, entry["comparison"], limit, detail)
-        if passed or not check.passed:
-            return check
-    return Check(name, None, "==", f"{comparison} {limit}", detail)
-
-
-def _problem(path: Path, sha256: str, size: int, hashed: Callable[[Path], str]) -> str:
+def _problem(folder: Path, file: ListedFile, hashed: Callable[[Path], str]) -> str:
+    path = folder / file.path
     try:
         if not path.is_file():
             return "missing"
-        return "" if path.stat().st_size == size and hashed(path.resolve()) == sha256 else "changed"
+        same = path.stat().st_size == file.bytes and hashed(path.resolve()) == file.sha256
+        return "" if same else "changed"
     except (OSError, ValueError):
         return "missing"
 
 
 def _judged(run: Run) -> Run:
-    said = run.state
-    if said == "pass":
-        run.state, run.message = _earned(run)
+    if run.state == "pass" and run.step not in JUDGING_STEPS:
+        run.state, run.message = _without_a_verdict(run)
     stale = next((file for file in run.files if file.problem), None)
     if run.superseded or stale:
         why = f"{stale.path} is {stale.problem}" if stale else ""
@@ -221,19 +179,9 @@ def _judged(run: Run) -> Run:
     return run
 
 
-def _earned(run: Run) -> tuple[str, str]:
-    """What a report that says `pass` really shows."""
-    if failed := [check for check in run.checks if not check.passed]:
-        return "fail", f"the report says pass, but a gate failed: {failed[0]}"
-    if missed := [control for control in run.controls if not control.rejected]:
-        return "fail", f"the report says pass, but the control {missed[0].name} was accepted"
-    rows = mapping(run.block.get("rows"))
-    if run.step == _PART or rows.get("done") != rows.get("expected"):
-        return "incomplete", "the report says pass, but not all of its rows are done"
-    if run.step in JUDGING_STEPS:
-        if not (run.checks and run.files and rows.get("done")):
-            return "error", "the report says pass, but it lists no gate, no row or no file"
-        return "pass", run.message
+def _without_a_verdict(run: Run) -> tuple[str, str]:
+    if run.step == _PART:
+        return "incomplete", "a part holds only some of the cases"
     if culprits := listing(run.document.get("culprits")):
         return "located", f"the graph is at fault in {', '.join(map(str, culprits))}"
     return "done", f"{run.message}. This step gives no verdict on a graph."

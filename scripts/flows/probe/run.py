@@ -12,7 +12,7 @@ from edgeproof.errors import StepError, require
 from edgeproof.graphs import Graph
 from edgeproof.running.examine import Examination, examine
 from edgeproof.running.loop import CheckLoop
-from edgeproof.running.replay import describe_outputs
+from edgeproof.running.replay import describe_example
 from edgeproof.running.runner import runtime_identity
 from edgeproof.running.workers import Run, Schedule
 from edgeproof.running.workload import Workload
@@ -21,7 +21,8 @@ from edgeproof.runtimes.npu_driver import npu_driver
 from edgeproof.runtimes.onnx_profile import CPU, NPU, short_name
 from edgeproof.runtimes.onnx_providers import ProviderMissing, locate_provider
 from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
-from edgeproof.steps.step import Rows, Step
+from edgeproof.steps.report import CaseCount
+from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.store import Row
 from flows.probe.workloads import Probed
@@ -72,12 +73,12 @@ def probe(step: Step, graph: Graph, probed: Probed, target: RunOptions, limit_s:
     cpu = judged = _run(step, graph, probed, options, limit_s)
     probed.begin(cpu.facts)
     step.fields["latency_ms"] = {"cpu": cpu.latency_ms}
-    step.fields["example"] = {
-        "case": probed.work.cases[0],
-        "session_config": probed.cpu_session,
-        "min_snr_db": probed.judge.limits.min_row_snr_db,
-        "outputs": describe_outputs(cpu.first_outputs),
-    }
+    step.fields["example"] = describe_example(
+        probed.work.cases[0],
+        cpu.first_outputs,
+        probed.judge.limits.min_row_snr_db,
+        probed.cpu_session,
+    )
     on_cpu = [replace(check, name=f"cpu_{check.name}") for check in probed.value_checks(cpu.found)]
     tried = not cpu_only and all(check.passed for check in [*step.checks, *on_cpu])
     if tried:
@@ -167,7 +168,7 @@ def _record(step: Step, probed: Probed, session: _Session) -> None:
     if not profile["providers"]:
         raise StepError("the profile holds no node. Give a graph that computes something.")
     probed.record(session.found)
-    step.rows = Rows(len(probed.work.cases), len(session.found.cases))
+    step.count = CaseCount(len(probed.work.cases), len(session.found.cases))
     step.placement = {
         "target": facts["provider"],
         **onnx_profile.measure_placement(profile, facts["provider"]),

@@ -8,16 +8,15 @@ from typing import Any, Protocol
 from edgeproof.compare.gates import Check
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.precision import ENCODER_ON_DEVICE, Limits
-from edgeproof.compare.reference import OutputOptions, Reference
+from edgeproof.compare.reference import OutputOptions
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
 from edgeproof.running.conclusion import conclude, name_precision
 from edgeproof.running.examine import Examination
 from edgeproof.running.graph_check import case_fields
-from edgeproof.running.references import open_reference
 from edgeproof.running.workload import Workload
 from edgeproof.steps.step import Step
-from edgeproof.storage.array_formats import open_arrays
+from flows.models.fixtures import is_fixtures, open_cases
 from flows.models.head import gates
 from flows.models.head.activations import CPU_SESSION, REMEDY, Activations, HeadWork, head_row
 from flows.models.head.note import Note
@@ -112,20 +111,6 @@ class HeadRows:
 
     def placement_checks(self, found: dict[str, Any]) -> list[Check]:
         return [gates.shards_check(found["heavy_nodes_on_cpu"])]
-
-
-def open_cases(step: Step, path: Path, graph: Graph, options: OutputOptions) -> Reference:
-    """A reference, or an encoder's fixtures: `<name>_pixels` and `<name>_reference`."""
-    if is_fixtures(path, graph):
-        names = dict.fromkeys(graph.inputs, "pixels") | dict.fromkeys(graph.outputs, "reference")
-        options = replace(options, rename=names)
-    return open_reference(step, path, graph, options)
-
-
-def is_fixtures(path: Path, graph: Graph) -> bool:
-    with open_arrays(path, list(graph.inputs), list(graph.outputs)) as arrays:
-        tensors = {name.rpartition("_")[2] for name in arrays.names}
-    return tensors == {"pixels", "reference"} and len(graph.inputs) == len(graph.outputs) == 1
 
 
 class ReferenceCases:

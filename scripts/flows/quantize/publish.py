@@ -24,7 +24,6 @@ from flows.quantize.overlap import refuse_overlap
 
 # The worst of many unseen samples lies well past the worst of a few seen ones.
 HEADROOM = 2.0
-_SEARCH_MODULES = ("feedback", "layers", "recipes", "search")
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,6 @@ def quantize(step: Step, job: Job) -> None:
             dict(job.outputs.rename),
         ],
         runtime=[runtime_identity("onnx"), machine.package_version("onnx"), asdict(job.options)],
-        code=[Path(__file__).with_name(f"{name}.py") for name in _SEARCH_MODULES],
         name=job.output.name,
     )
     candidate = step.root / "cache" / "quantize" / key[:20] / job.output.name

@@ -18,19 +18,20 @@ from edgeproof.errors import StepError
 from edgeproof.graphs import Tensor
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
-from edgeproof.storage.keys import content_key
+from edgeproof.storage.keys import code_key, content_key
+from flows.models.hub import Source
 from flows.row.records import FLOAT64_RUNS, RECORDS, Record, Records
 
 HIDDEN = {"hidden": Tensor("float32", None)}
 
 
 class RecordCases(Cases):
-    def __init__(self, step: Step, records: Records, model: Path) -> None:
+    def __init__(self, step: Step, records: Records, model: Source) -> None:
         self.path, self.output_names = step.root / RECORDS, list(HIDDEN)
         self.cases = [record.id for record in records.fitting]
         self.records = {r.id: r for r in [*records.fitting, *(a.base for a in records.red_arms)]}
         # Only a model that we recorded from is known to be whole, and to load.
-        self._step, self._folder = step, model if records.model else None
+        self._step, self._source = step, model if records.model else None
         self._hidden = lru_cache(1)(lambda case: self.records[case].hidden())
         self._rounding: dict[str, Rounding | None] = {}
 
@@ -69,17 +70,17 @@ class RecordCases(Cases):
         return True
 
     def _kept_in(self, record: Record) -> Path:
-        key = content_key(ids=record.ids, hidden=self._hidden(record.id))
+        key = content_key(ids=record.ids, hidden=self._hidden(record.id), code=code_key())
         return self._step.root / FLOAT64_RUNS / f"{key[:32]}.json"
 
     @cached_property
     def _model(self) -> Any:
-        if self._folder and find_spec("torch") and find_spec("transformers"):
+        if self._source and find_spec("torch") and find_spec("transformers"):
             with suppress(StepError, OSError), chatter_to(self._step.log()):
                 from flows.row import torch_model
 
-                return torch_model.load_model(self._folder)
-        if self._folder:
+                return torch_model.load_decoder(self._source)
+        if self._source:
             self._step.notes.append(
                 "PyTorch is not here to show its own rounding on the failing records. If they "
                 "miss narrowly, run merge_parts.py on the machine that recorded them."

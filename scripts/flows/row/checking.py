@@ -108,7 +108,7 @@ def score_folder(
         remedy = f"If the graph could not take its {len(record.ids)} tokens, give --length."
         return read_npy(step.input(folder / f"{file_stem(record.name)}.npy", remedy).path)
 
-    judge = RecordCases(step, records, source.folder).judge(precision or "fp32")
+    judge = RecordCases(step, records, source).judge(precision or "fp32")
     compared = ((r.id, judge.compare(r.id, {"hidden": hidden_of(r)})) for r in records.fitting)
     found = Examination().take(judge, compared)
     rows = score_records(step, records, io, judge, found, hidden_of)

@@ -26,7 +26,6 @@ from flows.row.rope import rope_parameters
 
 EXPORTED = ("fp32", "fp16", "int8")
 _CONVERTERS = ("torch", "transformers", "litert-torch", "litert-converter", "ai-edge-quantizer")
-_CODE = ("exporting.py", "wrapper.py", "delta_net.py", "torch_model.py")
 _CONVERTER_GIB = 1.5
 _TORCH_CHECK_ROWS = 2
 
@@ -62,7 +61,6 @@ def export_row(step: Step, model: str, length: int, precision: str, output: Path
     made_from = {
         "model": [step.input(path) for path in source.files(["config.json", "*.safetensors"])],
         "versions": [machine.package_version(name) for name in _CONVERTERS],
-        "code": [Path(__file__).with_name(name) for name in _CODE],
         "length": length,
         "cpu": machine.cpu(),
     }
@@ -73,7 +71,7 @@ def export_row(step: Step, model: str, length: int, precision: str, output: Path
         require("torch", "litert-export")
         from flows.row.wrapper import RowModule
 
-        return RowModule(source.folder, length, two_ropes=len(io.ropes) > 1).eval()
+        return RowModule(source, length, two_ropes=len(io.ropes) > 1).eval()
 
     def build() -> tuple[list[Path], None]:
         say(f"exporting {source.name} at L={length}; the converter's output is in {step.log()}")

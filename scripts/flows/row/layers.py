@@ -156,7 +156,7 @@ def _torch_layers(step: Step, subject: Subject, record: Record) -> np.ndarray:
     with chatter_to(step.log()):
         from flows.row import torch_model
 
-        model = torch_model.load_model(subject.source.folder)
+        model = torch_model.load_decoder(subject.source)
         layers = torch_model.compute(model, record.ids, with_layers=True).layers
     assert layers is not None
     return layers

@@ -10,7 +10,7 @@ from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.keys import content_key
-from flows.models.families import Config
+from flows.models.families import EMBEDDINGS, Config
 from flows.models.weights import Weights
 from flows.row.rope import rope_parameters, rope_tables
 
@@ -55,13 +55,12 @@ class ModelIO:
     def __init__(self, folder: Path) -> None:
         self.config, self._weights = Config.read(folder), Weights(folder)
         self.ropes = rope_parameters(self.config)
-        table = self._weights.find("language_model.embed_tokens.weight", "embed_tokens.weight")
+        table = self._weights.find(*EMBEDDINGS)
         if table is None:
             raise StepError(f"{folder} has no embed_tokens.weight. Give the language model itself.")
         self._table = table
         self.vocabulary, self.width = self._weights.shape(table)
-        tied = self.config.values.get("tie_word_embeddings")
-        self._head = table if tied else self._weights.find("lm_head.weight") or table
+        self._head = self.config.head_in(self._weights) or table
         self._tables: dict[tuple[str, int, int], tuple[np.ndarray, np.ndarray]] = {}
         self._input_keys: dict[tuple[int, ...], str] = {}
 

@@ -14,13 +14,15 @@ from edgeproof.compare.gates import Check
 from edgeproof.compare.noise import Rounding
 from edgeproof.console import chatter_to, progress
 from edgeproof.errors import StepError
-from edgeproof.steps.step import Rows, Step
+from edgeproof.steps.report import CaseCount
+from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.arrays import write_arrays
 from edgeproof.storage.files import atomic_folder, relative
 from edgeproof.storage.keys import content_key
 from edgeproof.storage.store import file_stem
 from flows.models import hub
+from flows.models.loading import load_tokenizer
 from flows.models.texts import Text, read_texts
 from flows.row import records
 from flows.row.gates import NEAR_TIE, RED_ARM_MOVES
@@ -54,14 +56,13 @@ def record_rows(step: Step, model: str, texts_path: Path | None, length: int) ->
         model=[step.input(path) for path in source.files()],
         texts=[(text.id, text.text) for text in texts],
         settings=[length, texts_path is None, origin, versions, machine.cpu()],
-        code=[Path(__file__), Path(__file__).with_name("torch_model.py")],
     )
     step.subject = {"model": source.name, "precision": "fp32", "length": length}
     header = {"versions": versions, "edgeproof_model": origin, "dtype": "float32"}
     step.cached(key, lambda: _Recorder(step, source, length).write(texts, not texts_path, header))
     written = records.read_records(step, length)
     count = len(written.fitting)
-    step.rows = Rows(count, count, written.skipped)
+    step.count = CaseCount(count, count, written.skipped)
     step.checks.append(Check("red_arms", len(written.red_arms), ">=", 1))
     step.fields.update(model=source.name, revision=source.revision, records=count)
 
@@ -85,8 +86,8 @@ class _Recorder:
         with chatter_to(self._log):
             from flows.row import torch_model
 
-            self._tokenizer = torch_model.load_tokenizer(source.folder)
-            self._model = torch_model.load_model(source.folder)
+            self._tokenizer = load_tokenizer(source)
+            self._model = torch_model.load_decoder(source)
         self._torch_model = torch_model
 
     def write(
@@ -154,7 +155,7 @@ class _Recorder:
             write_arrays(
                 folder / "npz" / f"{file_stem(f'{row.id}__text')}.npz", arrays, facts=facts
             )
-            questions = [self._question(computed.logits)] if self._model.has_head else []
+            questions = [self._question(computed.logits)] if self._model.is_whole else []
         return {**listed, "ids": row.ids, "questions": questions}
 
     def _question(self, logits: np.ndarray) -> dict[str, Any]:
@@ -190,7 +191,7 @@ class _Recorder:
             while name.casefold() in taken:
                 name = f"red_{name}"
             taken.add(name.casefold())
-            question = QUESTION if telling and self._model.has_head else None
+            question = QUESTION if telling and self._model.is_whole else None
             pair = {"arm_id": name, "base_id": base.id, "question_id": question}
             arms.append((_Row(name, "red_arm", ids), pair))
         return arms

@@ -18,11 +18,15 @@ from flows.row.parts import stem
 SUMMARY_KEYS = "tflite", "L", "runs", "parts", "runs_skipped_longer_than_L", "hidden_dir"
 
 
+def merged_path(root: Path, length: int | str) -> Path:
+    return root / "results" / f"{stem(length)}.json"
+
+
 class MergedStep(Step):
     """Writes results/cpu_check_L<L>.json, which exists only once there is a verdict."""
 
     def __init__(self, name: str, root: Path, length: int | str) -> None:
-        super().__init__(name, root / "results" / f"{stem(length)}.json", root)
+        super().__init__(name, merged_path(root, length), root)
         self.report_when_incomplete = False
 
     def set_aside(self, report: Path) -> None:

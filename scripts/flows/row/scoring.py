@@ -10,7 +10,8 @@ from edgeproof.compare.gates import Check, Control
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.precision import Limits
 from edgeproof.running.examine import Examination
-from edgeproof.steps.step import Rows, Step
+from edgeproof.steps.report import CaseCount
+from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import read_npy
 from flows.row import gates
 from flows.row.model_io import ModelIO
@@ -61,7 +62,7 @@ def score_records(
             row["probability_difference"] = max(answer.max_difference for answer in scored)
             answers.append((record, scored))
 
-    step.rows = Rows(len(records.fitting), len(rows), records.skipped)
+    step.count = CaseCount(len(records.fitting), len(rows), records.skipped)
     step.fields["gates"] = gates.describe(judge, found.whole.checks)
     answered = _answer_checks(step, answers, judge.limits)
     found.whole.checks = gates.in_tokens(found.whole.checks) + (

@@ -1,5 +1,6 @@
 """What a row check is about: one graph, the model around it, and the records."""
 
+from argparse import Namespace
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,12 +9,23 @@ from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
 from edgeproof.running.loop import open_graph
 from edgeproof.running.workers import Run
+from edgeproof.steps.files import Files
 from edgeproof.steps.step import Step
+from edgeproof.storage import strict_json
 from edgeproof.storage.store import Row
 from flows.models import hub
 from flows.models.families import DEFAULT_MODEL
 from flows.row.model_io import ModelIO, RowShape
-from flows.row.records import RECORDS, Record, Records, read_records
+from flows.row.records import (
+    FLOAT64_RUNS,
+    RECORDS,
+    RED_ARMS,
+    TORCH_CHECK,
+    Record,
+    Records,
+    read_records,
+    recorded_model,
+)
 
 
 def precision_in_name(graph: Path) -> str:
@@ -76,3 +88,14 @@ def open_model(step: Step, model: str | None, records: Records) -> tuple[hub.Sou
                 "Give the model of this reference with --model."
             )
     return source, io
+
+
+def declare_records(args: Namespace, files: Files, flag: str, judged: Path) -> None:
+    """Of the model, a check reads only the config and the shards with the embeddings and head."""
+    listing = strict_json.read(args.root / RECORDS, "Make it with record_rows.py.")
+    source = hub.resolve(args.model or recorded_model(args.root, listing) or DEFAULT_MODEL)
+    made = [args.root / name for name in ("ref", RED_ARMS, TORCH_CHECK, FLOAT64_RUNS)]
+    files.reads += [judged, *ModelIO(source.folder).files, *filter(Path.exists, made)]
+    files.flags["--model"], files.model = source.folder, source.name
+    files.flags_from_root[flag] = judged
+    files.keys_from_root += ["tflite", "hidden_dir", "runtime_log"]

@@ -2,43 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from edgeproof.compare.noise import Rounding
-from edgeproof.errors import StepError, first_line, require
+from edgeproof.errors import require
+from flows.models.hub import Source
+from flows.models.loading import load_model
 
 torch = require("torch", "litert-export")
-transformers = require("transformers", "litert-export")
 
 
-def load_model(folder: Path, attention: str = "eager") -> Any:
-    """Eager attention, because the fused kinds leave out Gemma 2's soft cap."""
-    model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-        folder,
-        dtype=torch.float32,
-        attn_implementation=attention,
-        use_safetensors=True,
-        trust_remote_code=False,
-        output_loading_info=True,
-    )
-    # transformers fills a missing weight with random values, and only warns.
-    if missing := sorted(set(loading["missing_keys"]) - {"lm_head.weight"}):
-        raise StepError(f"{folder} lacks {len(missing)} weights, as {missing[0]}. Get it again.")
-    model.has_head = not loading["missing_keys"]
-    return model.eval().requires_grad_(False)
-
-
-def load_tokenizer(folder: Path) -> Any:
-    remedy = "Save the model's tokenizer into that folder."
-    if not any(folder.glob("tokenizer.*")) and not any(folder.glob("vocab.*")):
-        raise StepError(f"{folder} has no tokenizer. {remedy}")
-    try:
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise StepError(f"{folder}: bad tokenizer ({first_line(error)}). {remedy}") from error
+def load_decoder(source: Source) -> Any:
+    """A checkpoint may come without its head."""
+    return load_model(source, "AutoModelForCausalLM", optional="lm_head")
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from flows.row.subject import Subject
 
 
 def examine_rows(step: Step, subject: Subject, loop: StoredRows) -> tuple[Judge, Examination]:
-    cases = RecordCases(step, subject.records, subject.source.folder)
+    cases = RecordCases(step, subject.records, subject.source)
     judge = cases.judge(subject.precision)
     # A check that stored no noise runs gets the fixed limits that it was made under.
     noise = bool(loop.store.header().get("opened_with", {}).get("noise"))
@@ -63,7 +63,9 @@ def judge_store(
 
     step.notes.append(f"The hidden states are in {relative(store.rows_folder)}.")
     if any(row["nonfinite_all"] and not row["nonfinite_real"] for row in rows):
-        step.notes.append("The padding's outputs are not finite: a host must not read them.")
+        step.notes.append(
+            "The padding's outputs are not finite: an application must not read them."
+        )
     if subject.precision == "fp16":
         step.notes.append("XNNPACK widens fp16 weights: arithmetic in fp16 is still open.")
     step.next_on_failure = (

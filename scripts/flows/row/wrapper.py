@@ -1,14 +1,14 @@
 """A transformers decoder as a module with the row contract, in operators that XNNPACK takes."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from flows.models.hub import Source
 from flows.row.delta_net import DeltaNet
 from flows.row.model_io import RowShape
-from flows.row.torch_model import load_model
+from flows.row.torch_model import load_decoder
 
 _MASKED = -1e9  # not -inf, which a product with 0 would turn into NaN
 _ATTENTION = "edgeproof_row"
@@ -30,10 +30,10 @@ def _grouped_attention(
 
 
 class RowModule(torch.nn.Module):
-    def __init__(self, folder: Path, length: int, two_ropes: bool) -> None:
+    def __init__(self, source: Source, length: int, two_ropes: bool) -> None:
         super().__init__()
         transformers.AttentionInterface.register(_ATTENTION, _grouped_attention)
-        decoder = load_model(folder).get_decoder()
+        decoder = load_decoder(source).get_decoder()
         config = decoder.config
         config._attn_implementation = _ATTENTION
         self.layers, self.norm = decoder.layers, decoder.norm

@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pytest
 
-from edgeproof.bundle_hash import EarlyHash
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from flows.bundle.bundling import Request, make_bundle
@@ -48,7 +47,7 @@ class Lab:
 
     def verify(self, run=False):
         with Step("verify_bundle", None) as step:
-            verify(step, self.folder, run, EarlyHash(self.folder))
+            verify(step, self.folder, run)
         return step
 
     def contents(self):

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from edgeproof.bundle_hash import EarlyHash
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import sha256_file
 from support.steps import command, read_report, run_script
@@ -59,13 +58,6 @@ def test_verifying_writes_nothing_even_from_inside_the_bundle(lab):
     before = lab.contents()
     assert run_script("verify_bundle.py", ".", "--run", cwd=lab.folder).returncode == 0
     assert lab.contents() == before
-
-
-def test_the_early_hash_is_dropped_once_its_file_changes(lab):
-    graph, early = lab.folder / "graph.onnx", EarlyHash(lab.folder)
-    assert early.of(graph) == sha256_file(graph)
-    graph.write_bytes(b"other")
-    assert early.of(graph) is None
 
 
 def test_verifying_needs_only_python():

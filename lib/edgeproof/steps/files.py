@@ -1,0 +1,78 @@
+"""What a script reads and writes, as its own flags declare it.
+
+`--list-files` prints that and runs nothing. It is how a step is sent to a host.
+"""
+
+import argparse
+import os
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from edgeproof.errors import StepError
+from edgeproof.storage import strict_json
+
+
+def written(text: str) -> Path:
+    """The type of a flag that names an output. Make passes `~` on as it is."""
+    return Path(text).expanduser() if text.startswith(("~/", "~\\")) else Path(text)
+
+
+def read(text: str) -> Path:
+    """The type of a flag that names an input: a file, or a folder with all that it holds."""
+    return written(text)
+
+
+def model(text: str) -> str:
+    """The type of a flag that names a hub id, or else an input."""
+    return text
+
+
+@dataclass
+class Files:
+    root: Any = Path()
+    report: Any = None
+    reads: list[Any] = field(default_factory=list)
+    flags: dict[str, Any] = field(default_factory=dict)  # those that hold a path; "" is a bare one
+    flags_from_root: dict[str, Any] = field(default_factory=dict)  # which count from --root
+    keys_from_root: list[str] = field(default_factory=list)  # the report's keys that do
+    model: str | None = None  # the name of a model of which a host gets only some files
+    modules: list[str] = field(default_factory=list)  # needed beside numpy and the runtime
+    error: str | None = None  # why the list is not whole
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, description: str | None) -> None:
+        raw = argparse.RawDescriptionHelpFormatter
+        super().__init__(description=description, formatter_class=raw)
+        self.add_argument(
+            "--list-files", action="store_true", help="print what it would read and write, as JSON"
+        )
+
+    def parse(self, implied: Callable[[Any, Files], None] | None = None) -> argparse.Namespace:
+        """`implied` adds the files that no flag names."""
+        args = self.parse_args()
+        if args.list_files:
+            files = self._named_files(args)
+            try:
+                if implied:
+                    implied(args, files)
+            except StepError as error:
+                files.error = str(error)
+            print(strict_json.encode(asdict(files)).decode(), end="")
+            self.exit()
+        return args
+
+    def _named_files(self, args: argparse.Namespace) -> Files:
+        given = vars(args)
+        files = Files(given.get("root", Path()), given.get("report"))
+        files.modules += ["distributed"] if given.get("cluster") else []
+        for action in self._actions:
+            value = given.get(action.dest)
+            if action.type is model and value and os.path.exists(written(value)):
+                value = written(value)
+            if isinstance(value, Path):
+                files.flags[next(iter(action.option_strings), "")] = value
+                files.reads += [] if action.type is written else [value]
+        return files

@@ -1,0 +1,98 @@
+"""What a manifest claims: fields taken from the evidence, and prose made of those fields alone.
+
+Bundling writes them, and verifying derives them again. Nothing here needs NumPy.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from edgeproof.bundle import REPORT
+from edgeproof.compare.precision import CLASSIFIER, FLAGS, PRECISIONS, Limits
+from edgeproof.graphs import Graph, Tensor
+from edgeproof.runtimes.onnx_profile import CPU, NPU
+from flows.bundle.evidence import Evidence
+from flows.models.head import gates
+
+Claims = dict[str, Any]
+_UNKNOWN = "not recorded"
+
+
+def metadata(evidence: Evidence, graph: Graph) -> dict[str, Any]:
+    claims = {
+        "target": evidence.target,
+        "npu_placement_measured": evidence.target == NPU,
+        "cases": evidence.cases,
+    }
+    inputs, outputs = _shapes(graph.inputs), _shapes(graph.outputs)
+    if evidence.head_rows is None:
+        # Only the probe infers a precision, and it has not always recorded whether it did.
+        source = _UNKNOWN if evidence.block["step"] == "probe_placement" else "claimed"
+        claims |= _gate_claims(evidence)
+        claims["precision_source"] = evidence.text("precision_source") or source
+        words = {
+            "precision": evidence.text("precision") or _UNKNOWN,
+            "precision_source": claims["precision_source"],
+            "weights": graph.precision,
+            "layout": f"{inputs} -> {outputs}",
+        }
+    else:
+        claims |= _head_claims(evidence, evidence.head_rows)
+        recipe = evidence.text("recipe")
+        a16w8 = all(kind in graph.weights for kind in ("uint16", "int8"))
+        words = {
+            "precision": f"{'A16W8 QDQ' if a16w8 else graph.precision}, FP32 I/O",
+            "layout": f"{inputs} pre-final-norm input -> {outputs} logits",
+            "exporter": f"edgeproof export_head.py, {recipe} recipe" if recipe else _UNKNOWN,
+            "calibration": evidence.text("quantization") or _UNKNOWN,
+        }
+    return {"target": evidence.target, **words, "validation": _in_words(claims), "claims": claims}
+
+
+def qualified_for(target: str) -> str:
+    if target == NPU:
+        return "the AMD NPU (VitisAI)"
+    if target == CPU:
+        return "the CPU only; no NPU placement was measured"
+    return f"the {target} provider only; no AMD NPU placement was measured"
+
+
+def _head_claims(evidence: Evidence, rows: list[gates.Row]) -> Claims:
+    return {
+        "npu_node_events": evidence.document["npu_node_events"] if evidence.target == NPU else 0,
+        "held_out": bool(evidence.block) and evidence.document.get("held_out") is True,
+        "near_ties": len(gates.near_ties(rows)),
+        "lowest_snr_db": gates.lowest_snr_db(rows)[0],
+    }
+
+
+def _gate_claims(evidence: Evidence) -> Claims:
+    """Flags can loosen the gates, and a reader of the manifest should not have to find that out."""
+    stated = evidence.document.get("gates")
+    if not isinstance(stated, dict) or str(stated.get("precision")) not in PRECISIONS:
+        return {}
+    precision, given = stated["precision"], stated.get("given")
+    if not isinstance(given, list):  # format 1 had fixed limits
+        defaults = vars(CLASSIFIER[precision] if precision == "fp32" else Limits.of(precision))
+        given = [name for name in FLAGS if stated.get(name) != defaults[name]]
+    changed = {name: stated[name] for name in FLAGS if name in given and name in stated}
+    return {"gates": precision, "changed_limits": changed}
+
+
+def _in_words(claims: Claims) -> str:
+    text, cases = f"{REPORT}; qualified for {qualified_for(claims['target'])}", claims["cases"]
+    if "lowest_snr_db" in claims:
+        events, ties = claims["npu_node_events"], claims["near_ties"]
+        text += f"; {events} NPU node events" if events else ""
+        text += f"; {cases} rows, {'' if claims['held_out'] else 'not known to be '}held out"
+        text += f"; {cases - ties} top-1 matches, {ties} near-ties"
+        return f"{text}; lowest SNR {claims['lowest_snr_db']:.2f} dB; component only"
+    text += f"; {cases} cases against their reference"
+    text += f"; {claims['gates']} gates" if "gates" in claims else ""
+    if claims["precision_source"] == "inferred":
+        text += " (inferred from the graph: nobody claimed that precision)"
+    changed = [f"{name} {limit}" for name, limit in claims.get("changed_limits", {}).items()]
+    return text + (f", but {', '.join(changed)}" if changed else "")
+
+
+def _shapes(tensors: Mapping[str, Tensor]) -> str:
+    return ", ".join(f"[{','.join(map(str, t.shape or ()))}]" for t in tensors.values())
