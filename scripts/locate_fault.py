@@ -54,7 +54,7 @@ def main() -> int:
             )
         else:
             step.input(args.graph)
-            require("onnx", "onnx-tools")
+            require("onnx_ir", "onnx-tools")
             from flows.locate.proof import locate_node
 
             locate_node(

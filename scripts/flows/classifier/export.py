@@ -22,6 +22,7 @@ from flows.models.hub import Source
 from flows.models.loading import load_model, load_tokenizer
 from flows.models.onnx_export import EXTRA
 from flows.models.texts import Text
+from flows.onnx_tools import files
 
 UNSURE_BELOW = 0.95
 _LONGEST_TEXT = 2048
@@ -147,8 +148,8 @@ def write_graphs(classifier: Classifier, folder: Folder) -> Built:
     with chatter_to(classifier.log):
         axes = {0: "batch", 1: "length"}
         program = onnx_export.export(module, example, "logits", optimize=True, dynamic_axes=axes)
-        onnx_export.save(program.model_proto, folder.graph("fp32"))
-        onnx_export.save(_halved(program.model_proto), folder.graph("fp16"))
+        files.save(program.model_proto, folder.graph("fp32"))
+        files.save(_halved(program.model_proto), folder.graph("fp16"))
     return [file for name in ("fp32", "fp16") for file in read_graph(folder.graph(name)).files], {}
 
 

@@ -15,6 +15,7 @@ from edgeproof.storage.files import atomic_path
 from flows.encoder.models import Encoder, Shape
 from flows.models import onnx_export
 from flows.models.onnx_export import EXTRA
+from flows.onnx_tools import files
 
 _SQUARES = ((0.75, 64, 192), (-0.5, 32, 96))  # value, first row and column, end; one a channel
 
@@ -62,7 +63,7 @@ def _export(module: Any, example: Any, output: Path, optimize: bool) -> float:
     onnx = require("onnx", EXTRA)
     started = time.perf_counter()
     program = onnx_export.export(module, {"pixels": example}, "latent", optimize=optimize)
-    with onnx_export.staged(output) as partial:
+    with files.staged(output) as partial:
         program.save(partial, external_data=True)
         seconds = time.perf_counter() - started
         try:

@@ -8,7 +8,7 @@ from typing import Any
 from edgeproof import machine
 from edgeproof.compare.gates import Check, Control
 from edgeproof.console import say
-from edgeproof.errors import StepError
+from edgeproof.errors import StepError, require
 from edgeproof.graphs import read_graph
 from edgeproof.running.examine import examine
 from edgeproof.running.loop import CheckLoop
@@ -17,9 +17,7 @@ from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step
 from edgeproof.storage.keys import content_key
-from flows.head import recipes
 from flows.head.checkpoint import FloatHead
-from flows.head.graph import OPSET
 from flows.models import hub
 from flows.models.head import gates
 from flows.models.head.activations import CPU_SESSION, REMEDY, Activations, HeadWork, head_row
@@ -93,6 +91,10 @@ def _build(job: _Job, recipes_to_try: Sequence[str]) -> tuple[list[Path], dict[s
 
 
 def _write(job: _Job, recipe: str, float_rows: list[gates.Row]) -> None:
+    require("onnx_ir", "onnx-tools")
+    from flows.head import recipes
+    from flows.head.graph import OPSET
+
     step, head, plain = job.step, job.head, recipe == "plain"
     graph = recipes.plain(head, job.calibration) if plain else recipes.whitened(head)
     ranges = "ranges bounded for any input, no calibration"
@@ -111,7 +113,7 @@ def _write(job: _Job, recipe: str, float_rows: list[gates.Row]) -> None:
         held_out_sha256=step.input(job.held_out.path).sha256,
         source_cpu_reference=float_rows,
     ).encode()
-    graph.save(job.output, f"head_{content_key(note=note)[:16]}", note)
+    graph.write(job.output, f"head_{content_key(note=note)[:16]}", note)
 
 
 def _try(job: _Job, recipe: str, last: bool) -> dict[str, Any]:

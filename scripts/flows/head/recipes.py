@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from flows.head.checkpoint import FloatHead
-from flows.head.graph import OUTPUT, HeadGraph
+from flows.head.graph import HeadGraph
 from flows.models.head.activations import Activations
 from flows.models.head.gates import FLOAT_NODES
 
@@ -24,9 +24,8 @@ def plain(head: FloatHead, calibration: Activations) -> HeadGraph:
         step = np.float32(largest / _INT8_MAX or 1)
         rounded = np.concatenate([_int8(weights / step) for _, weights in head.blocks(shard)])
         bounds = _extremes(calibration.logits[:, shard.start : shard.stop])
-        parts.append(graph.shard(x, shard.start, rounded.T, float(step), bounds))
-    graph.node("Concat", OUTPUT, *parts, axis=1)
-    return graph
+        parts.append(graph.uint16(graph.shard(x, shard.start, rounded.T, float(step)), bounds))
+    return graph.end_in(graph.add("Concat", *parts, axis=1))
 
 
 def whitened(head: FloatHead) -> HeadGraph:
@@ -42,7 +41,7 @@ def whitened(head: FloatHead) -> HeadGraph:
 
     graph = HeadGraph(head.hidden, head.vocabulary)
     normed = graph.rms_norm(head.epsilon, None)
-    mixed = graph.node("MatMul", f"{FLOAT_NODES}_mix", normed, graph.constant("mixing", mixing))
+    mixed = graph.add("MatMul", normed, graph.constant(mixing), name=f"{FLOAT_NODES}_mix")
     reach = longest_input * float(np.linalg.norm(mixing, axis=0).max())
     x = graph.uint16(mixed, (-reach, reach))
     parts, scales = [], []
@@ -58,14 +57,13 @@ def whitened(head: FloatHead) -> HeadGraph:
             longest = float((np.linalg.norm(centered, axis=1) / peaks).max())
             reach = max(reach, longest_input * longest)
         whole = np.concatenate(rounded).T
-        parts.append(graph.shard(x, shard.start, whole, 1 / _INT8_MAX, (-reach, reach)))
-    joined = graph.node("Concat", "joined", *parts, axis=1)
-    scaled = graph.node("Mul", "scaled", joined, graph.constant("scales", np.concatenate(scales)))
-    offset = graph.node(
-        "MatMul", f"{FLOAT_NODES}_offset", normed, graph.constant("mean", mean[:, None])
-    )
-    graph.node("Add", OUTPUT, scaled, offset)
-    return graph
+        parts.append(
+            graph.uint16(graph.shard(x, shard.start, whole, 1 / _INT8_MAX), (-reach, reach))
+        )
+    joined = graph.add("Concat", *parts, axis=1, name="joined")
+    scaled = graph.add("Mul", joined, graph.constant(np.concatenate(scales)), name="scaled")
+    offset = graph.add("MatMul", normed, graph.constant(mean[:, None]), name=f"{FLOAT_NODES}_mean")
+    return graph.end_in(graph.add("Add", scaled, offset))
 
 
 def _mean_and_mixing(head: FloatHead) -> tuple[np.ndarray, np.ndarray]:

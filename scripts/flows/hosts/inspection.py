@@ -21,7 +21,7 @@ _NEEDS = {
         "onnx-export",
         ["torch", "transformers", "onnx", "onnxscript", "onnxruntime"],
     ),
-    "locate": ("onnx-tools", ["onnx", "onnxruntime"]),
+    "locate": ("onnx-tools", ["onnx", "onnx_ir", "onnxruntime"]),
     "fixtures": ("fixtures", ["transformers", "jinja2"]),
     "report": ("report", ["jinja2", "matplotlib"]),
     "CLUSTER=": ("cluster", ["distributed"]),

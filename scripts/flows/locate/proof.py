@@ -64,10 +64,14 @@ class _Checker:
             return _Verdict(examine(loop, judge, work, with_controls=False), judge)
 
     def check_repaired(
-        self, lineup: Suspects, names: Sequence[str], work: Path, cases: Sequence[str] | None = None
+        self,
+        suspects: Suspects,
+        names: Sequence[str],
+        work: Path,
+        cases: Sequence[str] | None = None,
     ) -> _Verdict:
-        regions = [region for name in names for region in lineup.regions[name]]
-        repaired = replace(save_repaired(lineup.cut, regions, work), outputs=self.graph.outputs)
+        regions = [region for name in names for region in suspects.regions[name]]
+        repaired = replace(save_repaired(suspects.cut, regions, work), outputs=self.graph.outputs)
         return self.check("repaired graph", repaired, cases)
 
     def probes(self, verdict: _Verdict, values: int) -> list[str]:
@@ -158,18 +162,18 @@ def _prove(
     probes, tried = checker.probes(faulty, enough), []
     while True:
         feeds = {case: feed_for(checker.graph, reference, case) for case in probes}
-        with Suspects(*networks, list(feeds.values()), checker.options, work, log) as lineup:
-            ranking = lineup.rank()
+        with Suspects(*networks, list(feeds.values()), checker.options, work, log) as suspects:
+            ranking = suspects.rank()
             step.fields["ranking"] = [asdict(suspect) for suspect in ranking]
-            suspects = [suspect.name for suspect in ranking], list(lineup.regions)
+            orders = [suspect.name for suspect in ranking], list(suspects.regions)
             searches = (
-                fewest_repairs(*suspects, partial(_holds, v.judge, lineup, feeds))
+                fewest_repairs(*orders, partial(_holds, v.judge, suspects, feeds))
                 for v in (latest, sound)
             )
             names = next(filter(None, searches), None)
         if names is None:
             raise _not_pinned(ranking, "no choice of repairs makes the gates hold")
-        latest = checker.check_repaired(lineup, names, work)
+        latest = checker.check_repaired(suspects, names, work)
         if latest.found.whole.passed:
             break
         if (attempt := (names, set(probes))) in tried:
@@ -181,11 +185,11 @@ def _prove(
     for count in (
         range(1, min(len(names), _FEWER_TRIED + 1)) if faulty.found.whole.unexplained else ()
     ):
-        if (fewer := checker.check_repaired(lineup, names[:count], work)).found.whole.passed:
+        if (fewer := checker.check_repaired(suspects, names[:count], work)).found.whole.passed:
             names, latest = names[:count], fewer
             break
 
-    regions = [region for name in names for region in lineup.regions[name]]
+    regions = [region for name in names for region in suspects.regions[name]]
     for region in regions:
         working = [node for node in region.nodes if networks[0].carries_data(node)]
         if len(working) > MAX_NODES_IN_A_REPAIR:
@@ -203,10 +207,11 @@ def _prove(
 
 
 def _holds(
-    judge: Judge, lineup: Suspects, feeds: dict[str, Arrays], repaired: frozenset[str]
+    judge: Judge, suspects: Suspects, feeds: dict[str, Arrays], repaired: frozenset[str]
 ) -> bool:
     compared = (
-        (c, judge.compare(c, lineup.board.run(feed, repaired).outputs)) for c, feed in feeds.items()
+        (c, judge.compare(c, suspects.switched.run(feed, repaired).outputs))
+        for c, feed in feeds.items()
     )
     return Examination().take(judge, compared).whole.passed
 

@@ -1,105 +1,82 @@
-"""Put a new graph together from the nodes of others, and load it."""
+"""Edit an ONNX graph with `onnx_ir`: add nodes and weights, borrow another graph's, and save."""
 
-import itertools
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import NodeProto, helper, numpy_helper
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
 
-from edgeproof.graphs import Graph, Tensor, read_graph
-from edgeproof.running.runner import Runner
-from edgeproof.runtimes.options import RunOptions
-from flows.onnx_tools.network import Network, reads, subgraphs
-
-_PREFIX = "edgeproof:"
+from flows.onnx_tools import files
 
 
-class Draft:
-    """Starts with the inputs and weights of `network`, and no nodes."""
-
-    def __init__(self, network: Network) -> None:
-        self.nodes: list[NodeProto] = []
-        self.inputs = list(network.inputs)
-        self._network = network
-        self._weights = dict(network.initializers)
-        self._opsets = {o.domain: o.version for o in network.model.opset_import}
-        self._ir_version = max(network.model.ir_version, 4)  # weights need not be inputs
-        self._numbers = itertools.count()
-
-    def fresh_name(self) -> str:
-        return f"{_PREFIX}{next(self._numbers)}"
-
-    def add(self, op_type: str, *inputs: str, output: str = "", **attributes: Any) -> str:
-        output = output or self.fresh_name()
-        self.nodes.append(helper.make_node(op_type, inputs, [output], **attributes))
-        return output
-
-    def cast(self, tensor: str, dtype: np.dtype) -> str:
-        return self.add("Cast", tensor, to=helper.np_dtype_to_tensor_dtype(dtype))
-
-    def constant(self, value: Any) -> str:
-        return self.add("Constant", value=numpy_helper.from_array(np.asarray(value)))
-
-    def copy(self, node: NodeProto, rename: Callable[[str], str] = str) -> NodeProto:
-        copied = NodeProto()
-        copied.CopyFrom(node)
-        _rename(copied, rename)
-        self.nodes.append(copied)
-        return copied
-
-    def borrow(self, other: Network, nodes: Iterable[int], given: dict[str, str]) -> str:
-        """Copy nodes of another graph, reading `given` tensors. Returns their names' prefix."""
-        prefix = f"{self.fresh_name()}:"
-        self._opsets = {o.domain: o.version for o in other.model.opset_import} | self._opsets
-        self._ir_version = max(self._ir_version, other.model.ir_version)
-
-        def rename(name: str) -> str:
-            if name not in other.initializers:
-                return given.get(name, prefix + name)
-            self._weights[f"{_PREFIX}weight:{name}"] = other.initializers[name]
-            return f"{_PREFIX}weight:{name}"
-
-        for index in nodes:
-            copied = self.copy(other.nodes[index], rename)
-            # One output of a node may be given while another is still to be made.
-            copied.output[:] = [name and prefix + name for name in other.nodes[index].output]
-        return prefix
-
-    def load(self, path: Path, outputs: Sequence[str], options: RunOptions, log: Path) -> Runner:
-        return Runner(self.save(path, outputs), options, log)
-
-    def save(self, path: Path, outputs: Sequence[str]) -> Graph:
-        """Write what `outputs` need to `path`, which lies beside the weight file."""
-        needed, nodes = set(outputs), []
-        for node in reversed(self.nodes):
-            if not needed.isdisjoint(node.output):
-                needed.update(reads(node))
-                nodes.append(node)
-        declared = [onnx.ValueInfoProto(name=name) for name in outputs]
-        graph = helper.make_graph(nodes[::-1], path.stem, self.inputs, declared)
-        graph.sparse_initializer.extend(self._network.model.graph.sparse_initializer)
-        for name, tensor in self._weights.items():
-            if name in needed:
-                graph.initializer.append(tensor)
-                graph.initializer[-1].name = name
-        opsets = [helper.make_opsetid(*entry) for entry in self._opsets.items()]
-        model = helper.make_model(graph, opset_imports=opsets, ir_version=self._ir_version)
-        path.write_bytes(model.SerializeToString())
-        # The runtime works out the outputs' types itself.
-        untyped = dict.fromkeys(outputs, Tensor("unknown", None))
-        return replace(read_graph(path), outputs=untyped)
+def editable(proto: onnx.ModelProto, smallest_weight: int = 0) -> ir.Model:
+    """In running order, and with its constants of that many values as weights."""
+    while proto.graph.sparse_initializer:  # onnx_ir would drop them
+        sparse = proto.graph.sparse_initializer.pop()
+        values, places = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
+        dense = np.zeros(sparse.dims, values.dtype)
+        dense.flat[places if places.ndim == 1 else np.ravel_multi_index(places.T, dense.shape)] = (
+            values
+        )
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(dense, sparse.values.name))
+    model = ir.from_proto(proto)
+    model.ir_version = max(model.ir_version, 4)  # from which weights need not be inputs
+    passes.RemoveInitializersFromInputsPass()(model)
+    passes.LiftConstantsToInitializersPass(True, smallest_weight)(model)
+    model.graph.sort()
+    uses = Counter(node.name for node in model.graph)
+    for node in model.graph:
+        if not node.name or uses[node.name] > 1:
+            node.name = next(filter(None, (value.name for value in node.outputs)), node.op_type)
+    return model
 
 
-def _rename(node: NodeProto, rename: Callable[[str], str]) -> None:
-    node.name = ""
-    node.input[:] = [name and rename(name) for name in node.input]
-    node.output[:] = [name and rename(name) for name in node.output]
-    for graph in subgraphs(node):
-        for value in [*graph.input, *graph.output, *graph.initializer, *graph.value_info]:
-            value.name = rename(value.name)
-        for inner in graph.node:
-            _rename(inner, rename)
+class GraphBuilder:
+    """`values` holds the model's tensors by name, as they were when the builder got it."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self.model, self.graph = model, model.graph
+        self.values = ir.convenience.create_value_mapping(self.graph, include_subgraphs=False)
+
+    def add(self, operator: str, *inputs: ir.Value, name: str = "", **attributes: Any) -> ir.Value:
+        """The node and its output both get `name`."""
+        made = [ir.Value(name=name or None)]
+        self.graph.append(ir.node(operator, inputs, attributes, outputs=made, name=name or None))
+        return made[0]
+
+    def constant(self, values: Any, dtype: Any = None, name: str = "") -> ir.Value:
+        name = name or f"edgeproof:constant:{len(self.graph.initializers)}"
+        made = ir.Value(name=name, const_value=ir.Tensor(np.asarray(values, dtype)))
+        self.graph.register_initializer(made)
+        return made
+
+    def cast(self, value: ir.Value, dtype: Any, name: str = "") -> ir.Value:
+        return self.add("Cast", value, name=name, to=ir.DataType.from_numpy(np.dtype(dtype)))
+
+    def borrow(self, other: ir.Model, output: str, given: Mapping[str, ir.Value]) -> ir.Value:
+        """Copy the nodes with which `other` makes `output` of the tensors that are `given`."""
+        piece = ir.convenience.extract(other.graph, list(given), [output])
+        self.graph.opset_imports.update(other.opset_imports | self.graph.opset_imports)
+        self.model.ir_version = max(self.model.ir_version, other.ir_version)
+        made, nodes = piece.outputs.pop(), list(piece)
+        for value in piece.inputs:
+            value.replace_all_uses_with(given[value.name])
+        for name, weight in piece.initializers.items():
+            if (ours := f"edgeproof:borrowed:{name}") not in self.graph.initializers:
+                self.graph.register_initializer(ir.Value(name=ours, const_value=weight.const_value))
+            weight.replace_all_uses_with(self.graph.initializers[ours])
+        piece.remove(nodes)
+        self.graph.extend(nodes)
+        return made
+
+    def save(self, path: Path, outputs: Sequence[ir.Value] = ()) -> None:
+        """With `outputs`, only what those need."""
+        self.graph.outputs[:] = outputs or list(self.graph.outputs)
+        self.graph.sort()
+        passes.RemoveUnusedNodesPass()(self.model)
+        passes.NameFixPass()(self.model)
+        files.save(ir.to_proto(self.model), path)

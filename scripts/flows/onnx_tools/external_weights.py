@@ -26,7 +26,7 @@ class WeightFile:
         self._offsets: dict[str, int] = {}
 
     def adopt(self, tensor: onnx.TensorProto, source: Path, span: range) -> None:
-        """Point `tensor` at a copy of those bytes of `source`. Its checksum names the content."""
+        """Point `tensor` at a copy of those bytes of `source`. Equal bytes get one place."""
         with source.open("rb") as stream, self.path.open("ab") as target:
 
             def blocks() -> Iterator[bytes]:
@@ -34,7 +34,7 @@ class WeightFile:
                 for start in span[::_BLOCK_BYTES]:
                     yield stream.read(min(_BLOCK_BYTES, span.stop - start))
 
-            content = hashlib.sha1(usedforsecurity=False)  # the checksum that ONNX specifies
+            content = hashlib.sha256()
             for block in blocks():
                 content.update(block)
             checksum = content.hexdigest()
@@ -44,7 +44,7 @@ class WeightFile:
                 target.writelines(blocks())
         place = {"location": self.path.name, "offset": self._offsets[checksum], "length": len(span)}
         del tensor.external_data[:]
-        for key, value in {**place, "checksum": checksum}.items():
+        for key, value in place.items():
             tensor.external_data.add(key=key, value=str(value))
         tensor.data_location = onnx.TensorProto.EXTERNAL
 

@@ -62,7 +62,7 @@ class _Side:
 
     def products(self, tensor: str) -> list[str]:
         network = self.network
-        made = (name for node in network.readers[tensor] for name in network.nodes[node].output)
+        made = (name for node in network.readers[tensor] for name in network.writes[node])
         return [name for name in made if name in network.activations]
 
     def clamped(self, tensor: str) -> str | None:
@@ -219,7 +219,7 @@ class _Pairing:
         same_inputs = set(map(baseline.origin, ours)) == set(map(baseline.origin, theirs))
         snr_db = _sample_snr_db(baseline.sketches[other].sample, graph.sketches[tensor].sample)
         slots = [
-            list(side.network.nodes[side.network.maker[name]].output).index(name)
+            side.network.writes[side.network.maker[name]].index(name)
             for side, name in ((graph, tensor), (baseline, other))
         ]
         return (

@@ -57,19 +57,19 @@ class Suspects:
         self.regions: dict[str, list[Region]] = defaultdict(list)  # in running order
         for region in self.cut.regions():
             self.regions[graph.nodes[region.blamed].name].append(region)
-        self.board = SwitchedGraph(self.cut, self.regions, options, work, log)
+        self.switched = SwitchedGraph(self.cut, self.regions, options, work, log)
         self._feeds = feeds
 
     def __enter__(self) -> "Suspects":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.board.runner.close()
+        self.switched.runner.close()
 
     def rank(self) -> list[Suspect]:
         """Worst first. A node that adds no error at all is no suspect."""
         everyone = set(self.regions)
-        clean = [self.board.run(feed, everyone) for feed in self._feeds]
+        clean = [self.switched.run(feed, everyone) for feed in self._feeds]
         local = {name: _snr_db(sum(t.powers[name] for t in clean)) for name in self.regions}
         noisy = sorted((name for name in local if local[name] < math.inf), key=local.__getitem__)
         reach: dict[str, float] = {}
@@ -78,7 +78,7 @@ class Suspects:
                 worst = min(reach.values(), default=math.inf)
                 if len(reach) >= _FEWEST_FOLLOWED and local[name] > worst + _FAR_BELOW_DB:
                     break
-                alone = [self.board.run(feed, everyone - {name}).outputs for feed in self._feeds]
+                alone = [self.switched.run(feed, everyone - {name}).outputs for feed in self._feeds]
                 reach[name] = _output_snr_db([trial.outputs for trial in clean], alone)
                 advance(1)
         noisy.sort(key=lambda name: reach.get(name, local[name]))
@@ -96,11 +96,7 @@ class Suspects:
             name,
             graph.nodes[regions[0].blamed].op_type,
             None if counterpart is None else baseline.nodes[counterpart].name,
-            [
-                graph.nodes[node].name
-                for node in replaced
-                if graph.nodes[node].op_type != "Constant"
-            ],
+            [graph.nodes[node].name for node in replaced],
             any(region.overflows for region in regions),
             local_snr_db,
             output_snr_db,
@@ -136,5 +132,5 @@ def rank_nodes(graph: Path, baseline: Path, feeds: Sequence[Arrays], work: Path)
     options, log = RunOptions(machine.default_threads(4)), work / "rank_nodes.runtime.log"
     with tempfile.TemporaryDirectory(dir=work) as folder:
         networks = load_networks(graph, baseline, Path(folder))
-        with Suspects(*networks, feeds, options, Path(folder), log) as lineup:
-            return lineup.rank()
+        with Suspects(*networks, feeds, options, Path(folder), log) as suspects:
+            return suspects.rank()

@@ -74,7 +74,7 @@ class Cut:
         if partner not in own and partner in self.baseline.maker:
             theirs, needed = self.baseline.behind([partner], lambda t: t in own or t in earlier)
         given = {name: own.get(name) or earlier[name] for name in needed}
-        overflows = [n for n in nodes if self._overflowing & set(self.graph.nodes[n].output)]
+        overflows = [n for n in nodes if self._overflowing & set(self.graph.writes[n])]
         blamed = overflows[0] if overflows else self._odd_one(nodes, theirs)
         return Region(tensor, partner, nodes, theirs, given, blamed, bool(overflows))
 
@@ -93,7 +93,7 @@ class Cut:
 
     def _weight_count(self, node: int, known: set[str | None]) -> int:
         graph = self.graph
-        feeders, _ = graph.behind(graph.nodes[node].output, graph.activations.__contains__)
+        feeders, _ = graph.behind(graph.writes[node], graph.activations.__contains__)
         names = {name for n in feeders for name in graph.reads[n] if name in graph.stored}
         return sum(graph.sizes[name] for name in names if graph.stored[name] not in known)
 
@@ -119,10 +119,10 @@ def _recipes(
     """For each tensor, a digest of how it is computed from the cuts before it."""
     recipes = dict(network.stored)
     leaves = {t: (p, str(sketches[t].dtype) if t in sketches else "") for t, p in cuts.items()}
-    for index, node in enumerate(network.nodes):
+    for index, made in enumerate(network.writes):
         parts = [leaves.get(name) or recipes.get(name, name) for name in network.reads[index]]
         recipe = network.operation(index), parts
-        for slot, name in enumerate(node.output):
+        for slot, name in enumerate(made):
             recipes.setdefault(name, digest(recipe, slot))
     return recipes
 

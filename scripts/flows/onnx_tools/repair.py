@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
-from onnx import TensorProto, ValueInfoProto, helper
+import onnx_ir as ir
 
 from edgeproof.graphs import Graph
+from edgeproof.running.runner import Runner
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.arrays import Arrays
-from flows.onnx_tools.builder import Draft
+from flows.onnx_tools.builder import GraphBuilder
 from flows.onnx_tools.regions import Cut, Region
-from flows.onnx_tools.survey import HALF_MAX, MASK_LEVEL, typed_feed
-
-_FLOAT = np.dtype(np.float32)
+from flows.onnx_tools.survey import HALF_MAX, MASK_LEVEL, save_untyped, typed_feed
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,11 @@ class Trial:
 
 def save_repaired(cut: Cut, regions: Sequence[Region], work: Path) -> Graph:
     """The graph itself, but for those regions."""
-    draft = _spliced(cut, regions, lambda draft, region, ours, theirs: theirs)
-    return draft.save(work / "repaired.onnx", cut.graph.outputs)
+    builder = GraphBuilder(cut.graph.model.clone())
+    for region in regions:
+        _splice(builder, cut, region, lambda ours, theirs: theirs)
+    outputs = [builder.values[name] for name in cut.graph.outputs]
+    return save_untyped(builder, work / "repaired.onnx", outputs)
 
 
 class SwitchedGraph:
@@ -41,83 +45,77 @@ class SwitchedGraph:
         log: Path,
     ) -> None:
         self._cut, self._suspects = cut, suspects
-        self._switches = {name: f"edgeproof:switch:{n}" for n, name in enumerate(suspects)}
-        self._owners = {r.tensor: name for name, regions in suspects.items() for r in regions}
-        self._meters: dict[str, tuple[str, str]] = {}
-        regions = [region for group in suspects.values() for region in group]
-        draft = _spliced(cut, regions, self._switch)
-        draft.inputs += [
-            helper.make_tensor_value_info(name, TensorProto.BOOL, [])
-            for name in self._switches.values()
+        self._builder = builder = GraphBuilder(cut.graph.model.clone())
+        self._switches: dict[str, ir.Value] = {}
+        self._meters: dict[str, list[ir.Value]] = {}
+        for number, (name, regions) in enumerate(suspects.items()):
+            switch = self._switches[name] = ir.val(
+                f"edgeproof:switch:{number}", ir.DataType.BOOL, []
+            )
+            builder.graph.inputs.append(switch)
+            for region in regions:
+                _splice(builder, cut, region, partial(self._switch, switch, region))
+        outputs = [
+            *(builder.values[name] for name in cut.graph.outputs),
+            *chain(*self._meters.values()),
         ]
-        outputs = [*cut.graph.outputs, *(name for pair in self._meters.values() for name in pair)]
-        self.runner = draft.load(work / "switchboard.onnx", outputs, options, log)
+        self.runner = Runner(save_untyped(builder, work / "switched.onnx", outputs), options, log)
 
     def run(self, feed: Arrays, repaired: Collection[str]) -> Trial:
-        switches = {tensor: np.array(name in repaired) for name, tensor in self._switches.items()}
+        switches = {v.name: np.array(name in repaired) for name, v in self._switches.items()}
         values = self.runner.run(typed_feed(self._cut.graph, feed) | switches).outputs
         powers = {name: np.zeros(2) for name in self._suspects}
-        for tensor, name in self._owners.items():
-            meter = self._meters.get(tensor)
-            powers[name] += [values.pop(reading) for reading in meter] if meter else [1, np.inf]
+        for name, regions in self._suspects.items():
+            for meter in (self._meters.get(region.tensor) for region in regions):
+                powers[name] += [values.pop(v.name) for v in meter] if meter else [1, np.inf]
         return Trial(values, powers)
 
-    def _switch(self, draft: Draft, region: Region, ours: str, theirs: str) -> str:
-        cut = self._cut
+    def _switch(
+        self, switch: ir.Value, region: Region, ours: ir.Value, theirs: ir.Value
+    ) -> ir.Value:
+        cut, branches = self._cut, {}
         if cut.sketches[region.tensor].shape == cut.baseline_sketches[region.partner].shape:
-            self._meters[region.tensor] = _meter(draft, ours, theirs)
-        branches = {}
+            self._meters[region.tensor] = _meter(self._builder, ours, theirs)
         for key, source in (("then_branch", theirs), ("else_branch", ours)):
-            passed = helper.make_node("Identity", [source], [draft.fresh_name()])
-            output = ValueInfoProto(name=passed.output[0])
-            branches[key] = helper.make_graph([passed], key, [], [output])
-        return draft.add("If", self._switches[self._owners[region.tensor]], **branches)
+            passed = ir.node("Identity", [source], outputs=[ir.val(f"{region.tensor}:{key}")])
+            branches[key] = ir.Graph([], passed.outputs, nodes=[passed], name=key)
+        return self._builder.add("If", switch, **branches)
 
 
-def _spliced(
-    cut: Cut, regions: Sequence[Region], choose: Callable[[Draft, Region, str, str], str]
-) -> Draft:
-    """The graph, with each region's tensor taken from whatever `choose` makes of both versions."""
-    draft, by_tensor = Draft(cut.graph), {region.tensor: region for region in regions}
-    for node in cut.graph.nodes:
-        copied = draft.copy(node)
-        for slot, tensor in enumerate(node.output):
-            if region := by_tensor.get(tensor):
-                ours = copied.output[slot] = draft.fresh_name()
-                chosen = choose(draft, region, ours, _stand_in(draft, cut, region))
-                draft.add("Identity", chosen, output=tensor)
-    return draft
+def _splice(
+    builder: GraphBuilder, cut: Cut, region: Region, choose: Callable[..., ir.Value]
+) -> None:
+    """From now on, the region's tensor is whatever `choose` makes of its two versions."""
+    name = region.tensor
+    ours, readers = builder.values[name], builder.values[name].uses()
+    ours.name = f"{name}:unrepaired"
+    chosen = choose(ours, _stand_in(builder, cut, region))
+    builder.values[name] = builder.add("Identity", chosen, name=name)
+    for node, slot in readers:
+        node.replace_input_with(slot, builder.values[name])
 
 
-def _stand_in(draft: Draft, cut: Cut, region: Region) -> str:
+def _stand_in(builder: GraphBuilder, cut: Cut, region: Region) -> ir.Value:
     """Compute the region's tensor the baseline's way, in the baseline's types."""
-    given = dict(region.given)
+    given = {theirs: builder.values[ours] for theirs, ours in region.given.items()}
     for theirs, ours in region.given.items():
         if ours in cut.sketches and cut.sketches[ours].dtype != cut.baseline_sketches[theirs].dtype:
-            given[theirs] = draft.cast(ours, cut.baseline_sketches[theirs].dtype)
-    prefix = draft.borrow(cut.baseline, region.baseline_nodes, given)
-    made = given.get(region.partner, prefix + region.partner)
+            given[theirs] = builder.cast(given[theirs], cut.baseline_sketches[theirs].dtype)
+    made = given.get(region.partner) or builder.borrow(cut.baseline.model, region.partner, given)
     have, want = cut.baseline_sketches[region.partner].dtype, cut.sketches[region.tensor].dtype
     if have == want:
         return made
     if want == np.float16 and have.kind == "f":  # a mask must stay finite
-        made = draft.add("Max", made, draft.constant(have.type(-HALF_MAX)))
-    return draft.cast(made, want)
+        made = builder.add("Max", made, builder.constant(-HALF_MAX, have))
+    return builder.cast(made, want)
 
 
-def _meter(draft: Draft, ours: str, theirs: str) -> tuple[str, str]:
+def _meter(builder: GraphBuilder, ours: ir.Value, theirs: ir.Value) -> list[ir.Value]:
     """Sum signal and error inside the graph, so that no activation has to leave it."""
-    floor = draft.constant(np.float32(MASK_LEVEL))
-    ours, theirs = (draft.cast(name, _FLOAT) for name in (ours, theirs))
+    add, level = builder.add, builder.constant(MASK_LEVEL, np.float32)
+    ours, theirs = (builder.cast(value, np.float32) for value in (ours, theirs))
     # Masks count as equal however low they are, and as no signal.
-    masked = draft.add("Less", theirs, draft.constant(np.nextafter(_FLOAT.type(MASK_LEVEL), 0)))
-    zero = draft.constant(np.float32(0))
-    error = draft.add(
-        "Where",
-        masked,
-        draft.add("Relu", draft.add("Sub", ours, floor)),
-        draft.add("Sub", ours, theirs),
-    )
-    signal = draft.add("Where", masked, zero, theirs)
-    first, second = (draft.add("ReduceSumSquare", name, keepdims=0) for name in (signal, error))
-    return first, second
+    masked = add("Less", theirs, level)
+    error = add("Where", masked, add("Relu", add("Sub", ours, level)), add("Sub", ours, theirs))
+    signal = add("Where", masked, builder.constant(0, np.float32), theirs)
+    return [add("ReduceSumSquare", value, keepdims=0) for value in (signal, error)]

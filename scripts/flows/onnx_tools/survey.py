@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from onnx import helper
+import onnx_ir as ir
 
-from edgeproof.running.runner import RunRefused
+from edgeproof.graphs import Graph, Tensor, read_graph
+from edgeproof.running.runner import Runner, RunRefused
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.arrays import Arrays
-from flows.onnx_tools.builder import Draft
+from flows.onnx_tools.builder import GraphBuilder
 from flows.onnx_tools.network import Network
 
 HALF_MAX = float(np.finfo(np.float16).max)
@@ -39,15 +40,14 @@ def survey(
     ranges: bool = False,
 ) -> dict[str, Sketch]:
     """Sketch the first sample. With `ranges`, or fp16 in the graph, check the range of all."""
-    draft = Draft(network)
-    for node in network.nodes:
-        draft.copy(node)
+    builder = GraphBuilder(network.model.clone())
     wanted = dict.fromkeys([*network.activations, *network.outputs])
     names = [name for name in wanted if name in network.maker and name not in network.opaque]
+    saved = save_untyped(builder, work / "survey.onnx", [builder.values[name] for name in names])
     sketches: dict[str, Sketch] = {}
     # Packing the weights costs more than it saves in so few runs.
     options = replace(options, optimize=False, session_config={"session.disable_prepacking": "1"})
-    with draft.load(work / "survey.onnx", names, options, log) as runner:
+    with Runner(saved, options, log) as runner:
 
         def note(feed: Arrays) -> bool:
             for name, values in {**feed, **runner.run(feed).outputs}.items():
@@ -70,6 +70,12 @@ def survey(
     return sketches
 
 
+def save_untyped(builder: GraphBuilder, path: Path, outputs: Sequence[ir.Value]) -> Graph:
+    """The runtime works out the outputs' types itself."""
+    builder.save(path, outputs)
+    return replace(read_graph(path), outputs={v.name: Tensor("unknown", None) for v in outputs})
+
+
 def has_fp16(sketches: Mapping[str, Sketch]) -> bool:
     return any(sketch.dtype == np.float16 for sketch in sketches.values())
 
@@ -77,7 +83,7 @@ def has_fp16(sketches: Mapping[str, Sketch]) -> bool:
 def typed_feed(network: Network, feed: Arrays) -> Arrays:
     typed = {}
     for value in network.inputs:
-        dtype = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+        dtype = value.dtype.numpy()
         given = feed[value.name]
         typed[value.name] = given.astype(dtype, copy=False) if dtype.kind in "biuf" else given
     return typed
@@ -85,9 +91,9 @@ def typed_feed(network: Network, feed: Arrays) -> Arrays:
 
 def _samples(network: Network, feed: Arrays) -> list[Arrays]:
     """A batch one row at a time, as all activations of a whole batch can fill the memory."""
-    axes = [value.type.tensor_type.shape.dim for value in network.inputs]
+    fixed = any(value.shape and value.shape.is_static(0) for value in network.inputs)
     sizes = {len(values) if values.ndim > 1 else 0 for values in feed.values()}
-    if len(sizes) != 1 or 0 in sizes or any(dims and dims[0].dim_value > 0 for dims in axes):
+    if len(sizes) != 1 or 0 in sizes or fixed:
         return [feed]
     return [{name: v[row : row + 1] for name, v in feed.items()} for row in range(sizes.pop())]
 

@@ -9,13 +9,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
-from onnx import TensorProto, helper
 
-from edgeproof.graphs import read_graph
 from edgeproof.running.runner import Runner
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.arrays import Arrays
-from flows.models import onnx_export
+from flows.onnx_tools.builder import GraphBuilder
+from flows.onnx_tools.survey import save_untyped
 from flows.quantize import layers
 
 _WIDEST_INPUT = 4096  # its moments are a square of this side
@@ -27,15 +26,14 @@ def input_moments(
     source: Path, feeds: Iterable[Arrays], options: RunOptions, work: Path, log: Path
 ) -> Arrays:
     """The sum of x xT over the feeds, for each tensor x that a weight matrix multiplies."""
-    model = layers.load(source)
-    names = {layer.input for layer in layers.find_layers(model) if layer.input}
-    for name in sorted(names - {value.name for value in model.graph.output}):
-        model.graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
+    builder = GraphBuilder(layers.load(source))
+    names = {layer.input for layer in layers.find_layers(builder.model) if layer.input}
     moments: Arrays = {}
     with tempfile.TemporaryDirectory(dir=work) as folder:
-        onnx_export.save(model, tapped := Path(folder, "tapped.onnx"))
-        del model
-        with Runner(read_graph(tapped), options, log) as runner:
+        outputs = [builder.values[name] for name in sorted(names)]
+        tapped = save_untyped(builder, Path(folder, "tapped.onnx"), outputs)
+        del builder, outputs
+        with Runner(tapped, options, log) as runner:
             for feed in feeds:
                 for name, values in runner.run(feed).outputs.items():
                     if name in names and values.shape[-1] <= _WIDEST_INPUT:

@@ -19,7 +19,7 @@ from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
 from edgeproof.storage.files import exclusive
 from edgeproof.storage.keys import content_key
-from flows.models import onnx_export
+from flows.onnx_tools import files
 from flows.quantize.overlap import refuse_overlap
 
 # The worst of many unseen samples lies well past the worst of a few seen ones.
@@ -106,7 +106,7 @@ def _refuse_bad_names(job: Job, graph: Graph) -> None:
 def _search(
     step: Step, graph: Graph, judge: Judge, options: RunOptions, candidate: Path
 ) -> tuple[list[Path], dict[str, Any]]:
-    require("onnx", "onnx-tools")
+    require("onnx_ir", "onnx-tools")
     from flows.quantize.search import Search
 
     search = Search(step, graph, judge, options, candidate)
@@ -116,7 +116,7 @@ def _search(
 
 
 def _publish(step: Step, graph: Graph, output: Path) -> None:
-    with onnx_export.staged(output) as partial:
+    with files.staged(output) as partial:
         for file in graph.files:
             shutil.copyfile(file, partial.with_name(file.name))
     for file in graph.files:

@@ -4,7 +4,6 @@ Nothing here knows of the held-out cases.
 """
 
 import shutil
-import tempfile
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
@@ -23,7 +22,6 @@ from edgeproof.running.workload import Workload
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
-from flows.models import onnx_export
 from flows.onnx_tools.ranking import rank_nodes
 from flows.quantize import feedback, layers
 from flows.quantize.layers import Layer
@@ -86,11 +84,8 @@ class Search:
 
     def _ranked(self, found: list[Layer]) -> list[Layer]:
         """The layers of the current candidate, those that harm the output most first."""
-        with tempfile.TemporaryDirectory(dir=self._candidate.parent) as folder:
-            baseline = Path(folder, "baseline.onnx")
-            onnx_export.save(layers.load(self._source), baseline)
-            feeds = [self._feed(case) for case in self._worst_cases]
-            suspects = rank_nodes(self._candidate, baseline, feeds, self._log.parent)
+        feeds = [self._feed(case) for case in self._worst_cases]
+        suspects = rank_nodes(self._candidate, self._source, feeds, self._log.parent)
         owners = {node: layer for layer in found for node in layer.nodes}
         blamed = [owners.get(s.baseline_name or "") or owners.get(s.name) for s in suspects]
         return list(dict.fromkeys([*filter(None, blamed), *found]))
