@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Run a row graph on XNNPACK over the records in ROOT/ref, and judge it against PyTorch.
+"""Run a prefill graph on XNNPACK over the records in ROOT/ref, and judge it against PyTorch.
 
 Each run that works writes results/cpu_check_L<L>_part<k>.json, and the one that ends the work
 writes results/cpu_check_L<L>.json. Run it again to go on after a deadline or a kill.
@@ -32,7 +32,7 @@ def main() -> int:
     parser.add_argument(
         "--precision", choices=flags.PRECISIONS, help="default: as in the file's name, or fp32"
     )
-    parser.add_argument("--pack", choices=("0", "1"), default="1", help="0: one record a row")
+    parser.add_argument("--pack", choices=("0", "1"), default="1", help="0: one record a run")
     flags.add_schedule(parser)
     args = parser.parse(declare)
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Export a language model's decoder as a LiteRT row graph of one fixed length."""
+"""Export a language model's decoder as a LiteRT prefill graph of one fixed length."""
 
 import sys
 from pathlib import Path

@@ -2,8 +2,8 @@
 """Name the node or the layer at which a failing graph goes wrong.
 
 With --baseline, an ONNX graph of the same model that passes, the blame is proven: the baseline's
-nodes replace the culprits, and the gates must then hold. Without it, the layers of the row graph
-that failed its check are compared with PyTorch's.
+nodes replace the culprits, and the gates must then hold. Without it, the layers of the prefill
+graph that failed its check are compared with PyTorch's.
 
 Exit 0 means that the fault is found or that nothing diverges, not that the graph passes.
 """
@@ -29,7 +29,7 @@ def main() -> int:
     parser.add_argument("--baseline", type=files.read, help="an ONNX graph that passes")
     parser.add_argument("--reference", type=files.read, help="the .npz of the failed check")
     parser.add_argument(
-        "--model", type=files.model, help="of a row graph: a folder or a Hugging Face id"
+        "--model", type=files.model, help="of a prefill graph: a folder or a Hugging Face id"
     )
     parser.add_argument("--report", type=files.written, help="default: ROOT/results/locate.json")
     parser.add_argument(

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Judge the latest row check again from its stored rows, and write the merged report.
+"""Judge the latest prefill check again from its stoperturbed records, and write the merged report.
 
-It runs nothing. check_row.py does the same when its last row is done.
+It runs nothing. check_row.py does the same when its last case is done.
 """
 
 import sys
@@ -20,7 +20,7 @@ def main() -> int:
     parser.add_argument("--model", help="a hub id or a folder (default: the check's)")
     args = parser.parse()
 
-    found = reports.row_reports(args.root, args.length)
+    found = reports.prefill_reports(args.root, args.length)
     length = args.length or (found[0].get("L") if found else None) or "unknown"
     with reports.MergedStep("merge_parts", args.root, length) as step:
         judge_again(step, store_of(args.root, found), args.model, None)

@@ -40,7 +40,7 @@ def main() -> int:
         "--precision", choices=flags.PRECISIONS, help="default: inferred, and marked so"
     )
     parser.add_argument("--threads", type=flags.positive, default=machine.default_threads(4))
-    parser.add_argument("--time-limit-s", type=flags.seconds, default=600, help="a load or a row")
+    parser.add_argument("--time-limit-s", type=flags.seconds, default=600, help="a load or a case")
     flags.add_outputs(parser)
     args = parser.parse()
     if args.precision and args.activations:

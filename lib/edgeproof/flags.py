@@ -49,8 +49,8 @@ def add_schedule(to: argparse.ArgumentParser) -> None:
     """The flags of `workers.Schedule.from_flags`, and --threads."""
     group = to.add_argument_group("running")
     group.add_argument("--threads", type=positive, help="threads for the runtime")
-    group.add_argument("--deadline-s", type=seconds, help="start no row after this; exit 3")
-    group.add_argument("--time-limit-s", type=seconds, help="for one load or row (default: 1800)")
+    group.add_argument("--deadline-s", type=seconds, help="start no case after this; exit 3")
+    group.add_argument("--time-limit-s", type=seconds, help="for one load or case (default: 1800)")
     group.add_argument("--cluster", help="a Dask scheduler's address, `local` or `local:N`")
     group.add_argument("--stall-s", type=seconds, help="for a cluster's next result (default: 300)")
 

@@ -1,4 +1,4 @@
-"""locate on DistilBERT with one spoiled MatMul, beside Polygraphy's two ways to find it."""
+"""locate on DistilBERT with one corrupted MatMul, beside Polygraphy's two ways to find it."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""The row check on the default model and records, beside a bare CompiledModel loop."""
+"""The prefill check on the default model and records, beside a bare CompiledModel loop."""
 
 import json
 import math
@@ -17,7 +17,7 @@ from support.steps import REPO, command, make_command, read_report
 
 LENGTH = 1024
 SHORT_LENGTH = 32
-# It is lent our NumPy inputs. It has no hashes, no stored rows, no head and no controls.
+# It is lent our NumPy inputs. It has no hashes, no stoperturbed records, no head and no controls.
 BARE_LOOP = """
 import json, sys, numpy as np
 from pathlib import Path
@@ -59,17 +59,17 @@ def run(folder):
     weights = Weights(model)
     weights_mb = sum(4 * math.prod(weights.shape(name)) for name in weights.names) / 1e6
     yield Result(
-        "Row export, peak memory / fp32 weights", first.peak_mb, weights_mb, "MB", "<", 4.5
+        "Prefill export, peak memory / fp32 weights", first.peak_mb, weights_mb, "MB", "<", 4.5
     )
 
     graph = read_report(folder / f"results/cpu_check_L{LENGTH}.json")["tflite"]
     paths = {"PYTHONPATH": f"{REPO / 'lib'}:{REPO / 'scripts'}"}
     bare_loop = [sys.executable, "-c", BARE_LOOP, graph, model, machine.default_threads(8)]
     packed, bare = check(folder, graph), cost(bare_loop, folder, env=paths)
-    yield Result("Row check, speed-up on a bare loop", packed.wall_s, bare.wall_s, "s", ">=", 5)
+    yield Result("Prefill check, speed-up on a bare loop", packed.wall_s, bare.wall_s, "s", ">=", 5)
     single = check(folder, graph, "--pack=0")
     yield Result(
-        "Row check with PACK=0, time / bare loop", single.wall_s, bare.wall_s, "s", "<=", 1.25
+        "Prefill check with PACK=0, time / bare loop", single.wall_s, bare.wall_s, "s", "<=", 1.25
     )
     yield growth(folder / "growth")
 
@@ -84,4 +84,4 @@ def growth(folder):
         cost(make_command("cpu-check", f"L={SHORT_LENGTH}", "RECORDS=texts.jsonl"), folder)
         graph = read_report(folder / f"results/cpu_check_L{SHORT_LENGTH}.json")["tflite"]
         peaks.append(check(folder, graph).peak_mb)
-    return Result("Row check, memory at 10x records", peaks[1], peaks[0], "MB", "<=", 1.1)
+    return Result("Prefill check, memory at 10x records", peaks[1], peaks[0], "MB", "<=", 1.1)

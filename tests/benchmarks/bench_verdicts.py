@@ -55,7 +55,7 @@ def check(graph, precision, reference, root):
     )
     report = read_report(root / "report.json")
     assert report["edgeproof"]["verdict"] in ("pass", "fail"), report["edgeproof"]["message"]
-    rows = Store.under(root, report["edgeproof"]["key"]).rows_folder
+    rows = Store.under(root, report["edgeproof"]["key"]).outputs_folder
     return report, np.stack([np.load(rows / f"{case['id']}.npy") for case in report["cases"]])
 
 

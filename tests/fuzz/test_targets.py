@@ -1,4 +1,4 @@
-"""Each fuzz target still takes its seeds, and what the fuzzer once found stays mended."""
+"""Each fuzz target still takes its seeds, and what the fuzzer once found stays fixed."""
 
 import importlib
 from contextlib import suppress

@@ -37,7 +37,7 @@ def test_a_recorded_module_is_checked_from_a_test():
     edgeproof.assert_graph_matches("net.onnx", "net.npz", min_row_snr_db=60)
 
 
-def test_m21_bfloat16_is_stored_as_float32_with_its_type_on_record():
+def test_bfloat16_is_stored_as_float32_with_its_type_on_record():
     edgeproof.record_reference(Net(), [torch.ones(1, 4, dtype=torch.bfloat16)], "net.npz")
     assert np.load("net.npz")["0_x"].dtype == np.float32
     assert np.load("net.npz").zip.getinfo("0_x.npy").comment == b"bfloat16"

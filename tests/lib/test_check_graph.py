@@ -33,7 +33,7 @@ def sound():
     table_reference("reference.npz", y=TABLE)
 
 
-def test_f1_f20_f49_a_changed_weight_file_replaces_the_pass_and_names_the_case(sound):
+def test_a_changed_weight_file_replaces_the_pass_and_names_the_case(sound):
     assert check().returncode == 0
     report = read_report("report.json")
     assert (report["graph"]["weights"], report["graph"]["opset"]) == (
@@ -85,15 +85,15 @@ class Trap:
 
 
 BAD_INPUTS = {
-    "f3": (lambda: np.savez("reference.npz"), "holds no arrays"),
-    "f7": (lambda: with_array("c3_y", TABLE[3] * np.nan), "reference itself has NaN"),
-    "f15": (lambda: without("c5_y"), "case 'c5' lacks c5_y"),
-    "f16": (lambda: without("c5_index"), "case 'c5' lacks c5_index"),
-    "f17": (lambda: cut("model.onnx"), "model.onnx is cut short"),
-    "f18": (lambda: cut("reference.npz"), "reference.npz is cut short"),
-    "f19": (lambda: os.remove("model.onnx.data"), "model.onnx.data does not exist"),
+    "no_arrays": (lambda: np.savez("reference.npz"), "holds no arrays"),
+    "nan": (lambda: with_array("c3_y", TABLE[3] * np.nan), "reference itself has NaN"),
+    "no_output": (lambda: without("c5_y"), "case 'c5' lacks c5_y"),
+    "no_input": (lambda: without("c5_index"), "case 'c5' lacks c5_index"),
+    "cut_graph": (lambda: cut("model.onnx"), "model.onnx is cut short"),
+    "cut_reference": (lambda: cut("reference.npz"), "reference.npz is cut short"),
+    "no_weights": (lambda: os.remove("model.onnx.data"), "model.onnx.data does not exist"),
     "cut_weights": (lambda: cut("model.onnx.data"), "cannot load model.onnx"),
-    "m21": (lambda: with_array("c0_y", np.zeros(2, "V2")), "bfloat16 as float32"),
+    "raw_bytes": (lambda: with_array("c0_y", np.zeros(2, "V2")), "bfloat16 as float32"),
     "pickle": (lambda: with_array("c0_y", np.array([Trap()])), "never loaded"),
     "escape": (lambda: weights_at("../secret"), "not a plain relative path"),
     "huge": (lambda: announce((10**6, 10**6)), "is over 4 GiB"),
@@ -104,17 +104,17 @@ BAD_INPUTS = {
 }
 
 
-@pytest.mark.parametrize("spoil, reason", BAD_INPUTS.values(), ids=BAD_INPUTS)
-def test_bad_input_is_refused_in_one_line(sound, spoil, reason):
+@pytest.mark.parametrize("corrupt, reason", BAD_INPUTS.values(), ids=BAD_INPUTS)
+def test_bad_input_is_refused_in_one_line(sound, corrupt, reason):
     Path("report.json").write_text('{"edgeproof": {"verdict": "pass"}}')
-    spoil()
+    corrupt()
     result = check()
     assert result.returncode == 2 and reason in last_line(result)
     assert verdict("report.json") == "error" and not Path("unpickled").exists()
 
 
 @pytest.mark.parametrize("extra", ["z", "other_y"])
-def test_f14_an_output_that_the_graph_lacks_fails_unless_it_is_excluded(sound, extra):
+def test_an_output_that_the_graph_lacks_fails_unless_it_is_excluded(sound, extra):
     table_reference("reference.npz", y=TABLE, **{extra: TABLE})
     assert check().returncode == 1
     assert failed_checks("report.json") == ["reference_tensors_not_in_graph"]
@@ -127,14 +127,14 @@ def test_an_output_that_the_reference_lacks_is_refused_unless_it_is_excluded(sou
     assert "not compared: z" in check("--exclude", "z").stderr and verdict("report.json") == "pass"
 
 
-def test_f22_a_full_disk_leaves_no_report(sound):
+def test_a_full_disk_leaves_no_report(sound):
     assert check().returncode == 0
     result = run_interrupted(DISK_FULL, 1, "check_graph.py", *FLAGS, part="report.json")
     assert result.returncode == 2 and "report.json: No space left" in last_line(result)
     assert not Path("report.json").exists()
 
 
-def test_f21_no_row_is_stored_once_the_graph_has_changed_under_the_runtime(sound):
+def test_no_row_is_stored_once_the_graph_has_changed_under_the_runtime(sound):
     many = random_values(400, 2, 20)
     table_graph("model.onnx", y=many)
     table_reference("reference.npz", y=many)
@@ -156,7 +156,7 @@ def test_a_changed_input_is_run_again_and_a_deadline_is_no_pass(sound):
     assert check().returncode == 1
 
 
-def test_f23_f24_a_provider_must_be_there_and_do_the_work(sound):
+def test_a_provider_must_be_there_and_do_the_work(sound):
     assert "no provider CUDA" in last_line(check("--provider=CUDA"))
     assert check("--provider=AzureExecutionProvider").returncode == 1
     assert "node_events_on_target" in failed_checks("report.json")
@@ -177,7 +177,7 @@ def test_a_reference_that_cannot_tell_inputs_apart_fails_the_control():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int64, bool])
-def test_m1_a_reference_of_zeros_passes_with_a_warning(dtype):
+def test_a_reference_of_zeros_passes_with_a_warning(dtype):
     table_graph("model.onnx", y=np.zeros_like(TABLE, dtype))
     table_reference("reference.npz", y=np.zeros_like(TABLE, dtype))
     result = check()

@@ -127,17 +127,17 @@ def test_exact_outputs_pass_and_are_flagged():
     assert failed(zeros, zeros) == [] and measures(zeros, zeros)["exact"] is True
 
 
-def test_m2_an_absolute_limit_can_decide_on_a_zero_reference():
+def test_an_absolute_limit_can_decide_on_a_zero_reference():
     assert failed([0.0, 0.0], [0.0, 1e-9], atol=1e-8) == []
     assert failed([0.0, 0.0], [0.0, 2e-8], atol=1e-8) != []
 
 
-def test_m7_quantized_outputs_are_dequantized_first():
+def test_quantized_outputs_are_dequantized_first():
     found = measures(np.uint8([110]), np.uint8([126]), "int8", tensor={"quantization": (0.125, 10)})
     assert found["snr_db"] == pytest.approx(15.92, abs=0.01)
 
 
-def test_f11_agreement_counts_every_position():
+def test_agreement_counts_every_position():
     logits = random_values(2, 5, 7)
     assert measures(logits, logits, name="logits")["samples"] == 10
 

@@ -1,4 +1,7 @@
 import math
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +14,8 @@ from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import HashedFile, atomic_folder, inside
 from edgeproof.storage.keys import content_key
-from support.steps import read_report, verdict
+from support.heads import seeded_head
+from support.steps import REPO, read_report, verdict
 
 REPORT = Path("report.json")
 GOOD, BAD = Check("x", 0, "<=", 1), Check("y", 2, "<=", 1)
@@ -50,7 +54,7 @@ def test_no_exception_ends_in_a_pass_and_the_old_report_goes_first(stop, code):
     assert (step.exit_code, was_there) == (code, False)
 
 
-def test_f21_an_input_that_changes_on_the_way_is_an_error():
+def test_an_input_that_changes_on_the_way_is_an_error():
     Path("graph").write_text("one")
     with Step("s", REPORT) as step:
         step.input(Path("graph"))
@@ -96,7 +100,7 @@ def test_a_key_follows_content_and_not_names():
         content_key(x={1})
 
 
-def test_m19_reports_are_strict_json_with_a_reason_for_each_null():
+def test_reports_are_strict_json_with_a_reason_for_each_null():
     with Step("s", REPORT) as step:
         step.checks.append(Check("x", math.nan, "<=", 1))
         step.fields = {"a": np.float32(0.5), "b": np.True_, "c": np.array([np.inf])}
@@ -112,7 +116,7 @@ def test_m19_reports_are_strict_json_with_a_reason_for_each_null():
      '{"a": "1"}', "{}", "[" * 200 + "]" * 200, "[" * 10**5, '{"a": 1'],
     ids=range(10),
 )  # fmt: skip
-def test_m20_loose_json_is_refused(text):
+def test_loose_json_is_refused(text):
     with pytest.raises(StepError, match="^file"):
         strict_json.field(strict_json.parse(text, "file"), "a", float, "file")
 
@@ -136,3 +140,19 @@ def test_a_folder_is_replaced_whole_or_not_at_all():
     with atomic_folder(Path("made")) as folder:
         (folder / "new").touch()
     assert [path.name for path in Path().rglob("*")] == ["made", "new"]
+
+
+def test_stored_work_is_done_again_once_any_of_our_code_has_changed():
+    for folder in ("lib", "scripts"):
+        shutil.copytree(REPO / folder, Path("kit", folder), ignore=lambda *_: ["__pycache__"])
+    head = seeded_head("head")
+    words = [sys.executable, "kit/scripts/export_head.py", *map(str, head.export_flags())]
+
+    def reused():
+        return "reusing" in subprocess.run(words, capture_output=True, text=True, check=True).stderr
+
+    assert (reused(), reused()) == (False, True)
+    for name in ("lib/edgeproof/compare/judge.py", "scripts/flows/models/families.py"):
+        with Path("kit", name).open("a") as source:
+            source.write("# changed\n")
+        assert not reused()

@@ -1,6 +1,7 @@
 """The rules that let any script run alone, from a bare copy, on any system."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 
@@ -14,22 +15,54 @@ LIB = sorted((REPO / "lib").rglob("*.py"))
 FLOWS = sorted((REPO / "scripts/flows").rglob("*.py"))
 
 
+def module_name(path):
+    parts = path.relative_to(REPO).with_suffix("").parts[1:]
+    return ".".join(parts).removesuffix(".__init__")
+
+
+MODULES = {module_name(path): path for path in SCRIPTS + FLOWS + LIB}
+
+
 def imported(path):
+    """Also from inside functions. Of `from a import b`, the module `a.b` if there is one."""
     nodes = list(ast.walk(ast.parse(path.read_bytes(), feature_version=(3, 10))))
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    return {name.partition(".")[0] for name in names}
+    names = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    for node in (node for node in nodes if isinstance(node, ast.ImportFrom)):
+        inner = (f"{node.module}.{alias.name}" for alias in node.names)
+        names |= {name if name in MODULES else node.module for name in inner}
+    return names
 
 
 def importers(paths, *modules):
     assert paths
-    return [str(path.relative_to(REPO)) for path in paths if imported(path) & set(modules)]
+    tops = {path: {name.partition(".")[0] for name in imported(path)} for path in paths}
+    return [str(path.relative_to(REPO)) for path in paths if tops[path] & set(modules)]
 
 
 def test_imports_point_from_scripts_to_flows_to_lib():
     assert importers(SCRIPTS + FLOWS + LIB, *(script.stem for script in SCRIPTS)) == []
     assert importers(LIB, "flows", "transformers") == []
     assert importers(SCRIPTS, "flows")
+
+
+def test_flows_share_code_only_through_models_and_onnx_tools():
+    def flow(module):
+        return module.split(".")[1] if module.startswith("flows.") else None
+
+    used = {(flow(module_name(path)), flow(name)) for path in FLOWS for name in imported(path)}
+    across = {pair for pair in used if pair[1] not in (None, pair[0])}
+    assert {target for _, target in across} == {"models", "onnx_tools"}
+    assert [path.name for path in FLOWS if path.parent.name == "flows"] == ["__init__.py"]
+
+
+def test_no_import_leads_back_to_its_module():
+    uses = {name: imported(path) & MODULES.keys() for name, path in MODULES.items()}
+    assert "edgeproof.errors" in uses["edgeproof.steps.step"]
+    graphlib.TopologicalSorter(uses).prepare()
+
+
+def test_the_top_of_the_library_is_small():
+    assert len(list((REPO / "lib/edgeproof").glob("*.py"))) <= 12
 
 
 def test_nothing_needs_a_module_that_windows_lacks():

@@ -163,17 +163,17 @@ def record(baseline, path="reference.npz"):
 
 
 def plant_in_a_matmul(sound, faulty, seed):
-    """Spoil the weight of a random MatMul in one of three ways. Returns the node's name."""
+    """Corrupt the weight of a random MatMul in one of three ways. Returns the node's name."""
     model, random = onnx.load(sound), np.random.default_rng(seed)
     weights = {tensor.name: tensor for tensor in model.graph.initializer}
     nodes = [n for n in model.graph.node if n.op_type == "MatMul" and n.input[1] in weights]
     node = nodes[random.integers(len(nodes))]
     values = numpy_helper.to_array(weights[node.input[1]])
-    spoiled = (
+    corrupted = (
         values * 1.5,
         values + random.standard_normal(values.shape, np.float32) * values.std() / 3,
         np.roll(values, 1, axis=0),
     )[seed % 3]
-    weights[node.input[1]].CopyFrom(numpy_helper.from_array(spoiled, node.input[1]))
+    weights[node.input[1]].CopyFrom(numpy_helper.from_array(corrupted, node.input[1]))
     onnx.save(model, faulty)
     return node.name

@@ -1,4 +1,4 @@
-"""A row graph of a few operators with its model and reference, built in milliseconds.
+"""A prefill graph of a few operators with its model and reference, built in milliseconds.
 
 The "decoder" is two residual layers on each token, with the rope tables added in; with `leaky`,
 every token also sees the row's first, so that records cannot share a row.

@@ -83,16 +83,13 @@ class Judge:
                     self.all_zero -= {name} if values.dtype.kind in "US" or values.any() else set()
                 if values.dtype.kind == "f" and values.size:
                     scales[name].learn(as_rows(values), as_rows(counted))
-        empty = [name for name in self.meanings if name not in filled]
-        if empty or not filled:
-            which = (
-                f"{empty[0]!r} is empty or all masked in every case"
-                if filled
-                else "no output holds a value"
+        if len(filled) < len(self.meanings) or not filled:
+            which = next(
+                (repr(name) for name in self.meanings if name not in filled), "each output"
             )
             raise StepError(
-                f"{reference.path}: {which}, so nothing would be compared. Record cases that "
-                "fill it, or leave it out with --exclude."
+                f"{reference.path}: {which} is empty or all masked in every case, so nothing would "
+                "be compared. Record cases that fill it, or leave it out with --exclude."
             )
         return scales
 
@@ -195,11 +192,8 @@ class Judge:
     def _reference_rounding(self, case: str, name: str, sizes: Sizes, bits: int) -> Rounding:
         rounding = self.reference.rounding(case, name) or self._typical_rounding[name]
         most = _NOISIEST_REFERENCE[min(bits, 23)] * np.sqrt(np.square(sizes.of_rows).mean())
-        return (
-            rounding
-            if rounding.overall <= most and np.isfinite(astuple(rounding)).all()
-            else Rounding()
-        )
+        plausible = rounding.overall <= most and np.isfinite(astuple(rounding)).all()
+        return rounding if plausible else Rounding()
 
     def pool(self) -> Pool:
         """For the gates on all cases together."""

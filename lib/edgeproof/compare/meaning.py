@@ -60,11 +60,9 @@ class Meaning:
 
 
 def _shown(value: Any) -> str:
-    return (
-        "+".join(map(str, value))
-        if isinstance(value, tuple)
-        else str(value).replace("None", "none")
-    )
+    if isinstance(value, tuple):
+        return "+".join(map(str, value))
+    return "none" if value is None else str(value)
 
 
 def _is_none(value: Any) -> bool:

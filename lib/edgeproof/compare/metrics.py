@@ -43,10 +43,6 @@ def agreement_db(first: np.ndarray, second: np.ndarray | None) -> float:
     return snr_db(first[kept], second[kept])
 
 
-def relative_l2(reference: np.ndarray, output: np.ndarray) -> float:
-    return 10 ** (-snr_db(reference, output) / 20)
-
-
 def max_abs_difference(reference: np.ndarray, output: np.ndarray) -> float:
     """Places that hold -inf on both sides count as equal."""
     reference, output = _pair(reference, output)

@@ -168,7 +168,7 @@ def _prefill(
     )
 
 
-# The users' own gates, which are a contract.
+# Limits that users' own scripts have always had, and which are a contract.
 CLASSIFIER = {
     "fp32": _entry("fp32", max_probability_difference=1e-4),
     "fp16": _entry("fp16", max_probability_difference=0.01),

@@ -144,11 +144,8 @@ class Values:
         self._add_worst(into, where, flag, check, float(over[row]))
 
     def _judge_single_values(self, into: Comparison, measures: tasks.Measures, where: str) -> None:
-        sizes, flag, most = (
-            self.sizes.of_values,
-            "max_relative_error",
-            self.limits.max_relative_error,
-        )
+        sizes, flag = self.sizes.of_values, "max_relative_error"
+        most = self.limits.max_relative_error
         fixed = np.nan_to_num(sizes * most)
         allowed = self._allowed(
             flag, fixed, self.noise.of_values if self.noise else None, VALUE_ALLOWANCE

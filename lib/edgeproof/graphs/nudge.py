@@ -40,18 +40,8 @@ class Nudge:
     @cached_property
     def constants(self) -> list[Constant]:
         """Weights stored more coarsely than the claim allows earn the graph no excuse."""
-        return [
-            constant
-            for constant in self.graph.constants
-            if constant.dtype in PRECISIONS[self.precision].rounds
-            and (
-                len(constant.shape) > 1
-                or (
-                    constant.dtype in _FLOAT_BITS
-                    and math.prod(constant.shape) >= _FEWEST_IN_A_VECTOR
-                )
-            )
-        ]
+        rounds = PRECISIONS[self.precision].rounds
+        return [c for c in self.graph.constants if c.dtype in rounds and _is_weight(c)]
 
     @cached_property
     def _float32_step(self) -> int:
@@ -113,13 +103,10 @@ class Nudge:
 
     def feed(self, feed: Arrays) -> Arrays:
         """Inputs are rounded too, and a graph with no weights has no other noise."""
-        random = np.random.default_rng(self.copy)
-        return {
-            name: self._nudged_input(values, self.graph.inputs[name], random)
-            if self.copy
-            else values
-            for name, values in feed.items()
-        }
+        if not self.copy:
+            return feed
+        random, tensors = np.random.default_rng(self.copy), self.graph.inputs
+        return {name: self._nudged_input(x, tensors[name], random) for name, x in feed.items()}
 
     def _nudged_input(
         self, values: np.ndarray, tensor: Tensor, random: np.random.Generator
@@ -159,6 +146,11 @@ class _Picker:
         start = int(self.random.integers(_BLOCK))
         chosen = slice(*np.searchsorted(self._places, [start, start + count]))
         return self._places[chosen] - start, self._signs[chosen]
+
+
+def _is_weight(constant: Constant) -> bool:
+    long_vector = constant.dtype in _FLOAT_BITS and math.prod(constant.shape) >= _FEWEST_IN_A_VECTOR
+    return len(constant.shape) > 1 or long_vector
 
 
 def _integer_bits(dtype: str) -> int:

@@ -1,1 +1,1 @@
-"""Other machines: one step over ssh, or the check loop's rows over a Dask cluster."""
+"""Other machines: one step over ssh, or the check loop's cases over a Dask cluster."""

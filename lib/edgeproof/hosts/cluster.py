@@ -120,8 +120,8 @@ class ClusterWorkers:
                 finished.thread_condition.wait_for(finished.has_ready, 0.5)
             outcomes = []
             for future, reply in finished.next_batch(block=False):
-                if run := under_way.pop(future, None):
-                    outcome = self._outcome(run, reply, begin)
+                if future in under_way:
+                    outcome = self._outcome(run := under_way.pop(future), reply, begin)
                     outcomes += [outcome] if outcome else []
                     again += [] if outcome else [run]
 

@@ -119,7 +119,7 @@ def _download(
     sent: dict[str, HashedFile],
     result: dict[str, Any],
 ) -> None:
-    """Reports only if this run wrote them; rows and logs whenever ours differ, so that those of
+    """Reports only if this run wrote them; cases and logs whenever ours differ, so that those of
     a run whose connection dropped come home too."""
     mirror = job.mirror
     for name in [*result["files"], *result["removed"]]:
@@ -137,7 +137,7 @@ def _download(
     for name in filter(is_result, result["removed"]):
         if (home := mirror.home(name)).exists():
             move_aside(home, sha256_file(home)[:12])
-    # Reports come last: no pass is here before the rows that it stands on.
+    # Reports come last: no pass is here before the cases that it stands on.
     if not (wanted := sorted(filter(is_wanted, result["files"]), key=is_result)):
         return
     link.ask("pack", names=wanted)

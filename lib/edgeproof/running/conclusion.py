@@ -87,12 +87,8 @@ def _finding(graph: Graph | None, judge: Judge, found: Examination, cpu: Any) ->
     if not by_noise:
         whose = "a limit that you gave" if limits.given else "a limit"
         return "over_limit", f"The graph misses {whose}{figures}"
-    advice = PRECISIONS[claim].if_too_coarse
-    return (
-        "too_coarse",
-        f"Sound, but too coarse: rounding explains the difference{figures}, yet it matters; "
-        + advice,
-    )
+    sound = f"Sound, but too coarse: rounding explains the difference{figures}, yet it matters"
+    return "too_coarse", f"{sound}; {PRECISIONS[claim].if_too_coarse}"
 
 
 def _may_saturate(graph: Graph, cpu: dict[str, Any]) -> bool:

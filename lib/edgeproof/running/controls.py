@@ -5,22 +5,22 @@ import numpy as np
 from edgeproof.compare.gates import Control
 from edgeproof.compare.judge import Judge
 from edgeproof.errors import Incomplete
-from edgeproof.running.loop import CheckLoop, StoredRows
+from edgeproof.running.loop import CheckLoop, StoredCases
 from edgeproof.running.workers import Run
 from edgeproof.running.workload import Workload
 from edgeproof.storage.arrays import Arrays
 
 
-def run_wrong(loop: StoredRows, run: Run) -> Arrays | None:
+def run_wrong(loop: StoredCases, run: Run) -> Arrays | None:
     """None if the runtime refuses the input."""
-    loop.run([run] if loop.missing(run.rows) else [], "control", skip_refused=True)
-    outputs = loop.store.read(run.rows[0])
+    loop.run([run] if loop.missing(run.keys) else [], "control", skip_refused=True)
+    outputs = loop.store.read(run.keys[0])
     if outputs is None and (loop.stopped_at_deadline or not isinstance(loop, CheckLoop)):
         raise Incomplete("the control has not run yet.")
     return outputs
 
 
-def controls(loop: StoredRows, judge: Judge, work: Workload) -> list[Control]:
+def controls(loop: StoredCases, judge: Judge, work: Workload) -> list[Control]:
     """Each output with its values corrupted, and a run on wrong inputs."""
     names = judge.reference.output_names if work.corrupts_outputs else []
     corrupted = [_corrupted_output(judge, name) for name in names]

@@ -1,6 +1,6 @@
 """Run a workload, measure its rounding noise where that can change the verdict, and judge it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import islice
@@ -15,7 +15,7 @@ from edgeproof.compare.judge import Judge
 from edgeproof.errors import Incomplete
 from edgeproof.graphs.nudge import Nudge
 from edgeproof.running.controls import controls, run_wrong
-from edgeproof.running.loop import StoredRows
+from edgeproof.running.loop import StoredCases
 from edgeproof.running.workers import Run
 from edgeproof.running.workload import Workload
 from edgeproof.storage.arrays import Arrays
@@ -31,7 +31,7 @@ _FLOAT64_MAY_EXPLAIN_DB = 35
 class Examination:
     whole: Comparison = field(default_factory=Comparison)
     cases: dict[str, Comparison] = field(default_factory=dict)
-    entries: dict[str, dict[str, Any]] = field(default_factory=dict)  # of the rows that are done
+    entries: dict[str, dict[str, Any]] = field(default_factory=dict)  # of the cases that are done
     copies: dict[str, int] = field(default_factory=dict)  # the nudged ones that ran each case
     controls: list[Control] = field(default_factory=list)
     unfinished: str = ""  # what is still to be run
@@ -54,7 +54,7 @@ class Examination:
 
 
 def examine(
-    loop: StoredRows,
+    loop: StoredCases,
     judge: Judge,
     work: Workload,
     *,
@@ -62,11 +62,11 @@ def examine(
     with_controls: bool = True,
 ) -> Examination:
     """Without `noise`, the precision's fixed limits decide. `judge` keeps the noise it learns."""
-    missing = {row.id for row in loop.missing(list(work.rows.values()))}
+    missing = {key.id for key in loop.missing(list(work.keys.values()))}
     noise = noise and judge.limits.max_excess is not None
-    if noise and len(missing) == len(work.rows):
+    if noise and len(missing) == len(work.keys):
         loop.prepare(Nudge(work.graph, judge.limits.precision, 1))
-    loop.run(work.runs([case for case, row in work.rows.items() if row.id in missing]), "cases")
+    loop.run(work.runs([case for case, key in work.keys.items() if key.id in missing]), "cases")
     examiner = _Examiner(loop, judge, work)
     found = examiner.found
     examiner.judge_all(judge.screen)
@@ -74,8 +74,8 @@ def examine(
     # A wrong shape or a NaN needs no noise. A wrong id fails too, but may turn out to be rounding.
     certain = [] if any(c.doubt for c in found.cases.values()) else found.whole.unexplained
     try:
-        if (done := len(found.entries)) < len(work.rows):
-            raise Incomplete(f"{done} of {len(work.rows)} rows are done.")
+        if (done := len(found.entries)) < len(work.keys):
+            raise Incomplete(f"{done} of {len(work.keys)} cases are done.")
         # Now, while the graph is loaded. The first one is nearly always enough.
         for _, _, run in islice(work.wrong_runs(), int(with_controls and not certain)):
             run_wrong(loop, run)
@@ -95,13 +95,13 @@ def examine(
 
 
 class _Examiner:
-    def __init__(self, loop: StoredRows, judge: Judge, work: Workload) -> None:
+    def __init__(self, loop: StoredCases, judge: Judge, work: Workload) -> None:
         self._loop, self._judge, self._work = loop, judge, work
-        entries = {case: loop.store.entry(row) for case, row in work.rows.items()}
+        entries = {case: loop.store.entry(key) for case, key in work.keys.items()}
         self.found = Examination(entries={case: e for case, e in entries.items() if e})
 
     def _outputs(self, case: str) -> Arrays:
-        return self._loop.store.outputs(self._work.rows[case], self.found.entries[case])
+        return self._loop.store.outputs(self._work.keys[case], self.found.entries[case])
 
     def judge_all(self, compare: Callable[[str, Arrays], Comparison]) -> None:
         compared = ((case, compare(case, self._outputs(case))) for case in self.found.entries)
@@ -136,20 +136,20 @@ class _Examiner:
         return Nudge(self._work.graph, self._judge.limits.precision, copy)
 
     def _run_copy(self, copy: int, cases: Sequence[str]) -> None:
-        loop, rows, nudge = self._loop, self._work.rows, self._nudge(copy)
+        loop, keys, nudge = self._loop, self._work.keys, self._nudge(copy)
 
         def nudged(run: Run) -> Run:
             return replace(run, feed=lambda: nudge.feed(run.feed()))
 
-        missing = [case for case in cases if loop.missing([rows[case]], nudge)]
+        missing = [case for case in cases if loop.missing([keys[case]], nudge)]
         loop.run(list(map(nudged, self._work.runs(missing))), "noise", nudge=nudge)
-        if loop.missing([rows[case] for case in missing], nudge):
+        if loop.missing([keys[case] for case in missing], nudge):
             raise Incomplete("the rounding noise is still to be measured.")
 
     def _noise_runs(self, case: str) -> tuple[Arrays, list[Arrays]]:
         copies = range(1, self.found.copies.get(case, 0) + 1)
         stores = [self._loop.store_of(self._nudge(copy)) for copy in copies]
-        nudged = [store.read(self._work.rows[case]) or {} for store in stores]
+        nudged = [store.read(self._work.keys[case]) or {} for store in stores]
         return self._outputs(case) if nudged else {}, nudged
 
     def _in_doubt(self, batch: int) -> dict[str, int]:
@@ -183,12 +183,9 @@ class _Examiner:
             check.name == "rounding_snr_db" and not check.passed for check in found.whole.checks
         )
         suspects = [case for case in found.copies if pooled or not found.cases[case].passed]
-        near = [
-            case
-            for case in suspects
-            if _snr_db(found.cases[case].outputs) > _FLOAT64_MAY_EXPLAIN_DB
-        ]
-        return len(near) == len(suspects) and sum(map(judge.reference.run_in_float64, near)) > 0
+        outputs = (m for case in suspects for m in found.cases[case].outputs.values())
+        near = all(m.get("snr_db", np.inf) > _FLOAT64_MAY_EXPLAIN_DB for m in outputs)
+        return near and sum(map(judge.reference.run_in_float64, suspects)) > 0
 
     def _check_repeats(self) -> None:
         """Random numbers would pass for noise. In another order, as a seed repeats with a load."""
@@ -196,13 +193,9 @@ class _Examiner:
         self._run_copy(0, cases)
         again, lowest = self._loop.store_of(self._nudge(0)), np.inf
         for case in cases:
-            first, second = self._outputs(case), again.read(self._work.rows[case]) or {}
+            first, second = self._outputs(case), again.read(self._work.keys[case]) or {}
             for name in self._judge.meanings:
                 lowest = min(lowest, metrics.agreement_db(first[name], second.get(name)))
         least = self._judge.limits.min_rounding_snr_db + _REPEATS_WITHIN_DB
         check = Check("repeat_snr_db", lowest, ">=", least, "two runs of the graph on one input")
         self.found.whole.add("", check, bug=True)
-
-
-def _snr_db(outputs: Mapping[str, Mapping[str, Any]]) -> float:
-    return min(measures.get("snr_db", np.inf) for measures in outputs.values())

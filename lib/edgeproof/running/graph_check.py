@@ -24,12 +24,16 @@ from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step
 
 FP16_LEFT_OPEN = "A CPU computes most of fp16 in fp32: overflow on fp16 hardware is still open."
+_NO_LOCATE = (
+    "`make locate` takes ONNX graphs: check an ONNX export against the same reference, to tell a "
+    "fault of the converter from one of the model's wrapper"
+)
 
 
 @dataclass(frozen=True)
 class Checked:
     cases: list[dict[str, Any]]  # each: id, passed, seconds, and the measures of its outputs
-    sessions: list[dict[str, Any]]  # the facts of each load of the graph that gave a row
+    sessions: list[dict[str, Any]]  # the facts of each load of the graph that gave a case
 
 
 def check_graph(
@@ -48,17 +52,17 @@ def check_graph(
     step.subject.setdefault("model", graph.path.name)
     step.subject["precision"] = limits.precision
     step.fields.update(graph=graph.describe(), gates=judge.describe([]))
-    step.count = CaseCount(len(work.rows), 0)
+    step.count = CaseCount(len(work.keys), 0)
     step.unchecked += [f"signature {name}" for name in graph.other_signatures]
 
     with CheckLoop(step, graph, options, schedule) as loop:
         found = examine(loop, judge, work)
-        if first := loop.store.read(work.rows[case := work.cases[0]]):
+        if first := loop.store.read(work.keys[case := work.cases[0]]):
             step.fields["example"] = describe_example(case, first, limits.min_row_snr_db, {})
     numbers = sorted({entry["session"] for entry in found.entries.values()})
     checked = Checked(case_fields(found), [loop.store.session(number) for number in numbers])
     step.fields.update(gates=judge.describe(found.whole.checks))
-    step.count = CaseCount(len(work.rows), len(found.entries))
+    step.count = CaseCount(len(work.keys), len(found.entries))
     step.notes += _left_open(graph, judge, options)
     unmatched = reference.unmatched
     detail = f"{', '.join(unmatched[:8])}; --exclude leaves one out" if unmatched else ""
@@ -121,23 +125,17 @@ def run_check(
     step.fields["cases"] = []
     checked = check_graph(step, graph, reference, limits, options, schedule, outputs)
     step.fields["cases"] = checked.cases
-    command = locate_command(graph_path, reference_path, limits.precision, outputs=outputs)
-    step.next_on_failure = (
-        command
-        if graph.format == "onnx"
-        else (
-            "`make locate` takes ONNX graphs: check an ONNX export against the same reference, to "
-            "tell a fault of the converter from one of the model's wrapper"
-        )
-    )
+    step.next_on_failure = _NO_LOCATE
+    if graph.format == "onnx":
+        step.next_on_failure = locate_command(graph_path, reference_path, limits.precision, outputs)
 
 
 def locate_command(
     graph: Path,
     reference: Path,
     precision: str,
+    outputs: OutputOptions | None,
     baseline: Path | None = None,
-    outputs: OutputOptions | None = None,
 ) -> str:
     """The command that finds the node at fault, ready to paste."""
     good = baseline or "<an ONNX graph that passes>"

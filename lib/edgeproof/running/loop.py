@@ -1,4 +1,4 @@
-"""The one check loop: run each row that is not yet stored under this key, and commit it."""
+"""The one check loop: run each case that is not yet stored under this key, and commit it."""
 
 import shutil
 import time
@@ -20,7 +20,7 @@ from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
 from edgeproof.storage.files import exclusive
 from edgeproof.storage.keys import content_key
-from edgeproof.storage.store import Row, Store
+from edgeproof.storage.store import CaseKey, Store
 
 
 def open_graph(step: Step, path: Path, signature: str | None = None) -> Graph:
@@ -36,8 +36,8 @@ def _now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
-class StoredRows:
-    """The rows of a graph and of its nudged copies, as far as they are stored. It runs nothing."""
+class StoredCases:
+    """The cases of a graph and of its nudged copies, as far as they are stored. It runs nothing."""
 
     stopped_at_deadline = False
 
@@ -47,14 +47,14 @@ class StoredRows:
     def store_of(self, nudge: Nudge | None) -> Store:
         return Store(self.store.folder / "noise" / nudge.name) if nudge else self.store
 
-    def missing(self, rows: Sequence[Row], nudge: Nudge | None = None) -> list[Row]:
+    def missing(self, keys: Sequence[CaseKey], nudge: Nudge | None = None) -> list[CaseKey]:
         store = self.store_of(nudge)
-        return [row for row in rows if store.entry(row) is None]
+        return [key for key in keys if store.entry(key) is None]
 
     def run(
         self,
         runs: Sequence[Run],
-        label: str = "rows",
+        label: str = "cases",
         skip_refused: bool = False,
         nudge: Nudge | None = None,
     ) -> None:
@@ -64,10 +64,10 @@ class StoredRows:
         """Say which copy will run next, so that it can be written meanwhile."""
 
 
-class CheckLoop(StoredRows):
-    """Use it in a `with` block. The graph is loaded only once a row needs it.
+class CheckLoop(StoredCases):
+    """Use it in a `with` block. The graph is loaded only once a case needs it.
 
-    Without `keep`, every row is computed anew, and lasts only until the step ends.
+    Without `keep`, every case is computed anew, and lasts only until the step ends.
     """
 
     def __init__(
@@ -127,7 +127,7 @@ class CheckLoop(StoredRows):
     def run(
         self,
         runs: Sequence[Run],
-        label: str = "rows",
+        label: str = "cases",
         skip_refused: bool = False,
         nudge: Nudge | None = None,
     ) -> None:
@@ -140,31 +140,31 @@ class CheckLoop(StoredRows):
         with progress(label, len(runs)) as advance:
             for run, result, session in outcomes:
                 advance(1)
-                facts: dict[str, Any] = {"session": session.number, "rows_in_run": len(run.rows)}
+                facts: dict[str, Any] = {"session": session.number, "rows_in_run": len(run.keys)}
                 if not isinstance(result, RunRefused):
                     outputs = run.split(result.outputs)
                     facts["seconds"] = result.seconds
                     facts["seconds_with_copies"] = result.seconds_with_copies
                     facts.update(run.measure(result.outputs))
-                elif nudge:  # such a row shows no noise, and need not be tried again
-                    outputs = [{} for _ in run.rows]
+                elif nudge:  # such a case shows no noise, and need not be tried again
+                    outputs = [{} for _ in run.keys]
                     session.facts.setdefault("load_seconds", None)
                 elif skip_refused:
                     continue
                 else:
-                    raise StepError(f"row {run.rows[0].id!r}: {result}")
+                    raise StepError(f"case {run.keys[0].id!r}: {result}")
                 self._confirm_graph()
                 if session.number not in saved:
                     store.write_session(session.number, session.facts)
                     saved.add(session.number)
-                for row, arrays in zip(run.rows, outputs, strict=True):
-                    store.commit(row, arrays, facts)
+                for key, arrays in zip(run.keys, outputs, strict=True):
+                    store.commit(key, arrays, facts)
 
     def _load(self, nudge: Nudge | None) -> None:
         """One graph is in memory, and one copy on disk, at a time."""
         if nudge == self._loaded:
             return
-        with suppress(StepError):  # the rows are safe; only the footprint is missed
+        with suppress(StepError):  # the cases are safe; only the footprint is missed
             self._workers.finish()
         if nudge:
             self.prepare(nudge)
@@ -183,7 +183,7 @@ class CheckLoop(StoredRows):
             shutil.rmtree(self._copy[1], ignore_errors=True)
 
     def _confirm_graph(self) -> None:
-        """Runtimes map the file, so a row computed after it changed belongs to no key."""
+        """Runtimes map the file, so a case computed after it changed belongs to no key."""
         for file in self._files:
             if not file.unchanged():
                 raise StepError(f"{file.path} changed while the step ran. Run it again.")
@@ -228,7 +228,7 @@ class CheckLoop(StoredRows):
 
 
 def describe_runtime(step: Step, store: Store) -> None:
-    """Put into the report the runtime and processor that computed the store's rows."""
+    """Put into the report the runtime and processor that computed the store's cases."""
     header = store.header()
     identity = header["identity"]
     step.env.update(

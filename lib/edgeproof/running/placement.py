@@ -1,4 +1,4 @@
-"""Gate on where a store's rows ran, from the evidence of each session that gave a row."""
+"""Gate on where a store's cases ran, from the evidence of each session that gave a case."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -40,7 +40,7 @@ class Result:
 
 
 def runtime_identity(graph_format: str, options: RunOptions | None = None) -> dict[str, Any]:
-    """The runtime and processor of this machine. Rows of unlike identities never merge."""
+    """The runtime and processor of this machine. Results of unlike identities never merge."""
     onnx = graph_format == "onnx"
     names = [f"onnxruntime{build}" for build in _ONNX_BUILDS] if onnx else ["ai-edge-litert"]
     for name in names:
@@ -72,11 +72,8 @@ class Runner:
         time_limit_s: float = DEFAULT_TIME_LIMIT_S,
         profiled_runs: int = 1,
     ) -> None:
-        self._options, self._time_limit_s, self._profiled_runs = (
-            options,
-            time_limit_s,
-            profiled_runs,
-        )
+        self._options, self._time_limit_s = options, time_limit_s
+        self._profiled_runs = profiled_runs
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._temp = tempfile.TemporaryDirectory(prefix="edgeproof-", ignore_cleanup_errors=True)
         env = {**os.environ, **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), self._temp.name)}

@@ -17,14 +17,14 @@ from edgeproof.running.runner import (
 )
 from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
 from edgeproof.storage.arrays import Arrays
-from edgeproof.storage.store import Row
+from edgeproof.storage.store import CaseKey
 
 DEFAULT_STALL_S = 300.0
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Where and for how long rows run. None of it can change a result."""
+    """Where and for how long cases run. None of it can change a result."""
 
     deadline_s: float | None = None
     time_limit_s: float = DEFAULT_TIME_LIMIT_S
@@ -40,12 +40,12 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Run:
-    """One call of the graph. `split` cuts its outputs into those of each row."""
+    """One call of the graph. `split` cuts its outputs into those of each case."""
 
-    rows: list[Row]
+    keys: list[CaseKey]
     feed: Callable[[], Arrays]
     split: Callable[[Arrays], list[Arrays]] = lambda outputs: [outputs]
-    measure: Callable[[Arrays], dict[str, Any]] = lambda outputs: {}  # kept with each row
+    measure: Callable[[Arrays], dict[str, Any]] = lambda outputs: {}  # kept with each case
 
 
 @dataclass
@@ -117,7 +117,7 @@ class LocalWorker:
 
 
 def run_once(runner: Runner, feed: Arrays, facts: dict[str, Any]) -> Result | RunRefused:
-    """Run a feed. After a session's profiled runs, `facts` holds its placement: a row is never
+    """Run a feed. After a session's profiled runs, `facts` holds its placement: a case is never
     stored without the evidence of where it ran."""
     try:
         result = runner.run(feed)

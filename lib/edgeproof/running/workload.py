@@ -10,7 +10,7 @@ from edgeproof.running.feeds import feed_for, wrong_feeds
 from edgeproof.running.workers import Run
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.keys import content_key
-from edgeproof.storage.store import Row
+from edgeproof.storage.store import CaseKey
 
 _CASES_TRIED_AS_CONTROL = 4
 
@@ -32,22 +32,22 @@ class Workload:
         return sum(values.size for values in self.reference.inputs(case).values())
 
     @cached_property
-    def rows(self) -> dict[str, Row]:
-        return {case: Row(case, self._key(self.feed(case))) for case in self.cases}
+    def keys(self) -> dict[str, CaseKey]:
+        return {case: CaseKey(case, self._key(self.feed(case))) for case in self.cases}
 
     def _key(self, feed: Arrays) -> str:
-        # Format 1 stored such a graph's rows without its sequences, or with the state of others.
+        # Format 1 stored such a graph's cases without its sequences, or with the state of others.
         graph = self.graph
         if graph.stateful or any(tensor.dtype == NO_TENSOR for tensor in graph.outputs.values()):
             return content_key(feed=feed, whole=True)
         return content_key(feed=feed)
 
     def runs(self, cases: Sequence[str]) -> list[Run]:
-        return [Run([self.rows[case]], partial(self.feed, case)) for case in cases]
+        return [Run([self.keys[case]], partial(self.feed, case)) for case in cases]
 
     def wrong_runs(self) -> Iterator[tuple[str, str, Run]]:
         """Each with its name, and the case that it must be told apart from. One must be."""
         for case in self.cases[:: max(len(self.cases) // _CASES_TRIED_AS_CONTROL, 1)]:
             for name, feed in wrong_feeds(self.feed(case)):
-                row = Row(f"{case} {name}", self._key(feed), control=True)
-                yield f"wrong inputs ({name}, case {case})", case, Run([row], feed.copy)
+                key = CaseKey(f"{case} {name}", self._key(feed), control=True)
+                yield f"wrong inputs ({name}, case {case})", case, Run([key], feed.copy)

@@ -83,7 +83,7 @@ def _listen(stream: BinaryIO, requests: queue.SimpleQueue[Any]) -> None:
         while True:
             requests.put(pickle.load(stream))
     finally:
-        os._exit(0)  # the parent is gone, perhaps killed: stop even in the middle of a row
+        os._exit(0)  # the parent is gone, perhaps killed: stop even in the middle of a case
 
 
 def main() -> None:

@@ -19,10 +19,8 @@ _Symbols = Iterator[tuple[bytes, int, bool]]  # name, address in the file, expor
 
 
 def elf_symbols(data: memoryview) -> _Symbols:
-    (start,), (size, count) = (
-        struct.unpack_from("<Q", data, 40),
-        struct.unpack_from("<2H", data, 58),
-    )
+    (start,) = struct.unpack_from("<Q", data, 40)
+    size, count = struct.unpack_from("<2H", data, 58)
     sections = [struct.unpack_from("<4xI16xQQI", data, start + i * size) for i in range(count)]
     for kind, offset, length, link in sections:
         if kind == 2:  # SHT_SYMTAB
@@ -31,11 +29,8 @@ def elf_symbols(data: memoryview) -> _Symbols:
             table = data[offset : offset + length]
             for name, info, _, section, value, _ in struct.iter_unpack("<IBBHQQ", table):
                 if section:
-                    yield (
-                        names[name : names.index(0, name)],
-                        value,
-                        info == 0x12,
-                    )  # a global function
+                    is_global_function = info == 0x12
+                    yield names[name : names.index(0, name)], value, is_global_function
 
 
 def macho_symbols(data: memoryview) -> _Symbols:

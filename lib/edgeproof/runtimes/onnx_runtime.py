@@ -26,7 +26,7 @@ class Model:
         settings = ort.SessionOptions()
         settings.intra_op_num_threads, settings.inter_op_num_threads = options.threads, 1
         settings.execution_mode = ort.ExecutionMode.ORT_SEQUENTIAL
-        # Between rows the parent needs the cores. This changes no result.
+        # Between cases the parent needs the cores. This changes no result.
         settings.add_session_config_entry("session.force_spinning_stop", "1")
         if not options.optimize:
             settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -260,6 +260,6 @@ def _refuse_foreign_file(report: Path) -> None:
 
 
 def _explain_os_error(error: OSError) -> str:
-    remedy = "Free some space" if error.errno == errno.ENOSPC else "Mend that"
+    remedy = "Free some space" if error.errno == errno.ENOSPC else "Fix that"
     cause = f"{error.filename}: {error.strerror}" if error.filename else first_line(error)
     return f"{cause}. {remedy}, then run it again."

@@ -1,12 +1,12 @@
-"""Finished rows on disk, under the key of the graph, the runtime and its options.
+"""Finished cases on disk, under the key of the graph, the runtime and its options.
 
     <key>/store.json        what the key stands for
-    <key>/rows/<id>.npy     a row's first output; further ones are <id>@1.npy and so on
+    <key>/rows/<id>.npy     a case's first output; further ones are <id>@1.npy and so on
     <key>/controls/...      the same for runs that are wrong on purpose
-    <key>/entries/...       per row: its input's key, its outputs' hashes, its session and times
+    <key>/entries/...       per case: its input's key, its outputs' hashes, its session and times
     <key>/sessions/<n>.json per load of the graph: placement, time and memory
 
-An entry is written last, so it commits the row. Nothing here is a verdict.
+An entry is written last, so it commits the case. Nothing here is a verdict.
 """
 
 import hashlib
@@ -47,14 +47,13 @@ def refuse_repeated_ids(ids: Iterable[str], source: object) -> None:
         folded = unicodedata.normalize("NFC", name).casefold()
         if folded in seen:
             raise StepError(
-                f"{source}: the id {name!r} occurs twice (letter case aside). "
-                "Give each row its own id."
+                f"{source}: the id {name!r} occurs twice (letter case aside). Give each its own id."
             )
         seen.add(folded)
 
 
 @dataclass(frozen=True)
-class Row:
+class CaseKey:
     """One result to be had. It counts as stored only if it came from inputs with this key."""
 
     id: str
@@ -65,7 +64,7 @@ class Row:
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.rows_folder = folder / "rows"
+        self.outputs_folder = folder / "rows"
         self._sessions: dict[int, dict[str, Any]] = {}
 
     @classmethod
@@ -78,43 +77,43 @@ class Store:
     def write_header(self, header: dict[str, Any]) -> None:
         strict_json.write(self.folder / "store.json", header)
 
-    def entry(self, row: Row) -> dict[str, Any] | None:
-        """What was stored with a row; None unless it is whole, and its session's evidence too."""
+    def entry(self, key: CaseKey) -> dict[str, Any] | None:
+        """What was stored with a case; None unless it is whole, and its session's evidence too."""
         with suppress(*_UNUSABLE):
-            entry = strict_json.read(self._entry_path(row))
+            entry = strict_json.read(self._entry_path(key))
             hashes = list(entry["outputs"].values())
             if (
-                (entry["id"], entry["input_key"]) == (row.id, row.input_key)
-                and hashes == [sha256_file(self._output_path(row, n)) for n in range(len(hashes))]
+                (entry["id"], entry["input_key"]) == (key.id, key.input_key)
+                and hashes == [sha256_file(self._output_path(key, n)) for n in range(len(hashes))]
                 and "load_seconds" in self.session(entry["session"])
             ):
                 return entry
         return None
 
-    def outputs(self, row: Row, entry: dict[str, Any]) -> Arrays:
+    def outputs(self, key: CaseKey, entry: dict[str, Any]) -> Arrays:
         names = entry["outputs"]
-        return {name: read_npy(self._output_path(row, n)) for n, name in enumerate(names)}
+        return {name: read_npy(self._output_path(key, n)) for n, name in enumerate(names)}
 
-    def read(self, row: Row) -> Arrays | None:
-        entry = self.entry(row)
-        return self.outputs(row, entry) if entry else None
+    def read(self, key: CaseKey) -> Arrays | None:
+        entry = self.entry(key)
+        return self.outputs(key, entry) if entry else None
 
-    def commit(self, row: Row, outputs: Arrays, facts: dict[str, Any]) -> None:
+    def commit(self, key: CaseKey, outputs: Arrays, facts: dict[str, Any]) -> None:
         hashes = {}
         for index, (name, array) in enumerate(outputs.items()):
-            path = self._output_path(row, index)
+            path = self._output_path(key, index)
             with atomic_file(path) as stream:
                 np.save(stream, array, allow_pickle=False)
             hashes[name] = sha256_file(path)
-        entry = {"id": row.id, "input_key": row.input_key, "outputs": hashes, **facts}
-        strict_json.write(self._entry_path(row), entry)
+        entry = {"id": key.id, "input_key": key.input_key, "outputs": hashes, **facts}
+        strict_json.write(self._entry_path(key), entry)
 
     def session_numbers(self) -> list[int]:
         names = [path.stem for path in (self.folder / "sessions").glob("[0-9]*.json")]
         return sorted(int(name) for name in names if name.isdecimal())
 
     def sessions(self) -> dict[int, dict[str, Any]]:
-        """Those that can still be read; the rows of any other count as missing."""
+        """Those that can still be read; the cases of any other count as missing."""
         readable = {}
         for number in self.session_numbers():
             with suppress(*_UNUSABLE):
@@ -133,13 +132,13 @@ class Store:
     def _session_path(self, number: int) -> Path:
         return self.folder / "sessions" / f"{number:d}.json"
 
-    def _entry_path(self, row: Row) -> Path:
-        return self.folder / "entries" / self._kind(row) / f"{file_stem(row.id)}.json"
+    def _entry_path(self, key: CaseKey) -> Path:
+        return self.folder / "entries" / self._kind(key) / f"{file_stem(key.id)}.json"
 
-    def _output_path(self, row: Row, index: int) -> Path:
+    def _output_path(self, key: CaseKey, index: int) -> Path:
         suffix = f"@{index}" if index else ""
-        return self.folder / self._kind(row) / f"{file_stem(row.id)}{suffix}.npy"
+        return self.folder / self._kind(key) / f"{file_stem(key.id)}{suffix}.npy"
 
     @staticmethod
-    def _kind(row: Row) -> str:
-        return "controls" if row.control else "rows"
+    def _kind(key: CaseKey) -> str:
+        return "controls" if key.control else "rows"

@@ -75,7 +75,7 @@ def parse(content: bytes | str, source: object) -> Any:
         raise StepError(f"{source} is nested deeper than {MAX_DEPTH} levels. Flatten it.") from None
     except ValueError as error:
         raise StepError(
-            f"{source} is not valid JSON ({first_line(error)}). Mend it, or make it again."
+            f"{source} is not valid JSON ({first_line(error)}). Fix it, or make it again."
         ) from None
     return value
 
@@ -99,12 +99,12 @@ _KINDS: dict[type, str] = {
 def field(document: Any, key: str, kind: type[T], source: object) -> T:
     """`document[key]`, of exactly that JSON type: true is not 1, and "false" is not false."""
     if not isinstance(document, dict):
-        raise StepError(f"{source}: expected an object with the key {key!r}. Mend the file.")
+        raise StepError(f"{source}: expected an object with the key {key!r}. Fix the file.")
     if key not in document:
         raise StepError(f"{source}: the key {key!r} is missing. Add it, or make the file again.")
     value = document[key]
     if kind is float and type(value) is int and value.bit_length() < 1000:
         value = float(value)
     if type(value) is not kind:
-        raise StepError(f"{source}: {key!r} must be {_KINDS[kind]}. Mend the file.")
+        raise StepError(f"{source}: {key!r} must be {_KINDS[kind]}. Fix the file.")
     return value

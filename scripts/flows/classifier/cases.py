@@ -39,7 +39,7 @@ def split(samples: Iterable[Sample], source: object) -> tuple[list[Sample], list
     if len(distinct) < 2:
         raise StepError(
             f"{source} needs two or more texts that differ once tokenized: some to choose an int8 "
-            "recipe on, and others to judge it. Add texts; hundreds make a telling check."
+            "recipe on, and others to judge it. Add texts; hundreds make an informative check."
         )
     shuffled = sorted(distinct.values(), key=lambda sample: content_key(tokens=sample.tokens))
     cut = max(len(shuffled) // 3, 1)

@@ -59,7 +59,7 @@ def check_variant(
     _require_same_cases(folder, shapes, reference)
     baseline = None if variant == "fp32" else folder.graph("fp32")
     step.next_on_failure = graph_check.locate_command(
-        path, folder.reference, variant, baseline, outputs
+        path, folder.reference, variant, outputs, baseline
     )
     checked = graph_check.check_graph(step, graph, reference, limits, options, schedule, outputs)
 

@@ -44,7 +44,7 @@ class Pilot:
 def parse_pilot(document: Any, name: str) -> Pilot:
     cells = field(document, "cells", dict, name)
     if not 1 <= len(cells) <= MAX_CELLS:
-        raise StepError(f"{name}: 'cells' must hold 1 to {MAX_CELLS} cells. Mend the file.")
+        raise StepError(f"{name}: 'cells' must hold 1 to {MAX_CELLS} cells. Fix the file.")
     for place, cell in enumerate(cells, 1):
         if not _CELL_NAME.fullmatch(cell):
             raise StepError(
@@ -90,7 +90,7 @@ def _whole(document: Any, key: str, where: str) -> int:
 
 def _count(document: Any, key: str, where: str) -> int:
     if not 1 <= (value := _whole(document, key, where)) <= MAX_COUNT:
-        raise StepError(f"{where}: {key!r} must be from 1 to {MAX_COUNT}. Mend the file.")
+        raise StepError(f"{where}: {key!r} must be from 1 to {MAX_COUNT}. Fix the file.")
     return value
 
 
@@ -115,10 +115,10 @@ def parse_window(document: Any, path: Path, window_id: str) -> Window:
     window, where = found[window_id]
     trace = field(window, "trace_file", str, where)
     if not trace or not trace.isprintable():
-        raise StepError(f"{where}: 'trace_file' must be a file's path. Mend the file.")
+        raise StepError(f"{where}: 'trace_file' must be a file's path. Fix the file.")
     format = "native" if window.get("format") is None else field(window, "format", str, where)
     if format.lower() not in FORMATS:
-        raise StepError(f"{where}: 'format' must be one of {', '.join(FORMATS)}. Mend the file.")
+        raise StepError(f"{where}: 'format' must be one of {', '.join(FORMATS)}. Fix the file.")
     bands = DEFAULT_BANDS if window.get("bands") is None else _bands(window, where)
     return Window(path.parent / trace.replace("\\", "/"), format.lower(), bands)
 
@@ -130,7 +130,7 @@ def _bands(window: Any, where: str) -> dict[str, tuple[float, float]]:
         numbers = len(ends) == 2 and all(type(end) in (int, float) for end in ends)
         if not numbers or not 0 <= ends[0] < ends[1] <= 1:
             raise StepError(
-                f"{where}: 'bands' needs [lo, hi] with 0 <= lo < hi <= 1 for {role}. Mend the file."
+                f"{where}: 'bands' needs [lo, hi] with 0 <= lo < hi <= 1 for {role}. Fix the file."
             )
         bands[role] = float(ends[0]), float(ends[1])
     lower, upper = sorted(bands.values())
@@ -166,5 +166,5 @@ def read_scales(path: Path, cells: list[Cell]) -> dict[int, float]:
     scales = {cell.tp: field(document, str(cell.tp), float, path.name) for cell in cells}
     for tp, scale in scales.items():
         if scale <= 0:
-            raise StepError(f"{path.name}: the scale for '{tp}' must be above 0. Mend the file.")
+            raise StepError(f"{path.name}: the scale for '{tp}' must be above 0. Fix the file.")
     return scales

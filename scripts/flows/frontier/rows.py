@@ -25,7 +25,7 @@ class Row:
 
     def error(self, field: str, need: str) -> StepError:
         problem = "is missing; it must be" if self.fields.get(field) is None else "must be"
-        return StepError(f"{self.where}: {field!r} {problem} {need}. Mend or remove that row.")
+        return StepError(f"{self.where}: {field!r} {problem} {need}. Fix or remove that row.")
 
     def has(self, field: str) -> bool:
         return self.fields.get(field) is not None

@@ -172,7 +172,7 @@ class Encoder:
         except Exception as error:  # a template raises what it likes, and may quote the prompt
             raise StepError(
                 f"{row.where}: the chat template refuses these 'messages' "
-                f"({type(error).__name__}). Mend the row, or give the served model's tokenizer."
+                f"({type(error).__name__}). Fix the row, or give the served model's tokenizer."
             ) from error
 
 
@@ -185,7 +185,7 @@ def _whole(text: str, row: Row) -> str:
         text.encode()
     except UnicodeError:
         raise StepError(
-            f"{row.where}: the text holds half of a surrogate pair. Mend or remove that character."
+            f"{row.where}: the text holds half of a surrogate pair. Fix or remove that character."
         ) from None
     return text
 

@@ -25,7 +25,7 @@ from flows.models.head.note import Note
 
 _MAX_WEIGHTS = 1_900_000_000  # an ONNX file ends at 2 GiB
 _FIRST_ROWS = 16
-_USERS_ROW_KEYS = ("snr_db", "max_abs_diff", "top1_match", "finite")
+_EXTERNAL_ROW_KEYS = ("snr_db", "max_abs_diff", "top1_match", "finite")
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def _float_check(rows: list[gates.Row]) -> Check:
 
 
 def _build(job: _Job, recipes_to_try: Sequence[str]) -> tuple[list[Path], dict[str, Any]]:
-    float_rows = [{k: row[k] for k in _USERS_ROW_KEYS} for row in job.head.measure(job.held_out)]
+    float_rows = [{k: row[k] for k in _EXTERNAL_ROW_KEYS} for row in job.head.measure(job.held_out)]
     facts: dict[str, Any] = {"float_rows": float_rows, "trials": []}
     if not _float_check(float_rows).passed:
         return [], facts
@@ -118,10 +118,8 @@ def _write(job: _Job, recipe: str, float_rows: list[gates.Row]) -> None:
 
 def _try(job: _Job, recipe: str, last: bool) -> dict[str, Any]:
     """Run the held-out rows on the CPU. A recipe with a successor is dropped at an early miss."""
-    graph, options = (
-        read_graph(job.output),
-        RunOptions(machine.default_threads(4), session_config=CPU_SESSION),
-    )
+    graph = read_graph(job.output)
+    options = RunOptions(machine.default_threads(4), session_config=CPU_SESSION)
     with CheckLoop(job.step, graph, options, keep=False) as loop:
         for count in [None] if last else [_FIRST_ROWS, None]:
             found = examine(loop, job.held_out.judge, HeadWork(graph, job.held_out, count))

@@ -33,8 +33,9 @@ def inspect(root: Path, ep_dir: str | None) -> dict[str, Any]:
     targets = {}
     for work, (extra, modules) in _NEEDS.items():
         missing = [name.replace("_", "-") for name in modules if not find_spec(name)]
-        mend = pip_command(missing) if missing else None
-        targets[work] = {"ready": not missing, "extra": extra, "mend": mend}
+        fix = pip_command(missing) if missing else None
+        # Programs written against the first release read it as "mend".
+        targets[work] = {"ready": not missing, "extra": extra, "fix": fix, "mend": fix}
     psutil = __import__("psutil") if find_spec("psutil") else None
     return {
         "os": platform.platform(),
@@ -103,4 +104,4 @@ def show(facts: dict[str, Any]) -> None:
         elif _is_makes_own():
             say(f"  can run     {work}: Make installs its packages on first use")
         else:
-            say(f"  cannot run  {work}: {state['mend']}")
+            say(f"  cannot run  {work}: {state['fix']}")

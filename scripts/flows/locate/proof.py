@@ -33,7 +33,6 @@ from flows.onnx_tools.repair import save_repaired
 MAX_NODES_IN_A_REPAIR = 16
 _FIRST_PROBE_VALUES = 256  # of the failing cases' inputs; each further round takes four times more
 _SHOWN = 5
-
 _FEWER_TRIED = 3
 
 
@@ -131,7 +130,7 @@ def _refuse_unlike(graph: Graph, baseline: Graph) -> None:
     for one in (graph, baseline):
         if one.format != "onnx":
             raise StepError(
-                f"{one.path} is no ONNX graph. For a row graph, leave BASELINE out: its layers "
+                f"{one.path} is no ONNX graph. For a prefill graph, leave BASELINE out: its layers "
                 "are compared with PyTorch's."
             )
     ours, theirs = (
@@ -182,9 +181,8 @@ def _prove(
         enough *= 4
         probes = list(dict.fromkeys([*probes, *checker.probes(latest, enough)]))
     # A fault that flattens the output hides the noise, and sound nodes then seem to need repair.
-    for count in (
-        range(1, min(len(names), _FEWER_TRIED + 1)) if faulty.found.whole.unexplained else ()
-    ):
+    tried_alone = min(len(names) - 1, _FEWER_TRIED) if faulty.found.whole.unexplained else 0
+    for count in range(1, tried_alone + 1):
         if (fewer := checker.check_repaired(suspects, names[:count], work)).found.whole.passed:
             names, latest = names[:count], fewer
             break
@@ -228,17 +226,11 @@ def _show(ranking: Sequence[Suspect], culprits: Sequence[str]) -> None:
     others = [suspect.name for suspect in ranking if suspect.name not in culprits][:_SHOWN]
     for suspect in ranking:
         if suspect.name in (*culprits, *others):
-            own = (
-                "overflows fp16" if suspect.overflows else f"own SNR {suspect.local_snr_db:.1f} dB"
-            )
-            reach = suspect.output_snr_db
-            say(
-                f"  {'CULPRIT' if suspect.name in culprits else 'suspect'}  {suspect.name}: "
-                + own
-                + ("" if reach is None else f", at the output {reach:.1f} dB")
-                + (
-                    f"; repaired as one of {count} nodes"
-                    if (count := len(suspect.nodes)) > 1
-                    else ""
-                )
-            )
+            told = [f"own SNR {suspect.local_snr_db:.1f} dB"]
+            told = ["overflows fp16"] if suspect.overflows else told
+            if suspect.output_snr_db is not None:
+                told.append(f"at the output {suspect.output_snr_db:.1f} dB")
+            if len(suspect.nodes) > 1:
+                told.append(f"repaired as one of {len(suspect.nodes)} nodes")
+            role = "CULPRIT" if suspect.name in culprits else "suspect"
+            say(f"  {role}  {suspect.name}: {', '.join(told)}")

@@ -58,7 +58,7 @@ class Config:
 
     @property
     def family(self) -> Family:
-        """Graphs of other families can still be checked, if they keep to the row contract."""
+        """Another family's prefill graph can still be checked, if it has the same tensors."""
         return FAMILIES.get(self.values["model_type"], Family(has_prefill_graph=False))
 
     def head_in(self, weights: Weights) -> str | None:

@@ -11,11 +11,10 @@ from edgeproof.errors import StepError
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import existing_file
 from edgeproof.storage.store import refuse_repeated_ids
+from edgeproof.storage.tables import Header
 
 MAX_BYTES = 256 << 20
 TEXT_KEYS = ("text", "sentence", "prompt", "content")
-_SEPARATORS = ",;\t|"
-_LINES_ABOVE_HEADER = 20
 
 
 @dataclass(frozen=True)
@@ -72,46 +71,22 @@ def _record(record: Any, where: str) -> tuple[str, str]:
     if not isinstance(text, str):
         raise StepError(f"{where} has no text. Put a string under one of: {', '.join(TEXT_KEYS)}.")
     if isinstance(name, dict | list):
-        raise StepError(f"{where}: the id must be a string or a number. Mend it, or leave it out.")
+        raise StepError(f"{where}: the id must be a string or a number. Fix it, or leave it out.")
     if any("\ud800" <= character <= "\udfff" for character in f"{name}{text}"):
-        raise StepError(f"{where} holds half of a surrogate pair. Mend or remove that character.")
+        raise StepError(f"{where} holds half of a surrogate pair. Fix or remove that character.")
     return "" if name is None else str(name).strip(), text
 
 
 def _table(content: str, path: Path) -> Iterator[tuple[str, str]]:
     csv.field_size_limit(MAX_BYTES)
     lines = io.StringIO(content)
-    above, separator, header = _find_header(lines, path)
-    column = next(header.index(key) for key in TEXT_KEYS if key in header)
-    rows = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    try:
-        for row in rows:
-            cells = [cell.strip() for cell in row]
-            if any(cells[len(header) :]):
-                raise csv.Error(f"{len(row)} cells under {len(header)} headings")
-            cells += [""] * (len(header) - len(cells))
-            if [cell.lower() for cell in cells] == header:  # two files were joined
-                continue
-            if any(cells) and not cells[column]:
-                raise csv.Error(f"the {header[column]} cell is empty")
-            yield cells[header.index("id")] if "id" in header else "", cells[column]
-    except csv.Error as error:
+    separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+    if not (header := Header.find(lines, set(TEXT_KEYS).intersection, separators)):
         raise StepError(
-            f"{path}, line {above + rows.line_num}: {error}. Mend or remove that row; a text that "
-            f"holds {separator!r} or a quote goes in double quotes."
-        ) from None
-
-
-def _find_header(lines: io.StringIO, path: Path) -> tuple[int, str, list[str]]:
-    """The first line that names a text column, under whichever separator shows that name."""
-    separators = "\t" + _SEPARATORS if path.suffix.lower() == ".tsv" else _SEPARATORS
-    for number in range(1, _LINES_ABOVE_HEADER + 1):
-        line = lines.readline()
-        for separator in separators:
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            header = [cell.strip().lower() for cell in cells]
-            if twice := [key for key in (*TEXT_KEYS, "id") if header.count(key) > 1]:
-                raise StepError(f"{path}, line {number}: two columns are {twice[0]!r}. Rename one.")
-            if set(header) & set(TEXT_KEYS):
-                return number, separator, header
-    raise StepError(f"{path} has no header with a text column. Name one {' or '.join(TEXT_KEYS)}.")
+            f"{path} has no header with a text column. Name one {' or '.join(TEXT_KEYS)}."
+        )
+    column = next(key for key in TEXT_KEYS if key in header.names)
+    for where, cells in header.rows(lines, path, (*TEXT_KEYS, "id")):
+        if not cells[column]:
+            raise StepError(f"{where}: the {column} cell is empty. Fix or remove that row.")
+        yield cells.get("id", ""), cells[column]

@@ -11,7 +11,7 @@ import numpy as np
 
 from edgeproof.compare import metrics
 from flows.onnx_tools.network import Network
-from flows.onnx_tools.survey import MASK_LEVEL, Sketch
+from flows.onnx_tools.survey import Sketch, unmasked
 
 # These change how a value is stored, and not what it means.
 RECODING = {
@@ -180,10 +180,8 @@ class _Pairing:
         if len(direct) == 1 and weights == self.baseline.weights(direct[0]):
             return direct[0]
         # Such a tensor also takes the dropped Relu's name, though it holds the Relu's input.
-        quantized = [self.graph.op_type(t) for t in self.graph.products(tensor)] == [
-            "QuantizeLinear"
-        ]
-        if len(direct) == 1 and quantized and self.baseline.clamped(direct[0]):
+        readers = [self.graph.op_type(name) for name in self.graph.products(tensor)]
+        if len(direct) == 1 and readers == ["QuantizeLinear"] and self.baseline.clamped(direct[0]):
             return direct[0]
         scores = {other: self.score(tensor, other) - far / 100 for other, far in candidates}
         partner = max(scores, key=scores.__getitem__, default=None)
@@ -217,7 +215,9 @@ class _Pairing:
         ours = {self.pairs[name] for name in graph.nearest(tensor, self.pairs.__contains__)}
         theirs = baseline.nearest(other, self.taken.__contains__)
         same_inputs = set(map(baseline.origin, ours)) == set(map(baseline.origin, theirs))
-        snr_db = _sample_snr_db(baseline.sketches[other].sample, graph.sketches[tensor].sample)
+        snr_db = metrics.snr_db(
+            *unmasked(baseline.sketches[other].sample, graph.sketches[tensor].sample)
+        )
         slots = [
             side.network.writes[side.network.maker[name]].index(name)
             for side, name in ((graph, tensor), (baseline, other))
@@ -231,11 +231,6 @@ class _Pairing:
             + float(np.interp(snr_db, [10, 40, 120], [0, 1.0, 1.4]))
             - 0.5 * (not same_inputs)
         )
-
-
-def _sample_snr_db(expected: np.ndarray, got: np.ndarray) -> float:
-    signal = ~((expected <= MASK_LEVEL) & (got <= MASK_LEVEL))
-    return metrics.snr_db(expected[signal], got[signal])
 
 
 def _overlap(first: _Features, second: _Features) -> float:

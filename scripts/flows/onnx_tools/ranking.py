@@ -18,7 +18,7 @@ from flows.onnx_tools.network import Network, load_networks
 from flows.onnx_tools.pairing import pair_tensors
 from flows.onnx_tools.regions import Cut, Region
 from flows.onnx_tools.repair import SwitchedGraph
-from flows.onnx_tools.survey import MASK_LEVEL, has_fp16, survey
+from flows.onnx_tools.survey import has_fp16, survey, unmasked
 
 # Following a suspect to the output costs a run of each feed. Past the first few, it is spared those
 # whose own error lies far below what another suspect has already brought to the output.
@@ -115,9 +115,7 @@ def _output_snr_db(expected: Sequence[Arrays], got: Sequence[Arrays]) -> float:
             if values.shape != tried[name].shape:
                 return -math.inf
             if values.dtype.kind in "biuf":
-                first, second = values.astype(np.float64), tried[name].astype(np.float64)
-                signal = ~((first <= MASK_LEVEL) & (second <= MASK_LEVEL))
-                first, second = first[signal], second[signal]
+                first, second = unmasked(values, tried[name])
                 with np.errstate(all="ignore"):
                     powers[name] += np.square(first).sum(), np.square(first - second).sum()
     return min(map(_snr_db, powers.values()), default=math.inf)

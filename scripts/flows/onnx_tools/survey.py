@@ -76,6 +76,11 @@ def save_untyped(builder: GraphBuilder, path: Path, outputs: Sequence[ir.Value])
     return replace(read_graph(path), outputs={v.name: Tensor("unknown", None) for v in outputs})
 
 
+def unmasked(expected: np.ndarray, got: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    kept = ~((expected <= MASK_LEVEL) & (got <= MASK_LEVEL))
+    return expected[kept].astype(np.float64), got[kept].astype(np.float64)
+
+
 def has_fp16(sketches: Mapping[str, Sketch]) -> bool:
     return any(sketch.dtype == np.float16 for sketch in sketches.values())
 

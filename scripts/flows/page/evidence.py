@@ -147,10 +147,10 @@ def _short(provider: object) -> str:
 
 
 def facts(run: Run) -> Iterator[tuple[str, str]]:
-    """Rows, placement, latency and the machine, as (heading, text)."""
+    """Cases, placement, latency and the machine, as (heading, text)."""
     block = run.block
     if rows := mapping(block.get("rows")):
-        yield "Rows", f"{rows.get('done')} of {rows.get('expected')}"
+        yield "Cases", f"{rows.get('done')} of {rows.get('expected')}"
     if skipped := listing(rows.get("skipped")):
         yield "Skipped, not checked", ", ".join(map(str, skipped))
     if placement := mapping(block.get("placement")):

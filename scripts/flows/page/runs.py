@@ -101,8 +101,8 @@ def read_runs(results: Path) -> list[Run]:
 
 
 def _mark_superseded(runs: list[Run]) -> None:
-    """Row checks of one length share a report's name. One that was moved to earlier/ still stands
-    if it is the newest of its precision, and a check at another precision has taken its place."""
+    """Prefill checks of one length share a report's name. One in earlier/ still stands if it is
+    the newest of its precision, and a check at another precision has taken its place."""
     by_name, seen = {run.name: run for run in runs}, set()
     for run in runs:
         path = PurePosixPath(run.name)

@@ -1,4 +1,4 @@
-"""Judge a graph on the CPU, then on the target with profiling. No stored row is ever used."""
+"""Judge a graph on the CPU, then on the target with profiling. No stored result is used."""
 
 import platform
 from dataclasses import dataclass, replace
@@ -24,13 +24,13 @@ from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
 from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
-from edgeproof.storage.store import Row
+from edgeproof.storage.store import CaseKey
 from flows.probe.workloads import Probed
 
 CPU_ONLY = "CPU only; no NPU placement was measured"
 _TIMED_RUNS = 20
 _TIMED_SECONDS = 10.0  # a slow graph gets fewer runs, down to three
-_PROFILED_EVENTS = 50_000  # about 1 KB each; later rows run with profiling off
+_PROFILED_EVENTS = 50_000  # about 1 KB each; later cases run with profiling off
 _AFTER_FALLBACK = (
     "The provider left the work to the CPU. VitisAI takes A16W8 QDQ MatMuls of up to 32768 "
     "columns with per-tensor scales, and no fp32 or A8W8 ones; docs/npu.md has more to try."
@@ -103,7 +103,7 @@ def _run(step: Step, graph: Graph, probed: Probed, options: RunOptions, limit_s:
     with CheckLoop(
         step, graph, options, schedule, lambda n: log.format(n if n > 1 else ""), keep=False
     ) as loop:
-        loop.run(work.runs(work.cases), f"rows on {name}")
+        loop.run(work.runs(work.cases), f"cases on {name}")
         first = work.cases[0]
         again = [_run_again(loop, work, first, 0)]
         while len(again) < 3 or (len(again) < _TIMED_RUNS and sum(again) < _TIMED_SECONDS):
@@ -119,8 +119,8 @@ def _plain(name: str) -> str:
     return "".join(character for character in name if character.isalnum())
 
 
-def _timed(number: int) -> Row:
-    return Row(f"timed {number}", "", control=True)
+def _timed(number: int) -> CaseKey:
+    return CaseKey(f"timed {number}", "", control=True)
 
 
 def _run_again(loop: CheckLoop, work: Workload, case: str, number: int) -> float:
@@ -129,7 +129,7 @@ def _run_again(loop: CheckLoop, work: Workload, case: str, number: int) -> float
         [_timed(number)], lambda: work.feed(case), lambda outputs: [{} if number else outputs]
     )
     loop.run([run], label="")
-    return (loop.store.entry(run.rows[0]) or {})["seconds"]
+    return (loop.store.entry(run.keys[0]) or {})["seconds"]
 
 
 def _judge_placement(step: Step, probed: Probed, target: _Session, cpu: _Session) -> None:
@@ -158,7 +158,7 @@ def _judge_placement(step: Step, probed: Probed, target: _Session, cpu: _Session
         step.fields["hardware"] = f"{provider}{device}; no AMD NPU placement was measured"
         step.notes.append(f"The target was {step.fields['hardware']}.")
     step.notes.append(
-        f"{provider} ran {found['node_share']:.0%} of the nodes. A row takes "
+        f"{provider} ran {found['node_share']:.0%} of the nodes. A case takes "
         f"{target.latency_ms['p50']:.3g} ms, and {cpu.latency_ms['p50']:.3g} ms on the CPU (p50)."
     )
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from edgeproof.compare.gates import Check
 from edgeproof.compare.judge import Judge
@@ -22,25 +22,8 @@ from flows.models.head.activations import CPU_SESSION, REMEDY, Activations, Head
 from flows.models.head.note import Note
 
 
-class Probed(Protocol):
-    work: Workload
-    judge: Judge
-    cpu_session: Mapping[str, str]
-
-    def begin(self, facts: dict[str, Any]) -> None:
-        """Put into the step what is known once the graph has loaded."""
-
-    def value_checks(self, found: Examination) -> list[Check]: ...
-
-    def record(self, found: Examination) -> None:
-        """Put the rows, the gates and the controls of the deciding run into the step."""
-
-    def placement_checks(self, found: dict[str, Any]) -> list[Check]:
-        """Gates beyond those of any graph."""
-
-
 class HeadRows:
-    """The report has the keys that users' own probes write."""
+    """The report has the keys of an external one."""
 
     cpu_session: Mapping[str, str] = CPU_SESSION
 
@@ -69,6 +52,7 @@ class HeadRows:
         )
 
     def begin(self, facts: dict[str, Any]) -> None:
+        """Put into the step what is known once the graph has loaded."""
         step, digests = self._step, self._activations.digests()
         step.checks.append(Check("distinct_rows", len(set(digests)), ">=", gates.MIN_ROWS))
         if "exporter_note" not in facts:
@@ -132,10 +116,8 @@ class ReferenceCases:
         if is_fixtures(path, graph) and not precision:
             limits = replace(ENCODER_ON_DEVICE, precision=limits.precision)
             options = replace(options, logits=[])
-        self.work, self.judge = (
-            Workload(graph, reference),
-            Judge(graph.outputs, reference, limits, options),
-        )
+        self.work = Workload(graph, reference)
+        self.judge = Judge(graph.outputs, reference, limits, options)
         step.fields.update(graph=graph.describe(), gates=self.judge.describe([]))
 
     def begin(self, facts: dict[str, Any]) -> None:
@@ -153,3 +135,6 @@ class ReferenceCases:
 
     def placement_checks(self, found: dict[str, Any]) -> list[Check]:
         return []
+
+
+Probed = HeadRows | ReferenceCases

@@ -85,7 +85,7 @@ def quantize(step: Step, job: Job) -> None:
     else:
         step.notes.append("Nothing is published. Add more, and harder, cases to the search set.")
         step.next_on_failure = graph_check.locate_command(
-            candidate, job.held_out, "int8", job.graph, job.outputs
+            candidate, job.held_out, "int8", job.outputs, job.graph
         )
 
 
@@ -97,7 +97,7 @@ def _model_name(graph: Path) -> str:
 
 def _refuse_bad_names(job: Job, graph: Graph) -> None:
     if graph.format != "onnx" or job.output.suffix.lower() != ".onnx":
-        raise StepError(f"{job.graph} and {job.output} must both be .onnx files. Mend the flags.")
+        raise StepError(f"{job.graph} and {job.output} must both be .onnx files. Fix the flags.")
     written = [job.output, job.output.with_name(f"{job.output.name}.data")]
     if any(path.exists() and path.samefile(file) for path in written for file in graph.files):
         raise StepError(f"{job.output} would replace the float graph. Give --output another name.")

@@ -58,7 +58,7 @@ class Search:
         if failed := [check for check in self._measure(self._graph) if not check.passed]:
             raise StepError(
                 f"{self._source} itself misses the search's gates: {failed[0]}. "
-                "Mend the export or the reference first; `make check` compares them."
+                "Fix the export or the reference first; `make check` compares them."
             )
         finest = list(RECIPES)[-1]
         if "error" in self.trials[-1] or not (kept := self._fewest_in_float(finest, found)):

@@ -1,1 +1,1 @@
-"""Row graphs: a language model's decoder at one fixed length, on LiteRT."""
+"""Prefill graphs: a language model's decoder at one fixed length, on LiteRT."""

@@ -1,4 +1,4 @@
-"""The three ways into a row verdict: run the check, merge its parts, or score a folder."""
+"""The three ways into a prefill verdict: run the check, merge its parts, or score a folder."""
 
 import sys
 from contextlib import suppress
@@ -25,7 +25,7 @@ from flows.row.records import Record, read_records
 from flows.row.running import run_records
 from flows.row.scoring import score_records
 from flows.row.subject import Subject, open_model
-from flows.row.verdict import examine_rows, judge_store
+from flows.row.verdict import examine_records, judge_store
 
 
 def check_row(step: Step, subject: Subject, threads: int, schedule: Schedule, pack: bool) -> None:
@@ -42,7 +42,7 @@ def check_row(step: Step, subject: Subject, threads: int, schedule: Schedule, pa
             store.write_header({**store.header(), "opened_with": _opened_with(step, subject)})
             reports.move_other_parts_aside(step.root, length, store)
             run_records(loop, subject, pack)
-            examined = examine_rows(step, subject, loop)
+            examined = examine_records(step, subject, loop)
     except (Exception, KeyboardInterrupt):
         if store:  # the part that failed, or was interrupted, gets its report too
             with suppress(Incomplete, StepError, OSError):
@@ -65,24 +65,26 @@ def _opened_with(step: Step, subject: Subject) -> dict[str, Any]:
 
 
 def reopen(step: Step, store: Store, model: str | None, precision: str | None) -> Subject:
-    """The subject of an earlier check, whose graph must still be the one that gave the rows."""
+    """The subject of an earlier check, whose graph must still be the one that gave the results."""
     header = store.header()
     opened = field(header, "opened_with", dict, store.folder / "store.json")
     recorded = step.root / opened["model"]
-    # Rows fetched from a lab host name that host's copy of the model; the reference names ours.
+    # Results fetched from a lab host name that host's copy of the model; the reference names ours.
     model = model or (str(recorded) if recorded.is_dir() else None)
     model = model or (opened["model"] if "@" in opened["model"] else None)
     path = step.root / opened["tflite"]
     subject = Subject.open(step, path, model, precision or opened["precision"])
     if [step.input(path).sha256] != header["graph_sha256"]:
-        raise GateFailure(f"{path} is not the graph that gave these rows. Run check_row.py again.")
+        raise GateFailure(
+            f"{path} is not the graph that gave these results. Run check_row.py again."
+        )
     return subject
 
 
 def store_of(root: Path, found: list[dict[str, Any]]) -> Store:
     """The store behind the newest of `reports.row_reports`."""
     if not found:
-        raise StepError(f"{root / 'results'} holds no row check. Run check_row.py first.")
+        raise StepError(f"{root / 'results'} holds no prefill check. Run check_row.py first.")
     return Store((root / found[0]["hidden_dir"]).parent)
 
 
@@ -111,9 +113,9 @@ def score_folder(
     judge = RecordCases(step, records, source).judge(precision or "fp32")
     compared = ((r.id, judge.compare(r.id, {"hidden": hidden_of(r)})) for r in records.fitting)
     found = Examination().take(judge, compared)
-    rows = score_records(step, records, io, judge, found, hidden_of)
+    results = score_records(step, records, io, judge, found, hidden_of)
     conclude(step, None, judge, found)
-    step.fields["rows"] = list(rows.values())
+    step.fields["rows"] = list(results.values())
     step.checks.append(Check("red_arms", len(records.red_arms), ">=", 1))
     step.notes.append(
         "Only numbers were judged, by fixed limits: nothing shows which graph gave them, or where."

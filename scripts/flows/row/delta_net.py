@@ -4,7 +4,7 @@ Per head, with state S, decay a = exp(g) and strength b:
     S <- a S;  S <- S + k' b (v - k S);  out = q S
 Within a chunk, the corrections u = b (v - k S) solve (I + A) U = b (V - decayed K S), where A
 holds the decayed products of each key with the keys before it. The state crosses every token
-of the row, so records cannot share one.
+of the sequence, so records cannot share one.
 """
 
 from typing import Any

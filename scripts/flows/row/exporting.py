@@ -1,4 +1,4 @@
-"""Export a row graph with litert-torch, at one precision."""
+"""Export a prefill graph with litert-torch, at one precision."""
 
 import gc
 from functools import cache
@@ -21,7 +21,7 @@ from edgeproof.storage.keys import content_key
 from flows.models import hub
 from flows.models.families import Config
 from flows.row import gates, records
-from flows.row.model_io import ModelIO, RowShape
+from flows.row.model_io import ModelIO, PrefillShape
 from flows.row.rope import rope_parameters
 
 EXPORTED = ("fp32", "fp16", "int8")
@@ -69,9 +69,9 @@ def export_row(step: Step, model: str, length: int, precision: str, output: Path
     @cache
     def module() -> Any:
         require("torch", "litert-export")
-        from flows.row.wrapper import RowModule
+        from flows.row.wrapper import PrefillModule
 
-        return RowModule(source, length, two_ropes=len(io.ropes) > 1).eval()
+        return PrefillModule(source, length, two_ropes=len(io.ropes) > 1).eval()
 
     def build() -> tuple[list[Path], None]:
         say(f"exporting {source.name} at L={length}; the converter's output is in {step.log()}")
@@ -90,7 +90,7 @@ def export_row(step: Step, model: str, length: int, precision: str, output: Path
     )
     graph = read_graph(output)
     step.checks += [
-        Check("length", RowShape.of(graph).length, "==", length),
+        Check("length", PrefillShape.of(graph).length, "==", length),
         gates.weights_check(graph, precision),
     ]
     step.fields.update(
@@ -147,7 +147,7 @@ def _convert(module: Any, path: Path) -> None:
 
 
 def _quantize(path: Path, precision: str) -> None:
-    """Weights only. Quantized activations cost 7 dB more, and mix the records of a packed row."""
+    """Weights only. Quantized activations cost 7 dB more, and mix the records of a packed run."""
     quantizer = require("ai_edge_quantizer.quantizer", "litert-export")
     job = quantizer.Quantizer(path.read_bytes())
     half = {"num_bits": 16, "algorithm_key": "float_casting"}

@@ -1,4 +1,4 @@
-"""A row graph's own gates, beside the judge's: on its weights, and on the model's answers."""
+"""A prefill graph's own gates, beside the judge's: on its weights, and on the model's answers."""
 
 from dataclasses import dataclass, replace
 from typing import Any

@@ -1,4 +1,4 @@
-"""After a failed row check: the first decoder layer that departs from PyTorch."""
+"""After a failed prefill check: the first decoder layer that departs from PyTorch."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -71,14 +71,14 @@ def locate_layer(step: Step, graph: Path | None, model: str | None, precision: s
     subject = Subject.open(step, path, model, precision or checked["precision"])
     limits = PREFILL[subject.precision]
     by_id = {record.id: record for record in subject.records.fitting}
-    rows = [row for row in checked["rows"] if row["id"] in by_id]
-    rows.sort(key=lambda row: (not _fails(row, checked, limits), _agreement(row)))
+    results = [result for result in checked["rows"] if result["id"] in by_id]
+    results.sort(key=lambda result: (not _fails(result, checked, limits), _agreement(result)))
     hashes = [file["sha256"] for file in checked["edgeproof"]["inputs"]]
-    if not rows or step.input(path).sha256 not in hashes:
+    if not results or step.input(path).sha256 not in hashes:
         raise StepError(f"{path} or its records changed since the check. Run the check again.")
-    step.fields.update(record=rows[0]["id"], position=rows[0].get("worst_token"), culprits=[])
-    failing = [by_id[row["id"]] for row in rows if _fails(row, checked, limits)]
-    step.checks.append(Check("records_compared", len(rows), ">", 0))
+    step.fields.update(record=results[0]["id"], position=results[0].get("worst_token"), culprits=[])
+    failing = [by_id[result["id"]] for result in results if _fails(result, checked, limits)]
+    step.checks.append(Check("records_compared", len(results), ">", 0))
     if not failing:
         step.message_on_pass = "no record's hidden states depart from PyTorch's"
         return
@@ -102,7 +102,7 @@ def locate_layer(step: Step, graph: Path | None, model: str | None, precision: s
             "no layer departs by more than its rounding: it is sound, but too coarse"
         )
         return
-    detail = f"record {record.id}, run alone; if only packed rows fail, check with PACK=0"
+    detail = f"record {record.id}, run alone; if only packed records fail, check with PACK=0"
     step.checks.append(Check("failure_reproduced", departs is not None, "==", True, detail))
     if departs is None:
         return
@@ -115,15 +115,15 @@ def locate_layer(step: Step, graph: Path | None, model: str | None, precision: s
     step.message_on_pass = (
         f"{names[place]} is the first to depart from PyTorch (counted from 0): its error is "
         f"{excess[place]:.3g} times its rounding noise, at {snr[place]:.1f} dB. "
-        f"The worst record is {rows[0]['id']}, at token {rows[0].get('worst_token')}"
+        f"The worst record is {results[0]['id']}, at token {results[0].get('worst_token')}"
     )
 
 
-def _fails(row: dict[str, Any], checked: dict[str, Any], limits: Limits) -> bool:
-    if "passed" not in row:  # a report of format 1, judged by the fixed limit
-        return _agreement(row) < limits.min_row_snr_db
-    stands_out = (row["excess"] or 0) > (limits.max_excess or 0)
-    return not row["passed"] or (stands_out and checked["edgeproof"]["finding"] == "bug")
+def _fails(result: dict[str, Any], checked: dict[str, Any], limits: Limits) -> bool:
+    if "passed" not in result:  # a report of format 1, judged by the fixed limit
+        return _agreement(result) < limits.min_row_snr_db
+    stands_out = (result["excess"] or 0) > (limits.max_excess or 0)
+    return not result["passed"] or (stands_out and checked["edgeproof"]["finding"] == "bug")
 
 
 def _excess(measures: dict[str, Any], limits: Limits) -> float:
@@ -132,21 +132,21 @@ def _excess(measures: dict[str, Any], limits: Limits) -> float:
     return measures.get("excess", (limits.max_excess or 0) * 10 ** min(below_limit / 20, 30))
 
 
-def _agreement(row: dict[str, Any]) -> float:
-    """JSON has null for both infinities: an exact row has no difference, a broken one has null."""
-    if row.get("worst_token_snr_db") is not None:
-        return row["worst_token_snr_db"]
-    return np.inf if row.get("hidden_max_abs_vs_reference") == 0 else -np.inf
+def _agreement(result: dict[str, Any]) -> float:
+    """JSON has null for both infinities: an exact record differs by 0, a broken one by null."""
+    if result.get("worst_token_snr_db") is not None:
+        return result["worst_token_snr_db"]
+    return np.inf if result.get("hidden_max_abs_vs_reference") == 0 else -np.inf
 
 
 def _checked(step: Step, graph: Path | None) -> dict[str, Any]:
     """The newest merged report of this graph; with none named, the newest that failed."""
-    merged = [report for report in reports.row_reports(step.root) if "parts" in report]
+    merged = [report for report in reports.prefill_reports(step.root) if "parts" in report]
     if graph:
         merged = [report for report in merged if report["tflite"] == relative(graph, step.root)]
     if not merged:
         raise StepError(
-            f"{step.root / 'results'} holds no finished row check of {graph or 'any graph'}. Run "
+            f"{step.root / 'results'} holds no prefill check of {graph or 'any graph'}. Run "
             "`make cpu-check` first; for an ONNX graph, give GRAPH=, BASELINE= and REFERENCE=."
         )
     return next((r for r in merged if r["edgeproof"]["verdict"] == "fail"), merged[0])

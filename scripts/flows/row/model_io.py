@@ -1,4 +1,4 @@
-"""What surrounds a row graph in deployment, in NumPy: embeddings, rope tables and the head."""
+"""What surrounds a prefill graph in deployment, in NumPy: embeddings, rope tables and the head."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,13 +16,13 @@ from flows.row.rope import rope_parameters, rope_tables
 
 
 @dataclass(frozen=True)
-class RowShape:
+class PrefillShape:
     length: int
     width: int
     rope_widths: dict[str, int]  # by the suffix of `cos` and `sin`
 
     @classmethod
-    def of(cls, graph: Graph) -> "RowShape":
+    def of(cls, graph: Graph) -> "PrefillShape":
         tensors = {**graph.inputs, **graph.outputs}
         found = {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
         try:
@@ -37,8 +37,8 @@ class RowShape:
             pass
         listed = ", ".join(f"{name} {t.dtype} {list(t.shape or ())}" for name, t in tensors.items())
         raise StepError(
-            f"{graph.path} is not a row graph (float32 embeds, valid, cos, sin -> hidden): it has "
-            f"{listed}. Export it with export_row.py, or check it with check_graph.py."
+            f"{graph.path} is no prefill graph (float32 embeds, valid, cos, sin -> hidden): it "
+            f"has {listed}. Export it with export_row.py, or check it with check_graph.py."
         )
 
     @property
@@ -50,7 +50,7 @@ class RowShape:
 
 
 class ModelIO:
-    """The part of a model that stays outside its row graph."""
+    """The part of a model that stays outside its prefill graph."""
 
     def __init__(self, folder: Path) -> None:
         self.config, self._weights = Config.read(folder), Weights(folder)
@@ -69,7 +69,7 @@ class ModelIO:
         """All that a check host needs of the model."""
         return [self.config.path, *{self._weights.file(n): 0 for n in (self._table, self._head)}]
 
-    def refuse_misfit(self, shape: RowShape, graph: Path) -> None:
+    def refuse_misfit(self, shape: PrefillShape, graph: Path) -> None:
         if shape.width != self.width or shape.rope_widths.keys() != self.ropes.keys():
             raise StepError(
                 f"{graph} (width {shape.width}, {len(shape.rope_widths)} rope tables) is not of "
@@ -83,8 +83,8 @@ class ModelIO:
             self._input_keys[tokens] = content_key(embeds=embeds, ropes=self.ropes)
         return self._input_keys[tokens]
 
-    def feed(self, shape: RowShape, records: Sequence[Sequence[int]]) -> Arrays:
-        """One row. Each record gets its own number in `valid`, and positions that start at 0."""
+    def feed(self, shape: PrefillShape, records: Sequence[Sequence[int]]) -> Arrays:
+        """For one run. Each record gets its own number in `valid`, and positions from 0."""
         feed = {name: np.zeros(sizes, np.float32) for name, sizes in shape.inputs.items()}
         positions, at = np.arange(shape.length), 0
         for number, ids in enumerate(records, start=1):

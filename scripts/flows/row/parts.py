@@ -12,14 +12,14 @@ from edgeproof.storage.files import relative
 from edgeproof.storage.store import Store
 from flows.row.subject import Subject
 
-WHAT = "a row graph on LiteRT's CompiledModel, CPU (XNNPACK), against PyTorch"
+WHAT = "a prefill graph on LiteRT's CompiledModel, CPU (XNNPACK), against PyTorch"
 _AS_RECORDED = (
     "inputs", "outputs", "logger", "started_at", "finished_at", "seconds_wall",
     "stopped_at_deadline", "memory_before_compile", "memory_after_compile", "memory_end",
     "files_next_to_model_before", "files_next_to_model_after", "tmpdir", "tmpdir_before",
     "tmpdir_after", "runtime_log_lines", "worker",
 )  # fmt: skip
-_Row = dict[str, Any]
+_Result = dict[str, Any]
 
 
 def stem(length: int | str) -> str:
@@ -39,15 +39,15 @@ def _about(step: Step, subject: Subject, store: Store) -> dict[str, Any]:
         "threads": threads,
         "ai_edge_litert": header["identity"]["version"],
         "cpu_options": {"num_threads": threads, "xnnpack_weight_cache_path": ""},
-        "hidden_dir": relative(store.rows_folder, step.root),
+        "hidden_dir": relative(store.outputs_folder, step.root),
         "runs_total": len(subject.records.fitting),
         "runs_skipped_longer_than_L": subject.records.skipped,
     }
 
 
-def _part(number: int, session: dict[str, Any], rows: list[_Row]) -> dict[str, Any]:
+def _part(number: int, session: dict[str, Any], results: list[_Result]) -> dict[str, Any]:
     evidence = session.get("placement", {})
-    times = [row["ms_run"] for row in rows if not row["packed"]]
+    times = [result["ms_run"] for result in results if not result["packed"]]
     before = session.get("files_next_to_model_before", [])
     known = evidence.get("replacing") or not evidence.get("xnnpack_created", True)
     return {
@@ -66,27 +66,30 @@ def _part(number: int, session: dict[str, Any], rows: list[_Row]) -> dict[str, A
         "new_files_next_to_model": sorted(
             set(session.get("files_next_to_model_after", [])) - set(before)
         ),
-        "runs_this_part": len(rows),
+        "runs_this_part": len(results),
         "ms_run_this_part": {
             name: measure(times) if times else None
             for name, measure in (("median", statistics.median), ("min", min), ("max", max))
         },
-        "rows": rows,
+        "rows": results,
     }
 
 
-def write_parts(step: Step, subject: Subject, store: Store, rows: list[_Row]) -> list[_Row]:
+def write_parts(
+    step: Step, subject: Subject, store: Store, results: list[_Result]
+) -> list[_Result]:
     name, about, parts = stem(subject.shape.length), _about(step, subject, store), []
     folder = step.root / "results"
     for number, session in store.sessions().items():
-        own = [row for row in rows if row["part"] == number]
+        own = [result for result in results if result["part"] == number]
         part = {**about, **_part(number, session, own)}
-        # A part never says pass: gates over all rows are still to come, or are judged again.
+        # A part never says pass: gates over all records are still to come, or are judged again.
         block = {
             **step.block(folder),
             "step": "check_row_part",
             "verdict": "error" if part["status"] == "FAIL" else "incomplete",
-            "message": part.get("error") or f"the verdict is in {name}.json once all rows are done",
+            "message": part.get("error")
+            or f"the verdict is in {name}.json once all records are done",
             "rows": {"expected": about["runs_total"], "done": len(own), "skipped": []},
             "checks": [],
             "controls": [],
@@ -97,22 +100,22 @@ def write_parts(step: Step, subject: Subject, store: Store, rows: list[_Row]) ->
 
 
 def merged_fields(
-    step: Step, subject: Subject, store: Store, parts: list[_Row], rows: list[_Row]
+    step: Step, subject: Subject, store: Store, parts: list[_Result], results: list[_Result]
 ) -> dict[str, Any]:
     def largest(key: str) -> float | None:
-        return max((row[key] for row in rows if row.get(key) is not None), default=None)
+        return max((result[key] for result in results if result.get(key) is not None), default=None)
 
     listed = "compile_seconds", "delegation", "is_fully_accelerated", "memory_after_compile"
     differences = "hidden_max_abs_vs_reference", "hidden_max_abs_vs_torch_check"
     return {
         **_about(step, subject, store),
         "parts": len(parts),
-        "runs": len(rows),
-        "all_finite": bool(rows) and not any(row["nonfinite_real"] for row in rows),
+        "runs": len(results),
+        "all_finite": bool(results) and not any(result["nonfinite_real"] for result in results),
         **{key: largest(key) for key in differences},
         **{key: [part[key] for part in parts] for key in listed},
         "new_files_next_to_model": sorted(
             {name for part in parts for name in part["new_files_next_to_model"]}
         ),
-        "rows": rows,
+        "rows": results,
     }

@@ -1,4 +1,4 @@
-"""Write a ref/ folder: PyTorch's hidden states and answers for each record, and red arms."""
+"""Write a ref/ folder: PyTorch's hidden states and answers, also for perturbed records."""
 
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass
@@ -31,13 +31,13 @@ SAMPLES = Path(__file__).resolve().parents[2] / "samples" / "records.jsonl"
 QUESTION = "next_token"
 OPTIONS = 5
 RED_ARMS = 3
-ROWS_WITH_LAYERS = 2
+RECORDS_WITH_LAYERS = 2
 _OURS = ".recorded-by-edgeproof"
-_CLEAR_MOVE = 0.2  # a red arm that moves a probability so far needs no better one
+_CLEAR_MOVE = 0.2  # a perturbed record that moves a probability so far needs no better one
 
 
 @dataclass(frozen=True)
-class _Row:
+class _Record:
     id: str
     source: str
     ids: list[int]
@@ -93,22 +93,26 @@ class _Recorder:
     def write(
         self, texts: list[Text], edges: bool, header: dict[str, Any]
     ) -> tuple[list[Path], None]:
-        rows = [self._tokenized(text) for text in texts]
-        rows += _edge_rows(rows, self._length) if edges else []
-        fitting = [row for row in rows if len(row.ids) <= self._length]
+        tokenized = [self._tokenized(text) for text in texts]
+        tokenized += _edge_records(tokenized, self._length) if edges else []
+        fitting = [record for record in tokenized if len(record.ids) <= self._length]
         if not fitting:
             raise StepError(f"no record has at most {self._length} tokens. Raise L, or add some.")
-        telling = [row for row in fitting if 8 <= len(row.ids) <= 128] or fitting
-        arms = self._red_arms(telling, {row.id.casefold() for row in rows})
-        self._rounding = self._own_rounding(telling)
+        informative = [record for record in fitting if 8 <= len(record.ids) <= 128] or fitting
+        arms = self._red_arms(informative, {record.id.casefold() for record in tokenized})
+        self._rounding = self._own_rounding(informative)
         with atomic_folder(self._root / "ref") as folder:
             (folder / _OURS).touch()
             reds = [red for red, _ in arms]
-            with progress("reference", len(rows) + len(reds)) as advance:
-                for name, group in ((records.RECORDS, rows), (records.RED_RECORDS, reds)):
+            with progress("reference", len(tokenized) + len(reds)) as advance:
+                for name, group in ((records.RECORDS, tokenized), (records.RED_RECORDS, reds)):
                     listed = []
-                    for row in group:
-                        listed.append(self._record(row, folder, row in telling[:ROWS_WITH_LAYERS]))
+                    for record in group:
+                        listed.append(
+                            self._record(
+                                record, folder, record in informative[:RECORDS_WITH_LAYERS]
+                            )
+                        )
                         advance(1)
                     document = {**header, "complete": True, "n_runs": len(listed), "rows": listed}
                     strict_json.write(folder / Path(name).name, document)
@@ -117,46 +121,55 @@ class _Recorder:
         files = sorted(path for path in (self._root / "ref").rglob("*") if path.is_file())
         return [*files, self._root / records.RED_ARMS], None
 
-    def _own_rounding(self, rows: list[_Row]) -> dict[str, Rounding]:
-        """For the first rows, and for those that repeat most: equal tokens round alike."""
-        repetitive = sorted(rows, key=lambda row: len(set(row.ids)) / len(row.ids))
+    def _own_rounding(self, tokenized: list[_Record]) -> dict[str, Rounding]:
+        """For the first records, and for those that repeat most: equal tokens round alike."""
+        repetitive = sorted(tokenized, key=lambda record: len(set(record.ids)) / len(record.ids))
         sample = {
-            row.id: row.ids for row in rows[:ROWS_WITH_LAYERS] + repetitive[:ROWS_WITH_LAYERS]
+            record.id: record.ids
+            for record in tokenized[:RECORDS_WITH_LAYERS] + repetitive[:RECORDS_WITH_LAYERS]
         }
         with chatter_to(self._log):
             found = self._torch_model.own_rounding(self._model, list(sample.values()))
         return dict(zip(sample, found, strict=False))
 
-    def _tokenized(self, text: Text) -> _Row:
+    def _tokenized(self, text: Text) -> _Record:
         ids = self._tokenizer(text.text, verbose=False)["input_ids"]
         if not ids or max(ids) >= self._model.get_input_embeddings().num_embeddings:
             raise StepError(
                 f"the record {text.id!r} gives no tokens, or ones that the model lacks. "
-                "Remove it, or mend the model's tokenizer."
+                "Remove it, or fix the model's tokenizer."
             )
-        return _Row(text.id, "text", ids)
+        return _Record(text.id, "text", ids)
 
     def _compute(self, ids: list[int], with_layers: bool = False) -> Any:
         with chatter_to(self._log):
             return self._torch_model.compute(self._model, ids, with_layers)
 
-    def _record(self, row: _Row, folder: Path, with_layers: bool) -> dict[str, Any]:
-        listed = {"id": row.id, "arm": "text", "source": row.source, "tokens": len(row.ids)}
+    def _record(self, record: _Record, folder: Path, with_layers: bool) -> dict[str, Any]:
+        listed = {
+            "id": record.id,
+            "arm": "text",
+            "source": record.source,
+            "tokens": len(record.ids),
+        }
         questions = []
-        # A far longer row would cost minutes, and no check at this length reads it.
-        if len(row.ids) <= max(2 * self._length, 512):
-            computed = self._compute(row.ids, with_layers)
+        # A far longer record would cost minutes, and no check at this length reads it.
+        if len(record.ids) <= max(2 * self._length, 512):
+            computed = self._compute(record.ids, with_layers)
             if not np.isfinite(computed.hidden).all():
-                raise StepError(f"PyTorch gives NaN or inf for {row.id!r}. Mend the model.")
-            arrays = [("last_hidden", computed.hidden), ("input_ids", np.array(row.ids, np.int64))]
+                raise StepError(f"PyTorch gives NaN or inf for {record.id!r}. Fix the model.")
+            arrays = [
+                ("last_hidden", computed.hidden),
+                ("input_ids", np.array(record.ids, np.int64)),
+            ]
             arrays += [("hidden_states", computed.layers)] if with_layers else []
-            own = self._rounding.get(row.id)
+            own = self._rounding.get(record.id)
             facts = {"last_hidden": {"rounding": astuple(own)}} if own else {}
             write_arrays(
-                folder / "npz" / f"{file_stem(f'{row.id}__text')}.npz", arrays, facts=facts
+                folder / "npz" / f"{file_stem(f'{record.id}__text')}.npz", arrays, facts=facts
             )
             questions = [self._question(computed.logits)] if self._model.is_whole else []
-        return {**listed, "ids": row.ids, "questions": questions}
+        return {**listed, "ids": record.ids, "questions": questions}
 
     def _question(self, logits: np.ndarray) -> dict[str, Any]:
         """The likeliest next tokens, where an error in the hidden state shows most."""
@@ -175,28 +188,30 @@ class _Recorder:
             "near_tie": margin <= NEAR_TIE,
         }
 
-    def _red_arms(self, bases: list[_Row], taken: set[str]) -> list[tuple[_Row, dict[str, Any]]]:
+    def _red_arms(
+        self, bases: list[_Record], taken: set[str]
+    ) -> list[tuple[_Record, dict[str, Any]]]:
         """Records with one token changed, picked so that PyTorch's own answer moves."""
-        tried: list[tuple[float, _Row, list[int]]] = []
+        tried: list[tuple[float, _Record, list[int]]] = []
         for base in bases[:: max(len(bases) // (2 * RED_ARMS), 1)][: 2 * RED_ARMS]:
             moved, ids = self._best_change(base, bases)
             tried.append((moved, base, ids))
             if sum(moved > _CLEAR_MOVE for moved, _, _ in tried) == RED_ARMS:
                 break
         tried.sort(key=lambda attempt: -attempt[0])
-        telling = [attempt for attempt in tried if attempt[0] > 1.5 * RED_ARM_MOVES]
+        informative = [attempt for attempt in tried if attempt[0] > 1.5 * RED_ARM_MOVES]
         arms = []
-        for _, base, ids in telling[:RED_ARMS] or tried[:1]:
+        for _, base, ids in informative[:RED_ARMS] or tried[:1]:
             name = f"red_{base.id}"
             while name.casefold() in taken:
                 name = f"red_{name}"
             taken.add(name.casefold())
-            question = QUESTION if telling and self._model.is_whole else None
+            question = QUESTION if informative and self._model.is_whole else None
             pair = {"arm_id": name, "base_id": base.id, "question_id": question}
-            arms.append((_Row(name, "red_arm", ids), pair))
+            arms.append((_Record(name, "red_arm", ids), pair))
         return arms
 
-    def _best_change(self, base: _Row, others: list[_Row]) -> tuple[float, list[int]]:
+    def _best_change(self, base: _Record, others: list[_Record]) -> tuple[float, list[int]]:
         logits = self._compute(base.ids).logits
         options = _options(logits)
         best: tuple[float, list[int]] = -1.0, []
@@ -212,7 +227,9 @@ def _options(logits: np.ndarray) -> np.ndarray:
     return np.argsort(-logits, kind="stable")[:OPTIONS]
 
 
-def _one_token_changed(ids: list[int], others: list[_Row], vocabulary: int) -> Iterator[list[int]]:
+def _one_token_changed(
+    ids: list[int], others: list[_Record], vocabulary: int
+) -> Iterator[list[int]]:
     # The last token comes last: a change before it reaches the answer only through attention.
     for back, other in zip((2, 3, 2, 1, 1, 1), cycle(others[::-1]), strict=False):
         place, token = max(len(ids) - back, 0), other.ids[len(other.ids) // 2]
@@ -220,11 +237,11 @@ def _one_token_changed(ids: list[int], others: list[_Row], vocabulary: int) -> I
         yield [*ids[:place], token, *ids[place + 1 :]]
 
 
-def _edge_rows(rows: list[_Row], length: int) -> list[_Row]:
-    """Rows of 1, L-1, L and more than L tokens, cut from the others laid end to end."""
-    stream = [token for row in rows for token in row.ids]
+def _edge_records(tokenized: list[_Record], length: int) -> list[_Record]:
+    """Records of 1, L-1, L and more than L tokens, cut from the others laid end to end."""
+    stream = [token for record in tokenized for token in record.ids]
     sizes = sorted({1, max(length - 1, 1), length, length + 1})
     return [
-        _Row(f"edge_{size}", "edge", list(islice(cycle(stream), 7 * n, 7 * n + size)))
+        _Record(f"edge_{size}", "edge", list(islice(cycle(stream), 7 * n, 7 * n + size)))
         for n, size in enumerate(sizes)
     ]

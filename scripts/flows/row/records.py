@@ -1,4 +1,4 @@
-"""Read a ref/ folder: the records, their PyTorch hidden states and answers, and the red arms."""
+"""Read a ref/ folder: the records, and the perturbed ones that its files call red arms."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +21,7 @@ RED_ARMS = "fixtures/red_arms.json"
 ARRAYS = "ref/npz"
 TORCH_CHECK = "cache/r1/torch"
 FLOAT64_RUNS = "cache/float64"
+MADE_FOR_A_CHECK = "ref", RED_ARMS, TORCH_CHECK, FLOAT64_RUNS
 _AGAIN = "Record it again with record_rows.py."
 
 
@@ -57,18 +58,18 @@ class Record:
         with ArrayFile(self.path, _AGAIN) as arrays:
             hidden = arrays["last_hidden"]
             if "input_ids" in arrays.names and arrays["input_ids"].ravel().tolist() != self.ids:
-                raise StepError(f"{self.path} is of other tokens than row {self.id!r}. {_AGAIN}")
+                raise StepError(f"{self.path} is of other tokens than record {self.id!r}. {_AGAIN}")
         if hidden.dtype.kind != "f" or not np.isfinite(hidden).all():
             raise StepError(f"{self.path}: the reference itself is not finite floats. {_AGAIN}")
         return hidden
 
     def rounding(self) -> Rounding | None:
-        """How far the hidden states lie from PyTorch's in float64, which only some rows have."""
+        """How far the hidden states lie from PyTorch's in float64, which only some records have."""
         with ArrayFile(self.path, _AGAIN) as arrays:
             return stored_rounding(arrays.facts("last_hidden"))
 
     def layers(self) -> np.ndarray | None:
-        """The embeddings and each layer's output, which only some rows have."""
+        """The embeddings and each layer's output, which only some records have."""
         with ArrayFile(self.path, _AGAIN) as arrays:
             return arrays["hidden_states"] if "hidden_states" in arrays.names else None
 
@@ -82,9 +83,9 @@ class RedArm:
 
 @dataclass(frozen=True)
 class Records:
-    fitting: list[Record]  # red rows included
+    fitting: list[Record]  # perturbed records included
     too_long: list[Record]
-    red_arms: list[RedArm]  # those whose red row fits
+    red_arms: list[RedArm]  # those whose perturbed record fits
     model: str | None  # as given to record_rows.py, if it made this folder
 
     @property
@@ -93,22 +94,24 @@ class Records:
 
 
 def read_records(step: Step, length: int) -> Records:
-    """Refuses a folder with any fault, before a row is run."""
+    """Refuses a folder with any fault, before a record is run."""
     path, red_path = step.root / RECORDS, step.root / RED_RECORDS
     document = _document(step, path)
-    listed = _rows(document, path, step.root, red=False)
+    listed = _entries(document, path, step.root, red=False)
     if red_path.exists() or (step.root / RED_ARMS).exists():
-        listed += _rows(_document(step, red_path), red_path, step.root, red=True)
+        listed += _entries(_document(step, red_path), red_path, step.root, red=True)
     refuse_repeated_ids((record.id for record in listed), path)
     known = {record.path.name for record in listed}
     if unlisted := {file.name for file in (step.root / ARRAYS).glob("[!.]*__text.npz")} - known:
         raise StepError(
-            f"{step.root / ARRAYS / min(unlisted)} has no row in {path}, so it would go "
+            f"{step.root / ARRAYS / min(unlisted)} is not listed in {path}, so it would go "
             "unchecked. List it there, or take it away."
         )
     fitting = [record for record in listed if len(record.ids) <= length]
     if all(record.red for record in fitting):
-        raise StepError(f"{path} has no text row of at most {length} tokens. Add shorter records.")
+        raise StepError(
+            f"{path} has no text record of at most {length} tokens. Add shorter records."
+        )
     arms = [arm for arm in _red_arms(step, listed) if len(arm.red.ids) <= length]
     for record in [*fitting, *(arm.base for arm in arms)]:
         step.input(record.path, _AGAIN)
@@ -132,23 +135,23 @@ def _document(step: Step, path: Path) -> dict[str, Any]:
     document = strict_json.read(path)
     count = len(field(document, "rows", list, path))
     if document.get("complete", True) is not True or document.get("n_runs", count) != count:
-        raise StepError(f"{path} is not complete: it lists {count} rows. {_AGAIN}")
+        raise StepError(f"{path} is not complete: it lists {count} records. {_AGAIN}")
     return document
 
 
-def _rows(document: dict[str, Any], path: Path, root: Path, red: bool) -> list[Record]:
+def _entries(document: dict[str, Any], path: Path, root: Path, red: bool) -> list[Record]:
     records = []
-    for place, row in enumerate(document["rows"], start=1):
-        where = f"{path}, row {place}"
-        name, arm = field(row, "id", str, where), field(row, "arm", str, where)
+    for place, entry in enumerate(document["rows"], start=1):
+        where = f"{path}, record {place}"
+        name, arm = field(entry, "id", str, where), field(entry, "arm", str, where)
         if arm != "text" and not red:
             continue
-        ids = _token_ids(row, "ids", where)
-        if row.get("tokens", len(ids)) != len(ids):
+        ids = _token_ids(entry, "ids", where)
+        if entry.get("tokens", len(ids)) != len(ids):
             raise StepError(f"{where} has {len(ids)} ids, but `tokens` differs. {_AGAIN}")
-        asked = field(row, "questions", list, where) if "questions" in row else []
+        asked = field(entry, "questions", list, where) if "questions" in entry else []
         questions = [_question(question, where) for question in asked]
-        records.append(Record(name, arm, str(row.get("source")), ids, questions, red, root))
+        records.append(Record(name, arm, str(entry.get("source")), ids, questions, red, root))
     return records
 
 
@@ -176,13 +179,13 @@ def _red_arms(step: Step, records: list[Record]) -> list[RedArm]:
     path, by_id = step.root / RED_ARMS, {record.id: record for record in records}
     if not any(record.red for record in records):
         return []
-    step.input(path, "It says which record each red row was changed from.")
+    step.input(path, "It says which record each perturbed record was changed from.")
     arms = []
     for arm in field(strict_json.read(path), "arms", list, path):
         red, base = (field(arm, key, str, path) for key in ("arm_id", "base_id"))
         if red not in by_id or base not in by_id:
-            raise StepError(f"{path} pairs {red!r} with {base!r}, but one has no row. {_AGAIN}")
+            raise StepError(f"{path} pairs {red!r} with {base!r}, but one is not listed. {_AGAIN}")
         arms.append(RedArm(by_id[red], by_id[base], arm.get("question_id")))
     if unpaired := {r.id for r in records if r.red} - {arm.red.id for arm in arms}:
-        raise StepError(f"{path} gives no base for the red row {min(unpaired)!r}. Add it.")
+        raise StepError(f"{path} gives no base for the perturbed record {min(unpaired)!r}. Add it.")
     return arms

@@ -1,4 +1,4 @@
-"""Where a row check's reports lie. Earlier ones are moved aside, never lost."""
+"""Where a prefill check's reports lie. Earlier ones are moved aside, never lost."""
 
 import re
 from contextlib import suppress
@@ -12,7 +12,7 @@ from edgeproof.storage import strict_json
 from edgeproof.storage.files import move_aside, relative
 from edgeproof.storage.keys import content_key
 from edgeproof.storage.store import Store
-from flows.row.model_io import RowShape
+from flows.row.model_io import PrefillShape
 from flows.row.parts import stem
 
 SUMMARY_KEYS = "tflite", "L", "runs", "parts", "runs_skipped_longer_than_L", "hidden_dir"
@@ -53,15 +53,15 @@ def _read(report: Path) -> dict[str, Any]:
 def length_of(graph: Path, root: Path) -> int | str:
     """The L that names the reports. A broken graph must still displace its earlier pass."""
     with suppress(StepError, OSError):
-        return RowShape.of(read_graph(graph)).length
-    for report in row_reports(root):
+        return PrefillShape.of(read_graph(graph)).length
+    for report in prefill_reports(root):
         if report.get("tflite") == relative(graph, root) and type(report.get("L")) is int:
             return report["L"]
     named = re.search(r"L(\d+)", graph.stem)
     return int(named[1]) if named else "unknown"
 
 
-def row_reports(root: Path, length: int | None = None) -> list[dict[str, Any]]:
+def prefill_reports(root: Path, length: int | None = None) -> list[dict[str, Any]]:
     """The merged and part reports of this machine and of its hosts, newest first."""
     pattern = f"{stem(length)}[._]*json" if length else f"{stem('')}*.json"
     found = [*root.glob(f"results/{pattern}"), *root.glob(f"results/*/{pattern}")]
@@ -75,7 +75,7 @@ def move_other_parts_aside(root: Path, length: int, store: Store) -> None:
     ours = {(n, session.get("started_at")) for n, session in store.sessions().items()}
     for path in sorted(root.glob(f"results/{stem(length)}_part*.json")):
         part = _read(path)
-        same_store = part.get("hidden_dir") == relative(store.rows_folder, root)
+        same_store = part.get("hidden_dir") == relative(store.outputs_folder, root)
         if not same_store or (part.get("part"), part.get("started_at")) not in ours:
             label = _identity(path)[:6] + re.sub(r"\D", "", str(part.get("started_at")))[:14]
             for file in (root / "logs" / f"{path.stem}.runtime.log", path):

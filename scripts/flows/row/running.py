@@ -1,4 +1,4 @@
-"""Run a row graph's missing records, several to a row where a probe shows that it allows this."""
+"""Run the missing records, several at once where a probe shows that the graph allows this."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -13,28 +13,28 @@ from edgeproof.running.workers import Run
 from edgeproof.running.workload import Workload
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.keys import content_key
-from edgeproof.storage.store import Row, Store
+from edgeproof.storage.store import CaseKey, Store
 from flows.row.cases import RecordCases
 from flows.row.records import Record
 from flows.row.subject import Subject
 
-MAX_RECORDS_IN_ROW = 64
+MAX_RECORDS_IN_RUN = 64
 PROBE_AGREEMENT_DB = 90.0  # the graph against itself, so the same at every precision
 
 
-class RowWork(Workload):
+class PrefillWork(Workload):
     """Further runs, such as those of nudged copies, are packed if the stored ones were."""
 
-    corrupts_outputs = False  # the red arms do that
+    corrupts_outputs = False  # the perturbed records do that
 
     def __init__(self, subject: Subject, cases: RecordCases, store: Store) -> None:
         super().__init__(subject.graph, cases)
         self._subject, self._records, self._store = subject, cases.records, store
-        self.rows = {case: subject.row(cases.records[case]) for case in self.cases}
+        self.keys = {case: subject.key(cases.records[case]) for case in self.cases}
 
     @cached_property
     def _packs(self) -> bool:
-        return any(e and e["rows_in_run"] > 1 for e in map(self._store.entry, self.rows.values()))
+        return any(e and e["rows_in_run"] > 1 for e in map(self._store.entry, self.keys.values()))
 
     def size(self, case: str) -> int:
         return len(self._records[case].ids)
@@ -42,57 +42,57 @@ class RowWork(Workload):
     def runs(self, cases: Sequence[str]) -> list[Run]:
         records = [self._records[case] for case in cases]
         packs = len(records) > 1 and self._packs
-        rows = _packed(records, self._subject.shape.length) if packs else [[r] for r in records]
-        return [_run(self._subject, row) for row in rows]
+        groups = _packed(records, self._subject.shape.length) if packs else [[r] for r in records]
+        return [_run(self._subject, group) for group in groups]
 
     def wrong_runs(self) -> Iterator[tuple[str, str, Run]]:
         record, run = self._subject.control()
-        yield run.rows[0].id, record.id, run
+        yield run.keys[0].id, record.id, run
 
 
 def run_records(loop: CheckLoop, subject: Subject, pack: bool) -> None:
     records, length = subject.records.fitting, subject.shape.length
     short = sorted((r for r in records if len(r.ids) <= length // 2), key=lambda r: len(r.ids))
     # The shortest, a middling and a long one always run as they are deployed: alone, and padded.
-    witnesses = {r.id: r for r in (short[(len(short) - 1) * n // 2] for n in range(3) if short)}
+    unpacked = {r.id: r for r in (short[(len(short) - 1) * n // 2] for n in range(3) if short)}
 
     def is_done(record: Record) -> bool:
-        entry = loop.store.entry(subject.row(record))
-        alone = not pack or record.id in witnesses
+        entry = loop.store.entry(subject.key(record))
+        alone = not pack or record.id in unpacked
         return entry is not None and not (alone and entry["rows_in_run"] > 1)
 
     missing = [record for record in records if not is_done(record)]
-    first = [[record] for record in missing if record.id in witnesses]
-    rest = [record for record in missing if record.id not in witnesses]
-    rows = [[record] for record in rest]
+    first = [[record] for record in missing if record.id in unpacked]
+    rest = [record for record in missing if record.id not in unpacked]
+    groups = [[record] for record in rest]
     # The probe costs a run, so packing must save more than one.
-    if pack and len(packed := _packed(rest, length)) + 1 < len(rows):
-        loop.run([_run(subject, row) for row in first], "single rows")
+    if pack and len(packed := _packed(rest, length)) + 1 < len(groups):
+        loop.run([_run(subject, group) for group in first], "single records")
         first = []
-        if _allows_packing(loop, subject, list(witnesses.values())):
-            rows = packed
+        if _allows_packing(loop, subject, list(unpacked.values())):
+            groups = packed
     _, control = subject.control()
-    controls = [control] if loop.missing(control.rows) else []
-    loop.run([*(_run(subject, row) for row in first + rows), *controls])
+    controls = [control] if loop.missing(control.keys) else []
+    loop.run([*(_run(subject, group) for group in first + groups), *controls])
 
 
 def _packed(records: Sequence[Record], length: int) -> list[list[Record]]:
-    """Fill each row with the longest records that still fit."""
+    """Fill each run with the longest records that still fit."""
     by_size: dict[int, list[Record]] = {}
     for record in records:
         by_size.setdefault(len(record.ids), []).append(record)
-    rows = []
+    groups = []
     while by_size:
-        row: list[Record] = []
+        group: list[Record] = []
         room = length
         for size in sorted(by_size, reverse=True):
-            while size in by_size and size <= room and len(row) < MAX_RECORDS_IN_ROW:
-                row.append(by_size[size].pop(0))
+            while size in by_size and size <= room and len(group) < MAX_RECORDS_IN_RUN:
+                group.append(by_size[size].pop(0))
                 room -= size
                 if not by_size[size]:
                     del by_size[size]
-        rows.append(row)
-    return rows
+        groups.append(group)
+    return groups
 
 
 def _pieces(hidden: np.ndarray, records: Sequence[Record]) -> list[np.ndarray]:
@@ -105,33 +105,33 @@ def _feed(subject: Subject, records: Sequence[Record]) -> Arrays:
 
 def _run(subject: Subject, records: Sequence[Record]) -> Run:
     return Run(
-        [subject.row(record) for record in records],
+        [subject.key(record) for record in records],
         lambda: _feed(subject, records),
         lambda outputs: [{"hidden": piece} for piece in _pieces(outputs["hidden"], records)],
         lambda outputs: {"nonfinite_all": int((~np.isfinite(outputs["hidden"])).sum())},
     )
 
 
-def _allows_packing(loop: CheckLoop, subject: Subject, witnesses: list[Record]) -> bool:
-    """Do records that share a row give what they gave alone? The signature does not tell."""
-    if not witnesses or loop.missing([subject.row(record) for record in witnesses]):
+def _allows_packing(loop: CheckLoop, subject: Subject, unpacked: list[Record]) -> bool:
+    """Do records that share a run give what they gave alone? The signature does not tell."""
+    if not unpacked or loop.missing([subject.key(record) for record in unpacked]):
         return False
     shared: list[Record] = []
     room = subject.shape.length
-    for record in cycle(witnesses[::-1]):
-        if len(record.ids) > room or len(shared) == MAX_RECORDS_IN_ROW:
+    for record in cycle(unpacked[::-1]):
+        if len(record.ids) > room or len(shared) == MAX_RECORDS_IN_RUN:
             break
         shared.append(record)
         room -= len(record.ids)
-    key = content_key(rows=[subject.row(record).input_key for record in shared])
-    probe = Row("packing_probe", key, control=True)
-    runs = [Run([row], lambda: _feed(subject, shared)) for row in loop.missing([probe])]
+    key = content_key(rows=[subject.key(record).input_key for record in shared])
+    probe = CaseKey("packing_probe", key, control=True)
+    runs = [Run([missing], lambda: _feed(subject, shared)) for missing in loop.missing([probe])]
     loop.run(runs, "packing probe")
     if (together := loop.store.read(probe)) is None:
         return False
     for record, piece in zip(shared, _pieces(together["hidden"], shared), strict=True):
-        alone = loop.store.read(subject.row(record))
+        alone = loop.store.read(subject.key(record))
         if not alone or not metrics.row_snr_db(alone["hidden"], piece).min() >= PROBE_AGREEMENT_DB:
-            say("records change when they share a row of this graph, so each runs alone")
+            say("records change when they share a run of this graph, so each runs alone")
             return False
     return True

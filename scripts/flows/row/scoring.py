@@ -1,4 +1,4 @@
-"""Judge records' hidden states: against PyTorch's, through the head, and by the red arms."""
+"""Judge hidden states: against PyTorch's, through the head, and by the perturbed records."""
 
 from collections.abc import Callable
 from typing import Any
@@ -28,16 +28,16 @@ def score_records(
     found: Examination,
     hidden_of: HiddenOf,
 ) -> dict[str, dict[str, Any]]:
-    """Add the answers' gates and the red arms to `found`. Returns each record's measures."""
+    """Add the answers' gates and controls to `found`. Returns each record's measures."""
     answers: list[tuple[Record, list[gates.Answer]]] = []
-    rows: dict[str, dict[str, Any]] = {}
+    results: dict[str, dict[str, Any]] = {}
     by_position = np.full(max(len(record.ids) for record in records.fitting), np.inf)
     for record in records.fitting:
         if (got := hidden_of(record)) is None:
             continue
         expected = record.hidden()
         comparison = found.cases[record.id]
-        row = rows[record.id] = {
+        result = results[record.id] = {
             "id": record.id,
             "arm": record.arm,
             "source": record.source,
@@ -51,7 +51,7 @@ def score_records(
             continue
         snr = metrics.row_snr_db(expected, got)
         by_position[: len(snr)] = np.minimum(by_position[: len(snr)], snr)
-        row.update(
+        result.update(
             hidden_max_abs_vs_reference=metrics.max_abs_difference(expected, got),
             snr_db=metrics.snr_db(expected, got),
             worst_token_snr_db=float(snr.min()),
@@ -59,15 +59,14 @@ def score_records(
             **_against_torch_check(record, got),
         )
         if scored := [gates.Answer.score(io, q, got) for q in record.questions if q.token_ids]:
-            row["probability_difference"] = max(answer.max_difference for answer in scored)
+            result["probability_difference"] = max(answer.max_difference for answer in scored)
             answers.append((record, scored))
 
-    step.count = CaseCount(len(records.fitting), len(rows), records.skipped)
+    step.count = CaseCount(len(records.fitting), len(results), records.skipped)
     step.fields["gates"] = gates.describe(judge, found.whole.checks)
     answered = _answer_checks(step, answers, judge.limits)
-    found.whole.checks = gates.in_tokens(found.whole.checks) + (
-        [] if found.unfinished else answered
-    )
+    found.whole.checks = gates.in_tokens(found.whole.checks)
+    found.whole.checks += [] if found.unfinished else answered
     found.whole.unexplained = gates.in_tokens(found.whole.unexplained)
     if judge.limits.precision == "fp32":  # the states agree, so the head is another one
         found.whole.unexplained += [check for check in answered if not check.passed]
@@ -82,7 +81,7 @@ def score_records(
     )
     if not answers:
         step.notes.append("The head was not scored: the reference's answers are not its own.")
-    return rows
+    return results
 
 
 def _against_torch_check(record: Record, got: np.ndarray) -> dict[str, float]:
@@ -119,9 +118,7 @@ def _answer_checks(
 def _red_arm(arm: RedArm, got: np.ndarray, io: ModelIO, judge: Judge) -> Control:
     """The changed record's result, offered as the base record's, must be rejected."""
     name, offered = f"red arm {arm.red.id}", arm.base.hidden()
-    if (
-        got.shape[1:] == offered.shape[1:]
-    ):  # as far as both go: a length alone must not give it away
+    if got.shape[1:] == offered.shape[1:]:  # as far as both go: no length may give it away
         offered[: len(got)] = got[: len(offered)]
     control = Control.judged(
         name, gates.in_tokens(judge.compare(arm.base.id, {"hidden": offered}).checks)

@@ -1,4 +1,4 @@
-"""What a row check is about: one graph, the model around it, and the records."""
+"""What a prefill check is about: one graph, the model around it, and the records."""
 
 from argparse import Namespace
 from dataclasses import dataclass
@@ -12,15 +12,13 @@ from edgeproof.running.workers import Run
 from edgeproof.steps.files import Files
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
-from edgeproof.storage.store import Row
+from edgeproof.storage.store import CaseKey
 from flows.models import hub
 from flows.models.families import DEFAULT_MODEL
-from flows.row.model_io import ModelIO, RowShape
+from flows.row.model_io import ModelIO, PrefillShape
 from flows.row.records import (
-    FLOAT64_RUNS,
+    MADE_FOR_A_CHECK,
     RECORDS,
-    RED_ARMS,
-    TORCH_CHECK,
     Record,
     Records,
     read_records,
@@ -37,7 +35,7 @@ def precision_in_name(graph: Path) -> str:
 @dataclass(frozen=True)
 class Subject:
     graph: Graph
-    shape: RowShape
+    shape: PrefillShape
     source: hub.Source
     io: ModelIO
     records: Records
@@ -46,7 +44,7 @@ class Subject:
     @classmethod
     def open(cls, step: Step, path: Path, model: str | None, precision: str | None) -> "Subject":
         graph = open_graph(step, path)
-        shape = RowShape.of(graph)
+        shape = PrefillShape.of(graph)
         records = read_records(step, shape.length)
         source, io = open_model(step, model, records)
         io.refuse_misfit(shape, path)
@@ -54,8 +52,8 @@ class Subject:
         step.subject = {"model": source.name, "precision": precision, "length": shape.length}
         return cls(graph, shape, source, io, records, precision)
 
-    def row(self, record: Record) -> Row:
-        return Row(record.name, self.io.input_key(record.ids))
+    def key(self, record: Record) -> CaseKey:
+        return CaseKey(record.name, self.io.input_key(record.ids))
 
     def control(self) -> tuple[Record, Run]:
         """A run that is wrong on purpose, and the record that it must be told apart from.
@@ -71,8 +69,10 @@ class Subject:
             arrays = self.io.feed(self.shape, [ids])
             return {k: -v if fine and k.startswith("sin") else v for k, v in arrays.items()}
 
-        row = Row("sin_negated" if fine else "wrong_tokens", self.io.input_key(ids), control=True)
-        return record, Run([row], feed, lambda out: [{"hidden": out["hidden"][0, : len(ids)]}])
+        key = CaseKey(
+            "sin_negated" if fine else "wrong_tokens", self.io.input_key(ids), control=True
+        )
+        return record, Run([key], feed, lambda out: [{"hidden": out["hidden"][0, : len(ids)]}])
 
 
 def open_model(step: Step, model: str | None, records: Records) -> tuple[hub.Source, ModelIO]:
@@ -84,7 +84,7 @@ def open_model(step: Step, model: str | None, records: Records) -> tuple[hub.Sou
         options = [token for question in record.questions for token in question.token_ids or ()]
         if max(record.ids + options) >= io.vocabulary:
             raise StepError(
-                f"{step.root / RECORDS}: row {record.id!r} has tokens that {source.name} lacks. "
+                f"{step.root / RECORDS}: record {record.id!r} has tokens that {source.name} lacks. "
                 "Give the model of this reference with --model."
             )
     return source, io
@@ -94,7 +94,7 @@ def declare_records(args: Namespace, files: Files, flag: str, judged: Path) -> N
     """Of the model, a check reads only the config and the shards with the embeddings and head."""
     listing = strict_json.read(args.root / RECORDS, "Make it with record_rows.py.")
     source = hub.resolve(args.model or recorded_model(args.root, listing) or DEFAULT_MODEL)
-    made = [args.root / name for name in ("ref", RED_ARMS, TORCH_CHECK, FLOAT64_RUNS)]
+    made = [args.root / name for name in MADE_FOR_A_CHECK]
     files.reads += [judged, *ModelIO(source.folder).files, *filter(Path.exists, made)]
     files.flags["--model"], files.model = source.folder, source.name
     files.flags_from_root[flag] = judged

@@ -1,4 +1,4 @@
-"""The one function that gives a row graph its verdict, afresh, from the stored rows."""
+"""Give a prefill graph its verdict, afresh, from the stored results."""
 
 import shlex
 from typing import Any
@@ -11,28 +11,28 @@ from edgeproof.errors import Incomplete
 from edgeproof.running import placement
 from edgeproof.running.conclusion import conclude
 from edgeproof.running.examine import Examination, examine
-from edgeproof.running.loop import StoredRows, describe_runtime
+from edgeproof.running.loop import StoredCases, describe_runtime
 from edgeproof.steps.step import Step
 from edgeproof.storage.files import relative
 from edgeproof.storage.store import Store
 from flows.row import gates, parts
 from flows.row.cases import RecordCases
 from flows.row.records import Record
-from flows.row.running import RowWork
+from flows.row.running import PrefillWork
 from flows.row.scoring import score_records
 from flows.row.subject import Subject
 
 
-def examine_rows(step: Step, subject: Subject, loop: StoredRows) -> tuple[Judge, Examination]:
+def examine_records(step: Step, subject: Subject, loop: StoredCases) -> tuple[Judge, Examination]:
     cases = RecordCases(step, subject.records, subject.source)
     judge = cases.judge(subject.precision)
     # A check that stored no noise runs gets the fixed limits that it was made under.
     noise = bool(loop.store.header().get("opened_with", {}).get("noise"))
     if not noise:
         step.notes.append(
-            "These rows have no noise runs, so fixed limits judged them. check_row.py adds those."
+            "There are no noise runs, so fixed limits decided. check_row.py adds those runs."
         )
-    return judge, examine(loop, judge, RowWork(subject, cases, loop.store), noise=noise)
+    return judge, examine(loop, judge, PrefillWork(subject, cases, loop.store), noise=noise)
 
 
 def judge_store(
@@ -41,28 +41,30 @@ def judge_store(
     """Also rewrites the part reports, so that a run which was killed gets its own."""
     describe_runtime(step, store)
     step.key = store.header()["key"]
-    judge, found = examined or examine_rows(step, subject, StoredRows(subject.graph, store))
+    judge, found = examined or examine_records(step, subject, StoredCases(subject.graph, store))
 
     def hidden_of(record: Record) -> np.ndarray | None:
         entry = found.entries.get(record.id)
-        return store.outputs(subject.row(record), entry)["hidden"] if entry else None
+        return store.outputs(subject.key(record), entry)["hidden"] if entry else None
 
     scored = score_records(step, subject.records, subject.io, judge, found, hidden_of)
-    rows = [{**row, **_how_it_ran(found.entries[name])} for name, row in scored.items()]
-    written = parts.write_parts(step, subject, store, rows)
-    step.fields.update(parts.merged_fields(step, subject, store, written, rows))
+    results = [{**result, **_how_it_ran(found.entries[name])} for name, result in scored.items()]
+    written = parts.write_parts(step, subject, store, results)
+    step.fields.update(parts.merged_fields(step, subject, store, written, results))
     if found.unfinished:
         raise Incomplete(f"{found.unfinished} Run check_row.py again to go on.")
 
     conclude(step, subject.graph, judge, found)
     step.checks += [
-        Check("rows_run_singly", sum(not row["packed"] for row in rows), ">=", 1),
+        Check("rows_run_singly", sum(not result["packed"] for result in results), ">=", 1),
         gates.weights_check(subject.graph, subject.precision),
     ]
-    placement.judge_litert(step, [store.session(n) for n in sorted({row["part"] for row in rows})])
+    placement.judge_litert(
+        step, [store.session(n) for n in sorted({result["part"] for result in results})]
+    )
 
-    step.notes.append(f"The hidden states are in {relative(store.rows_folder)}.")
-    if any(row["nonfinite_all"] and not row["nonfinite_real"] for row in rows):
+    step.notes.append(f"The hidden states are in {relative(store.outputs_folder)}.")
+    if any(result["nonfinite_all"] and not result["nonfinite_real"] for result in results):
         step.notes.append(
             "The padding's outputs are not finite: an application must not read them."
         )
@@ -76,7 +78,7 @@ def judge_store(
 
 
 def _how_it_ran(entry: dict[str, Any]) -> dict[str, Any]:
-    """A packed row has no time of its own."""
+    """A packed record has no time of its own."""
     packed = entry["rows_in_run"] > 1
     return {
         "part": entry["session"],

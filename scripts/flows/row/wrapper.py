@@ -1,4 +1,4 @@
-"""A transformers decoder as a module with the row contract, in operators that XNNPACK takes."""
+"""A transformers decoder with a prefill graph's tensors, in operators that XNNPACK takes."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import transformers
 
 from flows.models.hub import Source
 from flows.row.delta_net import DeltaNet
-from flows.row.model_io import RowShape
+from flows.row.model_io import PrefillShape
 from flows.row.torch_model import load_decoder
 
 _MASKED = -1e9  # not -inf, which a product with 0 would turn into NaN
@@ -29,7 +29,7 @@ def _grouped_attention(
     return mixed.reshape(1, heads, length, -1).transpose(1, 2), None
 
 
-class RowModule(torch.nn.Module):
+class PrefillModule(torch.nn.Module):
     def __init__(self, source: Source, length: int, two_ropes: bool) -> None:
         super().__init__()
         transformers.AttentionInterface.register(_ATTENTION, _grouped_attention)
@@ -45,7 +45,7 @@ class RowModule(torch.nn.Module):
 
         frequencies = next(b for n, b in decoder.rotary_emb.named_buffers() if "inv_freq" in n)
         ropes = dict.fromkeys(["", "_local"] if two_ropes else [""], 2 * len(frequencies))
-        self.shape = RowShape(length, config.hidden_size, ropes)
+        self.shape = PrefillShape(length, config.hidden_size, ropes)
         behind = torch.arange(length)[:, None] - torch.arange(length)
         for kind in sorted(set(self.kinds)):
             window = config.sliding_window if kind == "sliding_attention" else length
@@ -61,7 +61,7 @@ class RowModule(torch.nn.Module):
         cos_local: Any = None,
         sin_local: Any = None,
     ) -> dict[str, Any]:
-        # Tokens see only those with the same number in `valid`, so records can share a row.
+        # Tokens see only those with the same number in `valid`, so records can share a run.
         apart = (valid.reshape(1, 1, -1, 1) - valid.reshape(1, 1, 1, -1)).abs() * _MASKED
         masks = {kind: apart + getattr(self, kind) for kind in sorted(set(self.kinds))}
         hidden = embeds if self.embed_scale == 1 else embeds * self.embed_scale

@@ -91,22 +91,22 @@ def test_a_users_fallback_report_is_no_cpu_bundle_either(lab):
 @pytest.mark.parametrize(
     ("changes", "code", "said"),
     [
-        pytest.param({"npu_node_events": 0}, 1, "npu_node_events", id="f23"),
+        pytest.param({"npu_node_events": 0}, 1, "npu_node_events", id="no_npu_events"),
         pytest.param({"session_providers": [CPU]}, 1, "vitisai", id="f23-provider"),
         pytest.param({"npu_node_events": 3}, 1, "npu_node_events", id="f24-three"),
-        pytest.param({"cpu_node_events": 4000}, 1, "npu_node_share", id="f24"),
-        pytest.param({"npu_rows": []}, 1, "rows 0", id="f40"),
-        pytest.param({"composite_with_norm": "false"}, 2, "true or false", id="f41"),
+        pytest.param({"cpu_node_events": 4000}, 1, "npu_node_share", id="small_share"),
+        pytest.param({"npu_rows": []}, 1, "rows 0", id="no_rows"),
+        pytest.param({"composite_with_norm": "false"}, 2, "true or false", id="text_for_a_flag"),
         pytest.param({"npu_rows": rows(top1_match="false")}, 2, "npu_rows[3]", id="f41-row"),
         pytest.param({"npu_node_events": True}, 2, "whole number", id="f41-count"),
-        pytest.param({"status": "failed"}, 1, "report_says_failed", id="f42"),
+        pytest.param({"status": "failed"}, 1, "report_says_failed", id="says_failed"),
         pytest.param({"passed": False}, 1, "report_says_failed", id="f42-flag"),
         pytest.param({"error": "compiler died"}, 1, "compiler died", id="f42-error"),
-        pytest.param({"npu_rows": rows(1)}, 1, "rows 1", id="f43"),
+        pytest.param({"npu_rows": rows(1)}, 1, "rows 1", id="one_row"),
         pytest.param({"npu_rows": rows(3)}, 1, "rows 3", id="f43-three"),
         pytest.param({"npu_rows": rows(1) * 4}, 1, "distinct_rows", id="f43-repeated"),
         pytest.param({"npu_rows": rows(9)}, 1, "rows_in_activations", id="f43-invented"),
-        pytest.param({"npu_rows": rows(snr_db=40)}, 1, "row 3", id="f44"),
+        pytest.param({"npu_rows": rows(snr_db=40)}, 1, "row 3", id="at_the_limit"),
         pytest.param({"npu_rows": rows(snr_db=None)}, 1, "row 3", id="f44-null"),
         pytest.param({"npu_rows": rows(finite=False)}, 1, "nonfinite_rows", id="not-finite"),
         pytest.param({"npu_rows": rows(top1_match=False, top1_gap=0.01)}, 1, "top1", id="top1"),
@@ -126,12 +126,16 @@ def test_a_refusal_names_the_gate_and_leaves_the_last_good_bundle(lab, changes, 
 
 
 @pytest.mark.parametrize(
-    ("spoil", "code", "said"),
+    ("corrupt", "code", "said"),
     [
-        pytest.param(lambda lab: flip_a_byte(lab.graph), 1, "graph_is_the", id="f45"),
-        pytest.param(lambda lab: flip_a_byte(lab.activations), 1, "activations_are", id="f46"),
+        pytest.param(lambda lab: flip_a_byte(lab.graph), 1, "graph_is_the", id="graph"),
+        pytest.param(
+            lambda lab: flip_a_byte(lab.activations), 1, "activations_are", id="activations"
+        ),
         pytest.param(lambda lab: lab.activations.write_bytes(b"PK"), 1, "activat", id="f46-cut"),
-        pytest.param(lambda lab: lab.users.write_text('{"npu_ro'), 2, "not valid JSON", id="f47"),
+        pytest.param(
+            lambda lab: lab.users.write_text('{"npu_ro'), 2, "not valid JSON", id="cut_report"
+        ),
         pytest.param(lambda lab: lab.users.write_text("[]"), 2, "no validation", id="f47-other"),
         pytest.param(
             lambda lab: lab.users.write_text(lab.users.read_text().replace("55.5", "NaN", 1)),
@@ -141,8 +145,8 @@ def test_a_refusal_names_the_gate_and_leaves_the_last_good_bundle(lab, changes, 
         ),
     ],
 )
-def test_a_file_that_is_not_what_was_validated_is_refused(lab, spoil, code, said):
-    spoil(lab)
+def test_a_file_that_is_not_what_was_validated_is_refused(lab, corrupt, code, said):
+    corrupt(lab)
     step = lab.bundle()
     assert step.exit_code == code and said in step.message
     assert not lab.folder.exists()
@@ -153,8 +157,8 @@ def test_a_file_that_is_not_what_was_validated_is_refused(lab, spoil, code, said
     [
         pytest.param(lambda r: r["npu_rows"][0].update(top1_match=False, top1_gap=0.09), 0),
         pytest.param(lambda r: r["npu_rows"][0].update(top1_match=False, top1_gap=0.1), 1),
-        pytest.param(lambda r: r["npu_rows"].pop(), 1, id="f43"),
-        pytest.param(lambda r: r["edgeproof"].update(verdict="incomplete"), 1, id="f42"),
+        pytest.param(lambda r: r["npu_rows"].pop(), 1, id="a_row_dropped"),
+        pytest.param(lambda r: r["edgeproof"].update(verdict="incomplete"), 1, id="incomplete"),
         pytest.param(lambda r: r["edgeproof"]["checks"][0].update(observed=1), 1, id="f42-gate"),
         pytest.param(lambda r: r["edgeproof"]["checks"][0].update(comparison="about"), 1),
         pytest.param(lambda r: r["edgeproof"]["checks"].clear(), 1),
@@ -177,7 +181,7 @@ def test_naming_the_npu_as_a_cpu_reports_target_proves_nothing(lab):
     assert "node_events_on_target 0" in lab.bundle(lab.ours).message
 
 
-def test_f43_the_manifests_text_comes_from_the_report(lab):
+def test_the_manifests_text_comes_from_the_report(lab):
     lab.write_users_report(npu_rows=rows(6, snr_db=41.25), npu_node_events=6)
     lab.bundle(component="my_head")
     manifest = read_report("bundle/manifest.json")
@@ -194,7 +198,7 @@ def test_the_revision_must_be_known_and_must_not_contradict_the_export(lab):
 
 
 @pytest.mark.parametrize("script", ["check_graph.py", "probe_placement.py"])
-def test_f48_f49_external_weights_are_bundled_and_held_to_their_hash(lab, script):
+def test_external_weights_are_bundled_and_held_to_their_hash(lab, script):
     table = random_values(3, 40)
     lab.graph = table_graph("any/model.onnx", external=True, y=table)
     lab.activations = table_reference("reference.npz", y=table)
@@ -211,7 +215,7 @@ def test_f48_f49_external_weights_are_bundled_and_held_to_their_hash(lab, script
     assert lab.verify(run=True).exit_code == 0
 
 
-def test_f40_f42_a_checks_report_must_bear_out_its_pass_and_its_gates_are_stated(lab):
+def test_a_checks_report_must_bear_out_its_pass_and_its_gates_are_stated(lab):
     table = random_values(3, 40)
     lab.graph = table_graph("model.onnx", y=table * np.float32(1.001))
     lab.activations = table_reference("reference.npz", y=table)
@@ -232,7 +236,7 @@ def test_f40_f42_a_checks_report_must_bear_out_its_pass_and_its_gates_are_stated
         assert lab.bundle(edited, "cpu").message.startswith(f"{gate} ")
 
 
-def test_f49_a_report_with_no_hash_for_the_weight_file_cannot_vouch_for_it(lab):
+def test_a_report_with_no_hash_for_the_weight_file_cannot_vouch_for_it(lab):
     onnx.save(onnx.load(lab.graph), lab.graph, save_as_external_data=True, location="head.data")
     lab.write_users_report()
     step = lab.bundle()
@@ -252,7 +256,7 @@ def test_an_empty_folder_is_used_and_a_file_is_left_alone(lab):
     assert "is not a bundle" in lab.bundle().message
 
 
-def test_f50_an_older_bundle_is_replaced_whole(lab):
+def test_an_older_bundle_is_replaced_whole(lab):
     lab.bundle()
     manifest = read_report("bundle/manifest.json")
     Path("bundle/old.data").write_bytes(b"old")
@@ -264,7 +268,7 @@ def test_f50_an_older_bundle_is_replaced_whole(lab):
 
 
 @pytest.mark.parametrize("bundled", [False, True])
-def test_f50_a_folder_with_other_files_is_never_wiped(lab, bundled):
+def test_a_folder_with_other_files_is_never_wiped(lab, bundled):
     lab.bundle() if bundled else lab.folder.mkdir()
     Path("bundle/thesis.txt").write_text("mine")
     before = lab.contents()
@@ -275,7 +279,7 @@ def test_f50_a_folder_with_other_files_is_never_wiped(lab, bundled):
     assert lab.contents() == before
 
 
-def test_f51_a_full_disk_leaves_the_old_bundle_valid_and_nothing_half_written(lab, monkeypatch):
+def test_a_full_disk_leaves_the_old_bundle_valid_and_nothing_half_written(lab, monkeypatch):
     lab.bundle()
     before = lab.contents(), sorted(Path().iterdir())
 
@@ -311,7 +315,7 @@ def test_the_recorded_pass_qualifies_and_names_the_recorded_bundles_graph(public
     assert evidence.graph_check(manifest.files["graph.onnx"]).passed
 
 
-def test_f24_the_recorded_silent_fallback_is_refused_for_its_placement(lab, public_data):
+def test_the_recorded_silent_fallback_is_refused_for_its_placement(lab, public_data):
     step = lab.bundle(public_data("data/npu/report_silent_fallback.json"))
 
     assert step.exit_code == 1 and step.message.startswith("npu_node_events 0")

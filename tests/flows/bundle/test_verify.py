@@ -96,12 +96,24 @@ def test_a_link_out_of_the_folder_is_refused(lab, name):
         (lambda m: m["metadata"].update(target="vitisai"), 1),
         (lambda m: m["metadata"].pop("target"), 1),
         (lambda m: m["metadata"].update(validation="ran on the NPU"), 1),
+        (lambda m: m["metadata"].update(validation="NPU placement was measured"), 1),
+        (lambda m: m["metadata"].update(calibration="on the NPU"), 1),
+        (lambda m: m["metadata"]["claims"].update(npu_placement_measured=True), 1),
+        (lambda m: m["metadata"]["claims"].update(lowest_snr_db=99.0), 1),
+        (lambda m: m["metadata"].update(owner="the team"), 0),
         (lambda m: m.update(component="model_output_head_amd_npu"), 1),
     ],
 )
 def test_a_manifest_that_breaks_the_format_or_claims_too_much_is_refused(lab, edit, code):
     edit_json(MANIFEST, edit)
     assert lab.verify().exit_code == code
+
+
+def test_a_manifest_with_no_claims_is_still_held_to_its_prose(lab):
+    edit_json(MANIFEST, lambda m: m["metadata"].pop("claims"))
+    assert lab.verify().exit_code == 0
+    MANIFEST.write_text(MANIFEST.read_text().replace("no NPU placement", "NPU placement"))
+    assert lab.verify().exit_code == 1
 
 
 def test_a_subfolder_that_cannot_be_listed_may_hide_extra_files(lab, monkeypatch):

@@ -125,7 +125,7 @@ def test_each_variant_has_its_own_tolerance(variant, name, shift, code):
     assert ("probability_difference" in failed_checks(f"validation/{variant}.json")) == bool(code)
 
 
-def test_f1_a_flip_within_the_tolerance_fails_and_names_the_next_command():
+def test_a_flip_within_the_tolerance_fails_and_names_the_next_command():
     write_folder()
     write_graph(changed(5, [0.5, 0.52]), "model_int8.onnx")
     result = check("int8")
@@ -140,7 +140,7 @@ def test_f1_a_flip_within_the_tolerance_fails_and_names_the_next_command():
 @pytest.mark.parametrize(
     "logits",
     [changed(4, np.nan), LOGITS[:, None], LOGITS.astype(np.int32)],
-    ids=["f5", "f9", "f10"],
+    ids=["nan", "shape", "dtype"],
 )
 def test_logits_that_cannot_be_measured_give_no_flattering_figure(logits):
     write_folder()
@@ -150,14 +150,14 @@ def test_logits_that_cannot_be_measured_give_no_flattering_figure(logits):
     assert report["max_absolute_probability_difference"] is report["argmax_disagreements"] is None
 
 
-def test_f8_a_one_logit_head_is_gated():
+def test_a_one_logit_head_is_gated():
     write_folder(LOGITS[:, :1])
     write_graph(LOGITS[:, :1] * -50)
     assert check().returncode == 1
 
 
 @pytest.mark.parametrize("name", ["reference.npz", "fixtures.json"])
-def test_f20_a_file_that_no_longer_matches_its_hash_replaces_the_pass(name):
+def test_a_file_that_no_longer_matches_its_hash_replaces_the_pass(name):
     write_folder()
     assert check().returncode == 0
     with Path("validation", name).open("ab") as file:
@@ -171,10 +171,10 @@ def test_f20_a_file_that_no_longer_matches_its_hash_replaces_the_pass(name):
 @pytest.mark.parametrize(
     ("stored", "listed", "told"),
     [
-        pytest.param(["one", "two"], ROWS, "reference.json: last", id="f15"),
-        pytest.param(ROWS, ["one", "two"], "reference.npz: last", id="f16"),
-        pytest.param(ROWS, [], "lists no cases", id="f3"),
-        pytest.param(ROWS, [*ROWS, "one"], "occurs twice", id="f36"),
+        pytest.param(["one", "two"], ROWS, "reference.json: last", id="unlisted"),
+        pytest.param(ROWS, ["one", "two"], "reference.npz: last", id="unrecorded"),
+        pytest.param(ROWS, [], "lists no cases", id="no_cases"),
+        pytest.param(ROWS, [*ROWS, "one"], "occurs twice", id="repeated_id"),
     ],
 )
 def test_the_list_and_the_arrays_must_hold_the_same_cases(stored, listed, told):
@@ -183,7 +183,7 @@ def test_the_list_and_the_arrays_must_hold_the_same_cases(stored, listed, told):
     assert result.returncode == 2 and told in last_line(result)
 
 
-def test_f7_nan_in_the_reference_blames_the_reference():
+def test_nan_in_the_reference_blames_the_reference():
     write_folder(changed(4, np.nan))
     result = check()
     assert result.returncode == 2 and "the reference itself" in last_line(result)
@@ -195,7 +195,7 @@ def test_a_missing_variant_lists_those_that_exist():
     assert result.returncode == 2 and "found: fp32" in last_line(result)
 
 
-def test_f25_a_deadline_is_no_pass_and_the_next_run_goes_on():
+def test_a_deadline_is_no_pass_and_the_next_run_goes_on():
     write_folder()
     assert check("fp32", "--deadline-s=0").returncode == 3
     assert read_report("validation/fp32.json")["passed"] is False

@@ -63,7 +63,7 @@ def test_make_checks_three_variants_of_a_users_model_on_their_texts(model):
     assert run_make(*target).stderr.count("reusing") == 3
 
 
-def test_f2_a_model_that_changes_while_it_is_exported_fails(model, monkeypatch):
+def test_a_model_that_changes_while_it_is_exported_fails(model, monkeypatch):
     import torch
     from transformers import BertForSequenceClassification
 

@@ -36,7 +36,7 @@ def test_the_fixtures_are_the_ramp_and_the_pattern():
     ],
     ids=["pickle", "compression", "source", "needless source", "folder"],
 )
-def test_f20_bad_input_replaces_the_report_with_a_failed_one(arguments, told):
+def test_bad_input_replaces_the_report_with_a_failed_one(arguments, told):
     for name in ("encoder.safetensors", "CI8x8.safetensors"):
         Path(name).touch()
     Path("out").mkdir()
@@ -71,7 +71,7 @@ def vision_model(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_f19_a_vision_model_passes_and_is_exported_again_only_if_need_be(
+def test_a_vision_model_passes_and_is_exported_again_only_if_need_be(
     vision_model, monkeypatch, capfd
 ):
     assert export_here(monkeypatch, "--encoder", vision_model) == 0

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from edgeproof.steps.step import Step
 from flows.head.capture import DEFAULT_TEXTS, capture, pick_positions
+from support import row_models
 from support.heads import Head
 from support.steps import last_line, read_report, run_make, run_script
 
@@ -29,37 +30,18 @@ def test_one_text_cannot_be_split(tmp_path):
     assert result.returncode == 2 and "none can be held out" in last_line(result)
 
 
-def save_tiny_model(folder, family):
-    import tokenizers
-    import torch
-    import transformers
-
-    pieces = tokenizers.pre_tokenizers.ByteLevel
-    vocabulary = {piece: n for n, piece in enumerate(sorted(pieces.alphabet()))}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-    tokenizer.pre_tokenizer = pieces()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 512}
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **sizes, **heads)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    torch.nn.init.uniform_(model.model.norm.weight, 0.5, 1.5)
-    model.to(torch.bfloat16).save_pretrained(folder)
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "qwen3_5_text"])
 def test_captured_rows_are_those_that_the_checkpoints_head_gives(tmp_path, family):
     head = Head(tmp_path, None, None)
-    save_tiny_model(head.model, family)
+    row_models.save_model(head.model, family, "bfloat16")
 
     with Step("capture_activations", tmp_path / "capture.json") as step:
         capture(step, str(head.model), DEFAULT_TEXTS, tmp_path, 16)
 
     assert step.exit_code == 0
     with np.load(head.held_out) as stored:
-        assert (stored["x"].shape, stored["hidden_out"].shape) == ((16, 1, 1, 32), (16, 1, 512))
+        assert (stored["x"].shape, stored["hidden_out"].shape) == ((16, 1, 1, 48), (16, 1, 384))
     assert head.export().exit_code == 0
 
 

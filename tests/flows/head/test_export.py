@@ -149,7 +149,7 @@ def _config(head, config):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "said"),
+    ("corrupt", "said"),
     [
         (lambda head: _resave(head.held_out, x=lambda x: x[:, 0]), "[N,1,1,H]"),
         (lambda head: _resave(head.held_out, x=np.float64), "float32"),
@@ -161,9 +161,9 @@ def _config(head, config):
         (lambda head: next(head.model.glob("*2-of-*")).unlink(), "model.norm.weight"),
     ],
 )
-def test_bad_input_gets_its_cause_named(tmp_path, spoil, said):
+def test_bad_input_gets_its_cause_named(tmp_path, corrupt, said):
     head = seeded_head(tmp_path)
-    spoil(head)
+    corrupt(head)
     step = head.export()
     assert step.exit_code == 2 and said in step.message
 

@@ -60,6 +60,21 @@ def test_unlike_workers_are_refused_and_none_at_all_is_an_error(lab, tmp_path):
     assert result.returncode == 2 and "are unlike" in last_line(result)
 
 
+def test_an_unlike_worker_that_joins_later_gets_no_case(lab, tmp_path):
+    (info := tmp_path / "newer/ai_edge_litert-99.dist-info").mkdir(parents=True)
+    (info / "METADATA").write_text("Name: ai-edge-litert\nVersion: 99\n")
+    lab.add_workers(tmp_path / "one")
+    rig = Rig(tmp_path / "rig", MANY)
+    words = command("check_row.py", *rig.arguments, "--threads=1", "--cluster", lab.address)
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as client:
+        wait_until(lambda: list(rig.root.glob("cache/rows/*/sessions/1.json")))
+        client.send_signal(signal.SIGSTOP)
+        lab.add_workers(tmp_path / "two", env={"PYTHONPATH": str(info.parent)})
+        client.send_signal(signal.SIGCONT)
+        assert "are unlike" in client.stderr.read() and client.wait(120) == 0
+    assert read_report(rig.merged)["parts"] == 1
+
+
 def test_a_local_cluster_checks_any_graph_and_listens_only_on_loopback():
     table = random_values(40, 5)
     table_graph("model.onnx", external=True, y=table)

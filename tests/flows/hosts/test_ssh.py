@@ -106,6 +106,22 @@ def test_external_weights_travel_with_their_graph(remote):
     assert run_script("run_remote.py", *remote, "--host=mac", "--", *step).returncode == 0
 
 
+def test_a_script_declares_its_files_and_runs_nothing(tmp_path):
+    step = "check_graph.py", "--graph=g.onnx", "--reference=r.npz", "--report=out/r.json"
+    declared = json.loads(run_script(*step, "--signature=r.npz", "--list-files").stdout)
+    assert (declared["reads"], declared["report"]) == (["g.onnx", "r.npz"], "out/r.json")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_bundle_outside_the_working_folder_is_verified_on_a_host(remote, tmp_path_factory):
+    table_graph("model.onnx", y=random_values(3, 5))
+    table_reference("reference.npz", y=random_values(3, 5))
+    assert run_make("bundle", "GRAPH=model.onnx", "REFERENCE=reference.npz").returncode == 0
+    bundle = shutil.move("results/model/bundle", tmp_path_factory.mktemp("elsewhere"))
+    step = "verify_bundle.py", bundle, "--run"
+    assert run_script("run_remote.py", *remote, "--host=mac", "--", *step).returncode == 0
+
+
 @pytest.mark.parametrize(
     "host, reason", [("impostor", "Host key verification"), ("unplugged", "Connection refused")]
 )
@@ -132,7 +148,7 @@ def test_a_step_that_dies_with_code_1_is_no_failed_graph(remote, tmp_path):
     assert result.returncode == 2 and "no verdict" in last_line(result)
 
 
-def test_a_cut_upload_or_a_spoiled_copy_is_never_used(lab, remote, tmp_path):
+def test_a_cut_upload_or_a_corrupted_copy_is_never_used(lab, remote, tmp_path):
     step = row_step(Rig(tmp_path), remote)
     lab.sftp_hook.write_text('dd bs=1 count=20000 2>/dev/null | "$1"')
     try:
@@ -169,7 +185,7 @@ def test_a_killed_client_leaves_nothing_running_and_the_next_run_resumes(remote,
     assert np.load(Path(report["hidden_dir"], "a__text.npy")).shape == (1, 8)
 
 
-def test_doctor_goes_through_every_host_and_says_what_mends_it(lab, tmp_path):
+def test_doctor_goes_through_every_host_and_says_what_fixes_it(lab, tmp_path):
     python = bare_python(tmp_path / "bare", [])
     Path("local.mk").write_text(
         f"SSH_CONFIG = {lab.config}\nAAA_HOST = unplugged\nPI_HOST = mac\nPI_PYTHON = {python}\n"

@@ -76,10 +76,12 @@ def cut_in_half(name):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "said"),
+    ("corrupt", "said"),
     [
-        pytest.param(lambda: cut_in_half("model.onnx"), "model.onnx is cut short", id="f17"),
-        pytest.param(lambda: cut_in_half("reference.npz"), "reference.npz is cut short", id="f18"),
+        pytest.param(lambda: cut_in_half("model.onnx"), "model.onnx is cut short", id="cut_graph"),
+        pytest.param(
+            lambda: cut_in_half("reference.npz"), "reference.npz is cut short", id="cut_reference"
+        ),
         pytest.param(lambda: Path("baseline.onnx").unlink(), "does not exist", id="no_baseline"),
         pytest.param(
             lambda: table_graph("baseline.onnx", logits=np.ones((2, 3), np.float32)),
@@ -88,9 +90,9 @@ def cut_in_half(name):
         ),
     ],
 )
-def test_f20_bad_input_is_one_error_and_replaces_the_old_answer(planted, spoil, said):
+def test_bad_input_is_one_error_and_replaces_the_old_answer(planted, corrupt, said):
     Path("locate.json").write_text('{"culprits": ["old"]}')
-    spoil()
+    corrupt()
     result, report = locate()
     assert result.returncode == 2 and said in last_line(result)
     assert not report.get("culprits")

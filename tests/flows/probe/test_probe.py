@@ -63,19 +63,19 @@ def test_with_no_npu_the_report_says_cpu_only_and_counts_no_npu_event(head):
     "flags",
     [[], ["--cpu-if-no-npu", "--provider", "vitisai"], ["--cpu-if-no-npu", "--ep-dir", "."]],
 )
-def test_f23_a_missing_provider_is_refused_with_what_to_try(head, flags):
+def test_a_missing_provider_is_refused_with_what_to_try(head, flags):
     result = probe_head(head, *flags)
     assert result.returncode == 2 and "NPU_EP_DIR" in last_line(result)
     assert verdict("probe.json") == "error"
 
 
-def test_f23_a_library_that_does_not_load_is_refused(tmp_path):
+def test_a_library_that_does_not_load_is_refused(tmp_path):
     (tmp_path / "onnxruntime_vitisai_ep.dll").write_bytes(b"not a library")
     result = probe(*matmul_graph(), "--ep-dir", tmp_path, "--cpu-if-no-npu")
     assert result.returncode == 2 and "cannot load the provider" in last_line(result)
 
 
-def test_f24_a_provider_that_takes_no_node_fails_though_the_numbers_pass(head):
+def test_a_provider_that_takes_no_node_fails_though_the_numbers_pass(head):
     result = probe_head(head, "--provider", "azure", "--cpu-if-no-npu")
 
     assert result.returncode == 1 and "MatMul" in last_line(result)
@@ -179,7 +179,7 @@ def test_a_real_plugin_proves_a_matmul_placed():
 
 
 @pytest.mark.parametrize("script", ["probe_placement.py", "check_graph.py"])
-def test_f24_a_real_plugins_silent_fallback_is_caught(script):
+def test_a_real_plugins_silent_fallback_is_caught(script):
     x = np.eye(4, dtype="f4") + random_values(4, 4) / 8
     ends = [value("x", "f4", [4, 4])], [value("y", "f4", [])]
     save_graph("det.onnx", [helper.make_node("Det", ["x"], ["y"])], *ends)
@@ -191,7 +191,7 @@ def test_f24_a_real_plugins_silent_fallback_is_caught(script):
     assert result.returncode == 1 and "left to the CPU: Det" in last_line(result)
 
 
-def test_f24_one_light_node_on_a_real_plugin_does_not_pass_for_its_warm_up():
+def test_one_light_node_on_a_real_plugin_does_not_pass_for_its_warm_up():
     x, weights = random_values(8, 64), random_values(64, 64, seed=1).astype("f8")
     nodes = [
         helper.make_node("Relu", ["x"], ["a"]),

@@ -46,17 +46,17 @@ def test_the_recorded_compiler_logs_give_their_fatal_line(public_data, log, said
     assert fatal_line("\n".join(lines[:3])) is None
 
 
-def test_f24_a_warm_up_that_holds_the_time_does_not_hide_matmuls_on_the_cpu():
+def test_a_warm_up_that_holds_the_time_does_not_hide_matmuls_on_the_cpu():
     run = [node_event("gpu", "Relu", 2_000_000), matmul(CPU, 100, 4096)]
     assert failing("gpu", run) == ["work_share_on_target"]
 
 
-def test_f24_a_warm_up_does_not_hide_other_slow_operators_on_the_cpu():
+def test_a_warm_up_does_not_hide_other_slow_operators_on_the_cpu():
     runs = [[matmul("gpu", time, 8), node_event(CPU, "Det", 900)] for time in (10**6, 20, 30, 20)]
     assert failing("gpu", *runs) == ["time_share_on_target"]
 
 
-def test_f24_a_slow_partition_with_few_of_the_weights_fails():
+def test_a_slow_partition_with_few_of_the_weights_fails():
     run = [PARTITION, matmul(CPU, 10, 3000)]
     assert failing("vitisai", run, run, weights=64 * 4000) == ["work_share_on_target"]
 

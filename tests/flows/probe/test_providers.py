@@ -54,13 +54,13 @@ def test_the_plugin_is_registered_and_given_only_its_npu(package):
     )
 
 
-def test_f23_a_plugin_with_no_npu_is_refused(package):
+def test_a_plugin_with_no_npu_is_refused(package):
     ort = runtime(device("vitisai", "CPU"))
     with pytest.raises(StepError, match="no NPU device.*driver"):
         attach_provider(ort, Mock(), RunOptions(1, "vitisai", str(package)))
 
 
-def test_f23_the_library_that_takes_no_nodes_is_never_picked(package):
+def test_the_library_that_takes_no_nodes_is_never_picked(package):
     assert find_plugin("npu", str(package.parent)) == package / "onnxruntime_vitisai_ep.dll"
     (package / "onnxruntime_vitisai_ep.dll").unlink()
     with pytest.raises(StepError, match="NPU_EP_DIR"):

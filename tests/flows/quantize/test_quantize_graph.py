@@ -99,7 +99,7 @@ def test_if_nothing_holds_nothing_is_published():
     assert not OUTPUT.exists()
 
 
-def test_f20_held_out_cases_can_fail_the_choice_but_never_change_it():
+def test_held_out_cases_can_fail_the_choice_but_never_change_it():
     weights = chain(1)
     weights[0][1] *= 1e-5
     write_job(weights)
@@ -114,7 +114,7 @@ def test_f20_held_out_cases_can_fail_the_choice_but_never_change_it():
     assert read_report("r.json")["trials"] == trials and not Path("new.onnx").exists()
 
 
-def test_f1_a_float_graph_that_misses_the_reference_is_blamed_itself():
+def test_a_float_graph_that_misses_the_reference_is_blamed_itself():
     write_job(chain(2))
     sound = Path("float.onnx").read_bytes()
     write_job(chain(3))
@@ -141,7 +141,7 @@ def test_an_input_is_never_overwritten(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["float.onnx", "held_out.npz", "float.onnx.data"], ids=["f17", "f18", "weights"]
+    "name", ["float.onnx", "held_out.npz", "float.onnx.data"], ids=["graph", "reference", "weights"]
 )
 def test_a_file_cut_in_half_is_refused(name):
     write_job(chain(1), external=True)

@@ -19,7 +19,7 @@ hidden_max_abs_vs_reference hidden_max_abs_vs_torch_check new_files_next_to_mode
 delegation is_fully_accelerated memory_after_compile"""
 
 
-def test_f37_a_sound_graph_passes_and_lists_the_row_that_is_too_long(rig):
+def test_a_sound_graph_passes_and_lists_the_row_that_is_too_long(rig):
     result = rig.check()
     assert result.returncode == 0
     assert "long/text 17" in result.stderr and last_line(result).startswith("pass")
@@ -33,7 +33,7 @@ def test_f37_a_sound_graph_passes_and_lists_the_row_that_is_too_long(rig):
     np.testing.assert_allclose(hidden, np.load(rig.npz("e"))["last_hidden"], atol=1e-5)
 
 
-def test_f1_f20_a_slightly_wrong_weight_replaces_the_pass_and_is_located(rig):
+def test_a_slightly_wrong_weight_replaces_the_pass_and_is_located(rig):
     assert rig.check().returncode == 0
     write_graph(rig.graph, layers=LAYERS * np.array([1, 1.002])[:, None, None])
     result = rig.check()
@@ -48,14 +48,14 @@ def test_f1_f20_a_slightly_wrong_weight_replaces_the_pass_and_is_located(rig):
     assert f"record {report['record']}, token {report['position']}" in last_line(result)
 
 
-def test_f39_outputs_that_are_all_nan_fail(rig):
+def test_outputs_that_are_all_nan_fail(rig):
     write_graph(rig.graph, layers=LAYERS * np.nan)
     assert rig.check().returncode == 1
     assert "nonfinite_values" in failed_checks(rig.merged)
     assert read_report(rig.merged)["all_finite"] is False
 
 
-def test_f38_a_reference_of_another_shape_is_never_broadcast(rig):
+def test_a_reference_of_another_shape_is_never_broadcast(rig):
     np.savez(rig.npz("c"), last_hidden=np.load(rig.npz("c"))["last_hidden"][:1])
     result = rig.check()
     assert result.returncode == 1
@@ -130,13 +130,22 @@ def drop_last_row(document):
 
 LISTING = "ref/records_ref.json"
 BAD_INPUTS = {
-    "f3": (lambda rig: rig.edit(LISTING, lambda d: d.update(rows=[], n_runs=0)), "has no row"),
-    "f7": (lambda rig: np.savez(rig.npz("d"), last_hidden=[[np.nan]]), "reference itself"),
-    "f15": (lambda rig: rig.npz("full").unlink(), "full__text.npz does not exist"),
-    "f16": (lambda rig: rig.edit(LISTING, drop_last_row), "full__text.npz has no row"),
-    "f17": (lambda rig: cut(rig.graph), "row.tflite is cut short"),
-    "f18_f31": (lambda rig: cut(rig.npz("c")), "c__text.npz is cut short"),
-    "f36": (lambda rig: rig.edit(LISTING, lambda d: d["rows"][1].update(id="A")), "occurs twice"),
+    "no_records": (
+        lambda rig: rig.edit(LISTING, lambda d: d.update(rows=[], n_runs=0)),
+        "is not listed",
+    ),
+    "nan": (lambda rig: np.savez(rig.npz("d"), last_hidden=[[np.nan]]), "reference itself"),
+    "missing_arrays": (lambda rig: rig.npz("full").unlink(), "full__text.npz does not exist"),
+    "unlisted_arrays": (
+        lambda rig: rig.edit(LISTING, drop_last_row),
+        "full__text.npz is not listed",
+    ),
+    "cut_graph": (lambda rig: cut(rig.graph), "row.tflite is cut short"),
+    "cut_arrays": (lambda rig: cut(rig.npz("c")), "c__text.npz is cut short"),
+    "repeated_id": (
+        lambda rig: rig.edit(LISTING, lambda d: d["rows"][1].update(id="A")),
+        "occurs twice",
+    ),
     "unfinished": (lambda rig: rig.edit(LISTING, lambda d: d.update(complete=False)), "complete"),
     "other_tokens": (lambda rig: shutil.copy(rig.npz("c"), rig.npz("d")), "of other tokens"),
     "cut_weights": (lambda rig: cut(rig.root / "model/model.safetensors"), "cut short"),
@@ -144,10 +153,10 @@ BAD_INPUTS = {
 }
 
 
-@pytest.mark.parametrize("spoil, reason", BAD_INPUTS.values(), ids=BAD_INPUTS)
-def test_bad_input_is_refused_each_time_and_displaces_the_pass(rig, spoil, reason):
+@pytest.mark.parametrize("corrupt, reason", BAD_INPUTS.values(), ids=BAD_INPUTS)
+def test_bad_input_is_refused_each_time_and_displaces_the_pass(rig, corrupt, reason):
     assert rig.check().returncode == 0
-    spoil(rig)
+    corrupt(rig)
     for _ in range(2):
         result = rig.check()
         assert result.returncode == 2 and reason in last_line(result)

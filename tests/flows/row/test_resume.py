@@ -28,7 +28,7 @@ def spoil_reference(rig, name):
     np.savez(rig.npz(name), last_hidden=np.load(rig.npz(name))["last_hidden"] * 1.01)
 
 
-def test_f25_a_deadline_gives_no_verdict_and_later_runs_do_each_row_once(rig):
+def test_a_deadline_gives_no_verdict_and_later_runs_do_each_row_once(rig):
     assert rig.check("--deadline-s=0").returncode == 3
     assert rig.check("--deadline-s=0.001").returncode == 3
     assert not rig.merged.exists()
@@ -46,7 +46,7 @@ def test_f25_a_deadline_gives_no_verdict_and_later_runs_do_each_row_once(rig):
 @pytest.mark.parametrize(
     "how, code", [(signal.SIGINT, 3), (signal.SIGTERM, 3), (signal.SIGKILL, -9)]
 )
-def test_f26_a_bad_row_from_before_a_kill_still_fails(rig, how, code):
+def test_a_bad_row_from_before_a_kill_still_fails(rig, how, code):
     spoil_reference(rig, "a")
     assert interrupted(rig, how, at=3).returncode == code
     assert not rig.merged.exists()
@@ -55,7 +55,7 @@ def test_f26_a_bad_row_from_before_a_kill_still_fails(rig, how, code):
     assert rows_by_part(rig)["a"] == 1 and sorted(rows_by_part(rig)) == EVERY_ROW
 
 
-def test_f27_rows_of_another_graph_are_not_reused_and_its_reports_are_kept(rig):
+def test_rows_of_another_graph_are_not_reused_and_its_reports_are_kept(rig):
     write_graph(rig.graph, layers=LAYERS * 2)
     assert rig.check("--deadline-s=0.001").returncode == 3
     write_graph(rig.graph)
@@ -66,7 +66,7 @@ def test_f27_rows_of_another_graph_are_not_reused_and_its_reports_are_kept(rig):
     assert len(list(rig.root.glob("logs/earlier/*.log"))) == 1
 
 
-def test_f28_another_length_or_other_options_reuse_nothing(rig):
+def test_another_length_or_other_options_reuse_nothing(rig):
     folders = {json.loads(rig.check().stdout)["hidden_dir"]}
     folders.add(json.loads(rig.check("--threads=2").stdout)["hidden_dir"])
     write_graph(rig.graph, length=32)
@@ -83,7 +83,7 @@ def test_another_runtime_version_reuses_nothing(rig, tmp_path):
     assert before != after
 
 
-def test_f29_a_changed_reference_is_judged_again_with_no_new_run(rig):
+def test_a_changed_reference_is_judged_again_with_no_new_run(rig):
     assert rig.check().returncode == 0
     spoil_reference(rig, "f")
     assert rig.check().returncode == 1
@@ -91,14 +91,14 @@ def test_f29_a_changed_reference_is_judged_again_with_no_new_run(rig):
     assert [verdict(path) for path in rig.root.glob("results/earlier/*.json")] == ["pass"]
 
 
-def test_f30_a_cleared_cache_does_not_keep_the_old_merged_report(rig):
+def test_a_cleared_cache_does_not_keep_the_old_merged_report(rig):
     assert rig.check().returncode == 0
     write_graph(rig.graph, layers=LAYERS * np.nan)
     subprocess.run(["rm", "-r", rig.root / "cache"], check=True)
     assert rig.check().returncode == 1 and verdict(rig.merged) == "fail"
 
 
-def test_f32_only_a_cut_row_is_run_again(rig):
+def test_only_a_cut_row_is_run_again(rig):
     stored = rig.root / json.loads(rig.check().stdout)["hidden_dir"] / "d__text.npy"
     stored.write_bytes(stored.read_bytes()[:-8])
     assert rig.check().returncode == 0
@@ -110,13 +110,13 @@ def test_rows_that_ran_packed_do_not_count_once_packing_is_off(rig):
     assert not any(row["packed"] for row in read_report(rig.merged)["rows"])
 
 
-def test_f33_two_runs_at_once_do_the_work_once(rig):
+def test_two_runs_at_once_do_the_work_once(rig):
     runs = [subprocess.Popen(command("check_row.py", *rig.arguments)) for _ in range(2)]
     assert [run.wait(120) for run in runs] == [0, 0]
     assert read_report(rig.merged)["parts"] == 1 and sorted(rows_by_part(rig)) == EVERY_ROW
 
 
-@pytest.mark.parametrize("part", ["__text.npy", "_part1.json"], ids=["f34", "f35"])
+@pytest.mark.parametrize("part", ["__text.npy", "_part1.json"], ids=["output", "part"])
 def test_a_full_disk_is_a_clear_error_and_the_next_run_completes(rig, part):
     result = interrupted(rig, DISK_FULL, at=1, part=part)
     assert result.returncode == 2 and "Free some space" in last_line(result)
@@ -131,19 +131,19 @@ EVENTS = st.tuples(st.sampled_from(["graph", "reference", "nothing"]), st.intege
 @given(st.lists(EVENTS, min_size=2, max_size=4))
 def test_kills_and_swaps_at_random_never_give_a_wrong_pass_or_lose_a_row(events):
     with tempfile.TemporaryDirectory() as folder:
-        rig, spoiled = Rig(Path(folder, "lab")), set()
+        rig, corrupted = Rig(Path(folder, "lab")), set()
         for swapped, kill_at in events:
-            spoiled ^= {swapped} - {"nothing"}
-            write_graph(rig.graph, layers=LAYERS * (1.01 if "graph" in spoiled else 1))
+            corrupted ^= {swapped} - {"nothing"}
+            write_graph(rig.graph, layers=LAYERS * (1.01 if "graph" in corrupted else 1))
             rig.record("c", rig.ids["c"])
-            if "reference" in spoiled:
+            if "reference" in corrupted:
                 spoil_reference(rig, "c")
             # Counted from the first rename into the cache, which is after the old report has gone.
             interrupted(rig, signal.SIGKILL, kill_at, part="cache")
-            assert not (spoiled and rig.merged.exists() and verdict(rig.merged) == "pass")
+            assert not (corrupted and rig.merged.exists() and verdict(rig.merged) == "pass")
         committed = {
             path: path.read_bytes() for path in rig.root.glob("cache/**/entries/rows/[!.]*")
         }
-        assert rig.check().returncode == (1 if spoiled else 0)
+        assert rig.check().returncode == (1 if corrupted else 0)
         assert sorted(rows_by_part(rig)) == EVERY_ROW
         assert all(path.read_bytes() == entry for path, entry in committed.items())

@@ -69,7 +69,7 @@ class Activations(Cases):
 
 
 def head_row(measures: dict[str, Any]) -> Row:
-    """The judge's measures, under the keys that users' own probes write."""
+    """The judge's measures, under the keys that an external report has."""
     return {
         "snr_db": min(measures.get("snr_db", -np.inf), _EXACT_DB),
         "centered_snr_db": min(measures.get("centered_snr_db", -np.inf), _EXACT_DB),
