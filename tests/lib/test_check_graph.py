@@ -100,7 +100,7 @@ BAD_INPUTS = {
     "hollow": (lambda: announce((10**4, 10**4)), "cut short"),
     "input_shape": (lambda: with_array("c1_index", [1, 1]), "has the shape [2]"),
     "input_type": (lambda: with_array("c1_index", 1.5), "does not fit the graph's int64"),
-    "refused_feed": (lambda: with_array("c1_index", 99), "row 'c1': cannot run"),
+    "refused_feed": (lambda: with_array("c1_index", 99), "case 'c1': cannot run"),
 }
 
 

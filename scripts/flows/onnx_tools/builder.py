@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ def editable(proto: onnx.ModelProto, smallest_weight: int = 0) -> ir.Model:
 
 
 class GraphBuilder:
-    """`values` holds the model's tensors by name, as they were when the builder got it."""
+    """`values` holds by name the tensors that the model came with, and the added constants."""
 
     def __init__(self, model: ir.Model) -> None:
         self.model, self.graph = model, model.graph
@@ -49,8 +50,11 @@ class GraphBuilder:
         return made[0]
 
     def constant(self, values: Any, dtype: Any = None, name: str = "") -> ir.Value:
-        name = name or f"edgeproof:constant:{len(self.graph.initializers)}"
-        made = ir.Value(name=name, const_value=ir.Tensor(np.asarray(values, dtype)))
+        numbered = map("edgeproof:constant:{}".format, count(len(self.graph.initializers)))
+        name = name or next(free for free in numbered if free not in self.values)
+        made = self.values[name] = ir.Value(
+            name=name, const_value=ir.Tensor(np.asarray(values, dtype))
+        )
         self.graph.register_initializer(made)
         return made
 

@@ -230,10 +230,11 @@ def test_a_checks_report_must_bear_out_its_pass_and_its_gates_are_stated(lab):
         ({"passed": False}, {}, "report_says_failed"),
         ({"cases": [{"passed": False}] * 3}, {}, "report_says_failed"),
         ({"cases": []}, {}, "cases"),
-        ({}, {"controls": []}, "controls"),
+        ({}, {"controls": []}, "no control"),
     ):
         edited = rewrite(lab.ours, "edited.json", top, **block)
-        assert lab.bundle(edited, "cpu").message.startswith(f"{gate} ")
+        step = lab.bundle(edited, "cpu")
+        assert step.exit_code == 1 and gate in step.message
 
 
 def test_a_report_with_no_hash_for_the_weight_file_cannot_vouch_for_it(lab):

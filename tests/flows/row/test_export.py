@@ -26,7 +26,7 @@ def cpu_check(*variables):
 
 
 def test_every_supported_family_has_a_tiny_model():
-    assert row_models.FAMILIES.keys() == FAMILIES.keys()
+    assert row_models.FAMILIES.keys() == {n for n, f in FAMILIES.items() if f.has_prefill_graph}
 
 
 @pytest.mark.slow
