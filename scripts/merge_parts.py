@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Judge the latest prefill check again from its stoperturbed records, and write the merged report.
+"""Judge the latest prefill check again from its stored results, and write the merged report.
 
 It runs nothing. check_row.py does the same when its last case is done.
 """

@@ -17,7 +17,7 @@ from support.steps import REPO, command, make_command, read_report
 
 LENGTH = 1024
 SHORT_LENGTH = 32
-# It is lent our NumPy inputs. It has no hashes, no stoperturbed records, no head and no controls.
+# It is lent our NumPy inputs. It has no hashes, no stored results, no head and no controls.
 BARE_LOOP = """
 import json, sys, numpy as np
 from pathlib import Path
