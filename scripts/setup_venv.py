@@ -20,7 +20,15 @@ VENV = KIT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
 PINS = KIT / "constraints.txt"
 LOG = KIT / "logs" / "setup_venv.log"
-TORCH_EXTRAS = {"torch", "litert-export", "onnx-export", "all", "dev"}
+TORCH_EXTRAS = {
+    "torch",
+    "litert-export",
+    "litert-decode",
+    "onnx-export",
+    "onnx-decode",
+    "all",
+    "dev",
+}
 TORCH_CPU_BUILDS = "https://download.pytorch.org/whl/cpu"
 
 
