@@ -19,6 +19,7 @@ from edgeproof.storage.arrays import Arrays, from_bfloat16
 
 _METHOD = 1  # stored noise runs are filed under it
 _ONE_IN = 12
+_DITHER = 2.0**-11  # its square, which the mean of two runs keeps, is near float32's rounding
 _BLOCK = 1 << 20  # values in memory at a time
 _FEWEST_IN_A_VECTOR = 16  # shorter ones are sizes and settings
 _FLOAT_BITS = {"float64": 64, "float32": 32, "float16": 16, "bfloat16": 16}
@@ -106,7 +107,10 @@ class Nudge:
         if not self.copy:
             return feed
         random, tensors = np.random.default_rng(self.copy), self.graph.inputs
-        return {name: self._nudged_input(x, tensors[name], random) for name, x in feed.items()}
+        return {
+            name: self._nudged_input(x, tensors[name], random) if name in tensors else x
+            for name, x in feed.items()
+        }
 
     def _nudged_input(
         self, values: np.ndarray, tensor: Tensor, random: np.random.Generator
@@ -132,6 +136,22 @@ class Nudge:
             movable = values != np.rint(values)
         moved = values + step * random.uniform(-0.5, 0.5, values.shape)
         return np.asarray(np.where(movable, moved, values), values.dtype)
+
+
+def dithered(feed: Arrays, sign: int) -> Arrays:
+    """Float inputs with faint noise added, or with the same noise taken away.
+
+    A long sum of like values, as a norm takes over a flat picture, rounds the same way each time,
+    and a last bit is too little to change that. Under this noise it does not, and the mean of the
+    two runs is rid of the noise itself.
+    """
+    random, moved = np.random.default_rng(0), dict(feed)
+    for name, values in feed.items():
+        if values.dtype == np.float32 and (values != np.rint(values)).any():
+            size = np.sqrt(np.square(values, dtype=float).mean(where=np.isfinite(values)))
+            noise = sign * _DITHER * size * random.uniform(-1, 1, values.shape)
+            moved[name] = np.asarray(values + noise, np.float32)
+    return moved
 
 
 class _Picker:
@@ -176,12 +196,12 @@ def _nudge_floats(raw: np.ndarray, dtype: str, step: int, picker: _Picker) -> No
 
 def _nudge_integers(raw: np.ndarray, bits: int, signed: bool, picker: _Picker) -> None:
     top, offset = (1 << bits) - 1, signed << (bits - 1)
-    lowest = int(signed and bits == 8)  # int8 kernels may count on there being no -128
     for shift in range(0, 8 * raw.itemsize, bits):
         places, signs = picker.pick(len(raw))
         stored = raw[places].astype(np.int32)
         level = (stored >> shift & top) ^ offset
-        moved = np.where((lowest <= level + signs) & (level + signs <= top), level + signs, level)
+        # Within the levels in use: they may index a table, and int8 kernels may shun -128.
+        moved = np.clip(level + signs, level.min(initial=top), level.max(initial=0))
         raw[places] = stored ^ (level ^ moved) << shift
 
 

@@ -13,7 +13,7 @@ from edgeproof.compare.comparison import Comparison
 from edgeproof.compare.gates import Check, Control
 from edgeproof.compare.judge import Judge
 from edgeproof.errors import Incomplete
-from edgeproof.graphs.nudge import Nudge
+from edgeproof.graphs.nudge import Nudge, dithered
 from edgeproof.running.controls import controls, run_wrong
 from edgeproof.running.loop import StoredCases
 from edgeproof.running.workers import Run
@@ -98,6 +98,7 @@ class _Examiner:
     def __init__(self, loop: StoredCases, judge: Judge, work: Workload) -> None:
         self._loop, self._judge, self._work = loop, judge, work
         entries = {case: loop.store.entry(key) for case, key in work.keys.items()}
+        self._dithered: dict[str, list[Arrays]] = {}
         self.found = Examination(entries={case: e for case, e in entries.items() if e})
 
     def _outputs(self, case: str) -> Arrays:
@@ -117,7 +118,7 @@ class _Examiner:
             judge.learn_noise(found.copies, lru_cache(1)(self._noise_runs))
             self.judge_all(judge.compare)
             wanted, batch = self._in_doubt(batch), 2 * batch
-            if not wanted and not self._ran_in_float64():
+            if not (wanted or self._ran_in_float64() or self._ran_dithered()):
                 break
         if self._work.graph.may_draw_random_numbers and not judge.limits.fixed_by_user:
             self._check_repeats()
@@ -150,7 +151,7 @@ class _Examiner:
         copies = range(1, self.found.copies.get(case, 0) + 1)
         stores = [self._loop.store_of(self._nudge(copy)) for copy in copies]
         nudged = [store.read(self._work.keys[case]) or {} for store in stores]
-        return self._outputs(case) if nudged else {}, nudged
+        return self._outputs(case) if nudged else {}, nudged + self._dithered.get(case, [])
 
     def _in_doubt(self, batch: int) -> dict[str, int]:
         """The cases that fail, or make all together fail, and how many copies each is to have next.
@@ -186,6 +187,43 @@ class _Examiner:
         outputs = (m for case in suspects for m in found.cases[case].outputs.values())
         near = all(m.get("snr_db", np.inf) > _FLOAT64_MAY_EXPLAIN_DB for m in outputs)
         return near and sum(map(judge.reference.run_in_float64, suspects)) > 0
+
+    def _ran_dithered(self) -> bool:
+        """Whether dither showed rounding that nudges could not, in a case that fails by little."""
+        found, limits = self.found, self._judge.limits
+        if found.whole.passed or limits.precision != "fp32" or limits.fixed_by_user:
+            return False
+        for case in sorted(found.copies, key=lambda case: -found.cases[case].excess):
+            measures = found.cases[case].outputs.values()
+            slight = all(m.get("snr_db", np.inf) >= limits.min_rounding_snr_db for m in measures)
+            if not slight or found.cases[case].excess <= 2:
+                break
+            if case not in self._dithered:
+                self._dithered[case] = self._without_biased_sums(case)
+                return bool(self._dithered[case])
+        return False
+
+    def _without_biased_sums(self, case: str) -> list[Arrays]:
+        """The mean of two dithered runs, if it is nearer to the reference: a fault stays in it."""
+        (run,), key, pair = self._work.runs([case]), self._work.keys[case], []
+        for sign in (1, -1):
+            feed = dithered(run.feed(), sign)
+            if all(np.array_equal(feed[name], values) for name, values in run.feed().items()):
+                return []
+            keys = [replace(key, id=f"{key.id} dither {sign}", control=True)]
+            pair.append(run_wrong(self._loop, replace(run, keys=keys, feed=feed.copy)) or {})
+        own, mean = self._outputs(case), {}
+        for name in self._judge.meanings:
+            values = [outputs.get(name) for outputs in pair]
+            if own[name].dtype.kind == "f" and all(np.shape(x) == own[name].shape for x in values):
+                mean[name] = np.mean(np.array(values, np.float64), 0)
+        before, after = (
+            self._judge.compare(case, outputs, mean).outputs for outputs in (own, own | mean)
+        )
+        nearer = [
+            n for n in mean if after[n].get("snr_db", 0) > before[n].get("snr_db", np.inf) + 6
+        ]
+        return [{name: mean[name] for name in nearer}] if nearer else []
 
     def _check_repeats(self) -> None:
         """Random numbers would pass for noise. In another order, as a seed repeats with a load."""
