@@ -65,11 +65,15 @@ def add_host(to: argparse.ArgumentParser, required: bool) -> None:
     to.add_argument("--ssh-config", type=read, help="instead of ~/.ssh/config")
 
 
+def add_limits(to: argparse.ArgumentParser, meanings: dict[str, str]) -> None:
+    group = to.add_argument_group("gates (the defaults follow the precision)")
+    for name, meaning in meanings.items():
+        group.add_argument(f"--{name.replace('_', '-')}", type=finite, metavar="X", help=meaning)
+
+
 def add_gates(to: argparse.ArgumentParser) -> None:
     """The flags of `Limits.from_flags` and of `OutputOptions.from_flags`."""
-    group = to.add_argument_group("gates (the defaults follow the precision)")
-    for name, meaning in precision.FLAGS.items():
-        group.add_argument(f"--{name.replace('_', '-')}", type=finite, metavar="X", help=meaning)
+    add_limits(to, precision.FLAGS)
     add_outputs(to)
 
 

@@ -103,6 +103,7 @@ class Precision:
     largest: float  # a converter must clamp a mask that lies beyond this
     if_too_coarse: str
     limits: Limits
+    kl_budget: float  # of a language model's mean token
 
     @property
     def quantizes(self) -> bool:
@@ -115,33 +116,33 @@ PRECISIONS = {
     "fp32": Precision(
         ("float32",), _FLOATS[:2], 23, math.inf,
         "look for a cast or a quantizer in the graph, or for inputs that magnify rounding",
-        Limits("fp32", 5.0, 80.0, 1e-3, 1e-6, 0.9999, 40.0, 80.0, 1e-3),
+        Limits("fp32", 5.0, 80.0, 1e-3, 1e-6, 0.9999, 40.0, 80.0, 1e-3), 1e-6,
     ),
     "tf32": Precision(
         (), _FLOATS, 10, math.inf,
         "turn TF32 off in the provider",
-        Limits("tf32", 4.0, 35.0, 0.01, 1e-3, 0.99, 15.0, 35.0, 0.05),
+        Limits("tf32", 4.0, 35.0, 0.01, 1e-3, 0.99, 15.0, 35.0, 0.05), 1e-3,
     ),
     "fp16": Precision(
         ("float16",), _FLOATS, 10, _HALF_MAX,
         "keep the norms and the last layers in fp32",
-        Limits("fp16", 4.0, 35.0, 0.01, 1e-3, 0.99, 15.0, 35.0, 0.05),
+        Limits("fp16", 4.0, 35.0, 0.01, 1e-3, 0.99, 15.0, 35.0, 0.05), 1e-3,
     ),
     "bf16": Precision(
         ("bfloat16",), _FLOATS, 7, math.inf,
         "use fp16, or keep the norms and the last layers in fp32",
-        Limits("bf16", 4.0, 20.0, 0.05, 0.01, 0.98, 10.0, 20.0, 0.3),
+        Limits("bf16", 4.0, 20.0, 0.05, 0.01, 0.98, 10.0, 20.0, 0.3), 0.01,
     ),
     "int8": Precision(
         ("int8", "uint8"), _BYTES, 23, _HALF_MAX,
         "quantize per channel or the weights only, check the calibrated ranges, or keep the most "
         "harmful layers in float, as quantize_graph.py does",
-        Limits("int8", 3.0, 15.0, 0.05, 0.02, 0.98, 10.0, 15.0, 0.5),
+        Limits("int8", 3.0, 15.0, 0.05, 0.02, 0.98, 10.0, 15.0, 0.5), 0.05,
     ),
     "int4": Precision(
         ("int4", "uint4"), (*_BYTES, "int4", "uint4", "int2", "uint2"), 23, _HALF_MAX,
         "use smaller blocks, keep the most harmful layers in 8 bits, or use int8",
-        Limits("int4", 3.0, 8.0, 0.25, 0.2, 0.85, 3.0, 6.0, 1.5),
+        Limits("int4", 3.0, 8.0, 0.25, 0.2, 0.85, 3.0, 6.0, 1.5), 0.6,
     ),
 }  # fmt: skip
 
@@ -190,3 +191,37 @@ HEAD = replace(
     Limits.of("int8", min_row_snr_db=40.0, tie_margin=0.1, max_probability_difference=1.0),
     max_excess=None,
 )
+
+
+@dataclass(frozen=True)
+class Budget:
+    """How far a language model's tokens may lie from those of transformers. KL is in nats."""
+
+    max_kl_mean: float
+    max_kl_p99: float
+    min_top1_agreement: float | None = None
+    max_perplexity_ratio: float | None = None
+
+    @classmethod
+    def from_flags(cls, precision: str, flags: Namespace) -> "Budget":
+        given = {name: getattr(flags, name) for name in BUDGET_FLAGS}
+        mean = (
+            PRECISIONS[precision].kl_budget
+            if given["max_kl_mean"] is None
+            else given["max_kl_mean"]
+        )
+        changes = {name: limit for name, limit in given.items() if limit is not None}
+        return replace(cls(mean, _P99_OVER_MEAN * mean), **changes)
+
+
+_P99_OVER_MEAN = 10
+BUDGET_FLAGS = {
+    "max_kl_mean": "KL divergence from transformers, over all tokens",
+    "max_kl_p99": "its 99th percentile (default: ten times the limit on the mean)",
+    "min_top1_agreement": "the share of positions with the same likeliest token (default: none)",
+    "max_perplexity_ratio": "the graph's over that of transformers (default: none)",
+}
+# Decode against the graph's own prefill, by the cache's type: a token's KL, and a slot's SNR in dB.
+OWN_PREFILL = {"fp32": (1e-7, 60.0), "fp16": (1e-2, 25.0)}
+# The gap between two logits within which an engine's kernels may pick the other token.
+ENGINE_TIE_MARGIN = {"fp32": 1e-3, "lower": 0.5}

@@ -6,13 +6,15 @@ from edgeproof.errors import StepError
 from edgeproof.graphs.info import Graph, Tensor
 from edgeproof.storage.files import existing_file
 
-__all__ = ["Graph", "Tensor", "read_graph"]
+__all__ = ["LITERT_SUFFIXES", "SUFFIXES", "Graph", "Tensor", "read_graph"]
+LITERT_SUFFIXES = (".tflite", ".litertlm")
+SUFFIXES = (".onnx", *LITERT_SUFFIXES)
 
 
 def read_graph(path: Path, signature: str | None = None) -> Graph:
     if not existing_file(path).stat().st_size:
         raise StepError(f"{path} is empty. Export or copy it again.")
-    if path.suffix.lower() == ".tflite":
+    if path.suffix.lower() in LITERT_SUFFIXES:
         from edgeproof.graphs.tflite_file import read_tflite
 
         return read_tflite(path, signature)
@@ -20,4 +22,4 @@ def read_graph(path: Path, signature: str | None = None) -> Graph:
         from edgeproof.graphs.onnx_file import read_onnx
 
         return read_onnx(path)
-    raise StepError(f"{path} is not named as a graph. Give an .onnx or a .tflite file.")
+    raise StepError(f"{path} is not named as a graph. Give an .onnx, .tflite or .litertlm file.")

@@ -7,6 +7,7 @@ from typing import Any
 
 from edgeproof.compare.precision import PRECISIONS
 
+DECODE_ADVICE = "This graph carries a KV cache, which `make decode-check GRAPH= MODEL=` proves."
 _RANDOM = {
     "Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
     "RandomUniformLike", "MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM",
@@ -55,7 +56,14 @@ class Graph:
     stateful: bool = False  # a run leaves something behind for the next
     rounds_to: frozenset[str] = frozenset()  # the types to which it casts or quantizes
     quantizes_activations: bool = False
+    section: range | None = None  # where in its file it lies, if that is a package
     constants: tuple[Constant, ...] = field(default=(), repr=False)  # those that were rounded
+
+    def read_section(self) -> bytes:
+        assert self.section
+        with self.path.open("rb") as stream:
+            stream.seek(self.section.start)
+            return stream.read(len(self.section))
 
     @property
     def files(self) -> tuple[Path, ...]:

@@ -22,22 +22,28 @@ class ProtobufReader:
                 return value, at
         raise ValueError("a number is too long")
 
-    def message(self, span: range) -> Message:
-        fields: Message = defaultdict(list)
+    def fields(self, span: range) -> Iterator[tuple[int, Any, range]]:
+        """Each field's number, its integer or its content's range or None, and its own range."""
         at = span.start
-        while at < span.stop:
+        while (start := at) < span.stop:
             tag, at = self.varint(at)
+            value: Any = None
             if tag & 7 == 0:
                 value, at = self.varint(at)
-                fields[tag >> 3].append(value)
             elif tag & 7 == 2:
                 size, at = self.varint(at)
-                fields[tag >> 3].append(range(at, at + size))
-                at += size
+                value, at = range(at, at + size), at + size
             else:
                 at += {1: 8, 5: 4}[tag & 7]
+            yield tag >> 3, value, range(start, at)
         if at != span.stop:
             raise ValueError("a field runs past the end")
+
+    def message(self, span: range) -> Message:
+        fields: Message = defaultdict(list)
+        for number, value, _ in self.fields(span):
+            if value is not None:
+                fields[number].append(value)
         return fields
 
     def messages(self, *groups: list[range]) -> Iterator[Message]:

@@ -4,6 +4,8 @@ import math
 import struct
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,9 @@ import numpy as np
 
 from edgeproof.errors import StepError, require
 from edgeproof.graphs.ends import Dataflow, Node
-from edgeproof.graphs.info import Constant, Graph, Tensor
+from edgeproof.graphs.info import DECODE_ADVICE, Constant, Graph, Tensor
+from edgeproof.graphs.litertlm import text_model_span
+from edgeproof.storage.files import existing_file
 
 DEFAULT_SIGNATURE = "serving_default"
 _CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")
@@ -36,38 +40,65 @@ def _items(table: Any, vector: str) -> list[Any]:
     return [getattr(table, vector)(i) for i in range(getattr(table, f"{vector}Length")())]
 
 
-def read_tflite(path: Path, signature: str | None = None) -> Graph:
+@contextmanager
+def _opened(path: Path) -> Iterator["_File"]:
     schema = require("ai_edge_litert.schema_py_generated", "litert")
-    data = np.memmap(path, np.uint8, mode="r")
     try:
-        if bytes(data[4:8]) != b"TFL3":
-            raise ValueError
-        return _File(schema, data, path).describe(signature)
+        data = np.memmap(existing_file(path), np.uint8, mode="r")
+        section = text_model_span(data, path) if path.suffix.lower() == ".litertlm" else None
+        yield _File(schema, data, section, path)
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, struct.error):
         raise StepError(
             f"{path} is cut short or is not a LiteRT graph. Export or copy it again."
         ) from None
 
 
+def read_tflite(path: Path, signature: str | None = None) -> Graph:
+    with _opened(path) as file:
+        return file.describe(signature)
+
+
+def read_signatures(path: Path) -> dict[str, tuple[dict[str, Tensor], ...]]:
+    """The inputs and the outputs of each, without a walk through its operators."""
+    with _opened(path) as file:
+        return file.signatures()
+
+
 class _File:
-    def __init__(self, schema: Any, data: np.ndarray, path: Path) -> None:
-        self._model, self._data, self._path = schema.Model.GetRootAs(data.data), data, path
+    def __init__(self, schema: Any, data: np.ndarray, section: range | None, path: Path) -> None:
+        self._data, self._section, self._path = data, section, path
+        own = data[section.start : section.stop] if section else data
+        if bytes(own[4:8]) != b"TFL3":
+            raise ValueError
+        self._model = schema.Model.GetRootAs(own.data)
         self._types = {code: name.lower() for code, name in _names(schema.TensorType).items()}
         builtins = _names(schema.BuiltinOperator)
         self._operator_names = [
             builtins.get(max(code.BuiltinCode(), code.DeprecatedBuiltinCode()), "?")
             for code in _items(self._model, "OperatorCodes")
         ]
-        self._spans = [self._span(buffer) for buffer in _items(self._model, "Buffers")]
+
+    @cached_property
+    def _spans(self) -> list[range]:
+        return [self._span(buffer) for buffer in _items(self._model, "Buffers")]
 
     def _span(self, buffer: Any) -> range:
-        start, size = buffer.Offset(), buffer.Size()
+        start, size = buffer.Offset() + (self._section or range(0)).start, buffer.Size()
         if buffer.DataLength():  # NumPy raises if the file ends before it
             start = buffer.DataAsNumpy().ctypes.data - self._data.ctypes.data
             size = buffer.DataLength()
         if start + size > len(self._data):
             raise ValueError
         return range(start, start + size)
+
+    def signatures(self) -> dict[str, tuple[dict[str, Tensor], ...]]:
+        def side(signature: Any, name: str) -> dict[str, Tensor]:
+            tensor = self._model.Subgraphs(signature.SubgraphIndex()).Tensors
+            ends = _items(signature, name)
+            return {end.Name().decode(): self._tensor(tensor(end.TensorIndex())) for end in ends}
+
+        found = _items(self._model, "SignatureDefs")
+        return {s.SignatureKey().decode(): (side(s, "Inputs"), side(s, "Outputs")) for s in found}
 
     def describe(self, wanted: str | None) -> Graph:
         signatures = {s.SignatureKey().decode(): s for s in _items(self._model, "SignatureDefs")}
@@ -110,6 +141,7 @@ class _File:
             stateful="VAR_HANDLE" in self._operator_names or any(t.IsVariable() for t in tensors),
             rounds_to=frozenset({"int8"} if "QUANTIZE" in counts else ()),
             quantizes_activations=flow.quantizes_activations,
+            section=self._section,
             constants=tuple({constant.span: constant for constant in self._constants()}.values()),
         )
 
@@ -151,8 +183,10 @@ def _signature(found: list[str], path: Path, wanted: str | None) -> str | None:
     if wanted is None and len(found) < 2:
         return next(iter(found), None)
     if (wanted or DEFAULT_SIGNATURE) not in found:
+        cached = "decode" in found and any(name.startswith("prefill") for name in found)
         raise StepError(
             f"{path} has no signature {wanted or DEFAULT_SIGNATURE!r} (found: "
             f"{', '.join(found) or 'none'}). Choose one with --signature."
+            + (f" {DECODE_ADVICE}" if cached else "")
         )
     return wanted or DEFAULT_SIGNATURE

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, suppress
-from dataclasses import asdict
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,8 @@ from typing import Any
 from edgeproof.console import progress
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph, read_graph
+from edgeproof.graphs.info import DECODE_ADVICE
+from edgeproof.graphs.kv_cache import has_cache
 from edgeproof.graphs.nudge import Nudge
 from edgeproof.running.runner import RunRefused
 from edgeproof.running.workers import LocalWorker, Run, Schedule, Session, Workers
@@ -29,6 +30,7 @@ def open_graph(step: Step, path: Path, signature: str | None = None) -> Graph:
     graph = read_graph(path, signature)
     for file in graph.external_files:
         step.input(file)
+    step.advice = DECODE_ADVICE if has_cache(graph) else ""
     return graph
 
 
@@ -98,7 +100,7 @@ class CheckLoop(StoredCases):
                 "graph_sha256": [file.sha256 for file in self._files],
                 "signature": self.graph.signature,
                 "identity": self._workers.identity,
-                "options": asdict(self._options),
+                "options": self._options.describe(),
             }
             self.key = content_key(**header)
             if self._keep:
@@ -152,7 +154,7 @@ class CheckLoop(StoredCases):
                 elif skip_refused:
                     continue
                 else:
-                    raise StepError(f"case {run.keys[0].id!r}: {result}")
+                    raise RunRefused(f"case {run.keys[0].id!r}: {result}")
                 self._confirm_graph()
                 if session.number not in saved:
                     store.write_session(session.number, session.facts)

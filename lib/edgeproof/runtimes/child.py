@@ -43,7 +43,11 @@ class Session:
                 for descriptor in (1, 2):
                     os.dup2(stream.fileno(), descriptor)
         backend: Any
-        if graph.format == "onnx":
+        if options.engine:
+            from edgeproof.runtimes import engines as backend
+        elif options.decoder:
+            from edgeproof.runtimes import decoding as backend
+        elif graph.format == "onnx":
             from edgeproof.runtimes import onnx_runtime as backend
         elif _needs_interpreter(graph):
             from edgeproof.runtimes import litert_interpreter as backend

@@ -23,6 +23,11 @@ def _compile(graph: Graph, **options: Any) -> Any:
         hardware_accelerators=litert.HardwareAccelerator.CPU,
         cpu_options=litert.CpuOptions(**options),
     )
+    if graph.section:
+        content = graph.read_section()
+        model = litert.CompiledModel.from_buffer(content, options=settings)
+        model.content = content  # which the runtime reads in place
+        return model
     return litert.CompiledModel.from_file(str(graph.path), options=settings)
 
 

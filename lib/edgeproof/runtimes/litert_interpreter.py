@@ -23,7 +23,9 @@ class Model:
         self.facts = {"load_seconds": time.perf_counter() - started, "logger": verbose}
 
     def _load(self) -> Any:
-        return litert.Interpreter(str(self._graph.path), num_threads=self._threads)
+        content = self._graph.read_section() if self._graph.section else None
+        path = None if content else str(self._graph.path)
+        return litert.Interpreter(path, content, num_threads=self._threads)
 
     def run(self, feed: Arrays) -> tuple[Arrays, float]:
         """Each case starts from the graph's first state, which only a new load restores whole."""

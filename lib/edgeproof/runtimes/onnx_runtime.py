@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from edgeproof.errors import require
-from edgeproof.graphs import Graph, Tensor
+from edgeproof.graphs import Graph, Tensor, float_activations
 from edgeproof.runtimes.onnx_profile import CPU, short_name, summarize_profile
 from edgeproof.runtimes.onnx_providers import attach_provider
 from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
@@ -18,6 +18,7 @@ from edgeproof.storage.arrays import Arrays, from_bfloat16, stacked
 
 ort = require("onnxruntime", "onnx")
 _BFLOAT16 = 16  # its code in onnx.proto; NumPy has no such type
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _PROFILED_RUNS = 4  # at least: a warm-up, and enough after it for a median
 
 
@@ -30,7 +31,13 @@ class Model:
         settings.add_session_config_entry("session.force_spinning_stop", "1")
         if not options.optimize:
             settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        for name, value in options.session_config.items():
+        model: str | bytes = str(graph.path)
+        config = dict(options.session_config)
+        if options.float_activations:
+            model = float_activations.with_float_activations(graph.path.read_bytes())
+            folder = {_WEIGHTS_FOLDER: str(graph.path.parent.absolute())}
+            config |= float_activations.SESSION_CONFIG | folder
+        for name, value in config.items():
             settings.add_session_config_entry(name, value)
         self._profiled = options.profile or short_name(options.provider) != CPU
         settings.enable_profiling = self._profiled
@@ -40,7 +47,7 @@ class Model:
         started = time.perf_counter()
         # With the fallback on, a provider that fails is replaced by the CPU, with only a warning.
         self._session = ort.InferenceSession(
-            str(graph.path), settings, providers=providers, enable_fallback=0
+            model, settings, providers=providers, enable_fallback=0
         )
         self.facts["load_seconds"] = time.perf_counter() - started
         self.facts["session_providers"] = self._session.get_providers()

@@ -17,6 +17,7 @@ from edgeproof import machine
 from edgeproof.compare.gates import Check, Control
 from edgeproof.console import say
 from edgeproof.errors import GateFailure, Incomplete, StepError, first_line
+from edgeproof.graphs import SUFFIXES
 from edgeproof.steps import summary
 from edgeproof.steps.report import EXIT_CODES, SCHEMA, CaseCount, verdict_of
 from edgeproof.storage import strict_json
@@ -53,6 +54,8 @@ class Step:
         self.conclusion = ""
         self.message_on_pass = ""
         self.next_on_failure = ""
+        self.advice = ""  # told whatever the verdict
+        self.told: list[str] = []  # a flow's own lines of the summary
         self.report_when_incomplete = True
         self.verdict = "incomplete"
         self.message = ""
@@ -244,18 +247,21 @@ class Step:
             told = summary.of_gates(self.checks, self.controls, bool(self.report))
             if self.count and self.count.skipped:
                 told.append(f"skipped, not checked: {', '.join(self.count.skipped)}")
+            told += self.told
             told += [f"note: {note}" for note in self.notes]
             if self.verdict == "fail" and self.next_on_failure and self.finding != "bug":
                 told.append(f"next: {self.next_on_failure}")
             for line in filter(None, [self.opening, *(f"  {line}" for line in told)]):
                 say(line)
+        if self.advice:
+            say(f"  note: {self.advice}")
         where = f" [{self.report}, {time.monotonic() - self._started:.1f} s]" if self.report else ""
         say(f"{self.verdict}: {self.name}: {self.message}{where}")
 
 
 def _refuse_foreign_file(report: Path) -> None:
     """A mistyped --report must not cost the user a graph or a reference."""
-    if report.suffix.lower() in (".onnx", ".tflite", ".npz", ".safetensors", ".data", ".jsonl"):
+    if report.suffix.lower() in (*SUFFIXES, ".npz", ".safetensors", ".data", ".jsonl"):
         raise StepError(f"{report} is not a name for a report. Give a .json file.")
 
 

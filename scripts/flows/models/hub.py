@@ -1,5 +1,6 @@
 """Find a model's folder from a hub id or a path. Once a model is cached, no network is used."""
 
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -38,6 +39,11 @@ def resolve(model: str, weights: bool = True) -> Source:
             "loaded). Write them with the model's save_pretrained()."
         )
     return source
+
+
+def folder_name(model: str) -> str:
+    """For a model's folder in results/ and cache/."""
+    return Path(os.path.abspath(model)).name
 
 
 def _from_hub(model: str, weights: bool) -> Source:

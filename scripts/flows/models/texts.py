@@ -2,8 +2,9 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +16,20 @@ from edgeproof.storage.tables import Header
 
 MAX_BYTES = 256 << 20
 TEXT_KEYS = ("text", "sentence", "prompt", "content")
+CHAT_KEYS = ("messages", "conversations", "conversation", "turns")
+_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+
+Messages = list[dict[str, str]]
 
 
 @dataclass(frozen=True)
 class Text:
     id: str
     text: str
+    messages: Messages | None = None  # of a chat, whose text is then its contents
 
 
-def read_texts(path: Path) -> list[Text]:
+def read_texts(path: Path, chats: bool = False) -> list[Text]:
     """Empty rows are passed over. A text with no id is named by its place among the texts."""
     if existing_file(path).stat().st_size > MAX_BYTES:
         raise StepError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB. Give a sample of it.")
@@ -35,26 +41,30 @@ def read_texts(path: Path) -> list[Text]:
         raise StepError(f"{path} is not UTF-8 text. Save it as UTF-8 (or CSV UTF-8).") from None
     readers = {".jsonl": _json, ".ndjson": _json, ".json": _json, ".csv": _table, ".tsv": _table}
     found = readers.get(path.suffix.lower(), _lines)(content, path)
-    kept = [(name, text) for name, text in found if text.strip()]
+    kept = [text for text in found if text.text.strip()]
     if not kept:
         raise StepError(f"{path} holds no text. Give at least one record.")
-    texts = [Text(name or f"r{place:04d}", text) for place, (name, text) in enumerate(kept, 1)]
+    if not chats and any(text.messages for text in kept):
+        raise StepError(f"{path} holds chats, which only decode-check takes. Give texts.")
+    texts = [replace(text, id=text.id or f"r{place:04d}") for place, text in enumerate(kept, 1)]
     refuse_repeated_ids((text.id for text in texts), path)
     return texts
 
 
-def _lines(content: str, path: Path) -> Iterator[tuple[str, str]]:
+def _lines(content: str, path: Path) -> Iterator[Text]:
     if content.lstrip().startswith('{"') and content.rstrip().endswith("}"):
         raise StepError(
             f"{path} looks like JSON Lines. Name it .jsonl, so that it is read as such."
         )
     # Not splitlines(): a text may hold U+2028.
-    return (("", line.strip()) for line in content.split("\n"))
+    return (Text("", line.strip()) for line in content.split("\n"))
 
 
-def _json(content: str, path: Path) -> Iterator[tuple[str, str]]:
-    if content.lstrip().startswith("["):
-        for place, record in enumerate(strict_json.parse(content, path), 1):
+def _json(content: str, path: Path) -> Iterator[Text]:
+    if content.lstrip().startswith("[") and not re.match(r"\s*\[.*\]\s*\n\s*\[", content):
+        records = strict_json.parse(content, path)
+        one_chat = all(isinstance(record, dict) and "role" in record for record in records)
+        for place, record in enumerate([records] if one_chat and records else records, 1):
             yield _record(record, f"{path}, item {place}")
         return
     for number, line in enumerate(content.split("\n"), 1):
@@ -63,21 +73,44 @@ def _json(content: str, path: Path) -> Iterator[tuple[str, str]]:
             yield _record(strict_json.parse(line, where), where)
 
 
-def _record(record: Any, where: str) -> tuple[str, str]:
-    record = {"text": record} if isinstance(record, str) else record
-    fields = {k.strip().lower(): v for k, v in record.items()} if isinstance(record, dict) else {}
+def _record(record: Any, where: str) -> Text:
+    fields = _fields({"messages": record} if isinstance(record, list) else record)
     text = next((fields[key] for key in TEXT_KEYS if key in fields), None)
-    name = fields.get("id")
+    name, messages = fields.get("id"), None
+    if key := next(
+        (key for key in (*CHAT_KEYS, "prompt") if isinstance(fields.get(key), list)), None
+    ):
+        # MT-Bench's turns are all the user's, and only the first can be asked with no answer.
+        messages = [_message(turn, where) for turn in fields[key][: 1 if key == "turns" else None]]
+        text = "\n".join(message["content"] for message in messages)
     if not isinstance(text, str):
         raise StepError(f"{where} has no text. Put a string under one of: {', '.join(TEXT_KEYS)}.")
     if isinstance(name, dict | list):
         raise StepError(f"{where}: the id must be a string or a number. Fix it, or leave it out.")
     if any("\ud800" <= character <= "\udfff" for character in f"{name}{text}"):
         raise StepError(f"{where} holds half of a surrogate pair. Fix or remove that character.")
-    return "" if name is None else str(name).strip(), text
+    return Text("" if name is None else str(name).strip(), text, messages)
 
 
-def _table(content: str, path: Path) -> Iterator[tuple[str, str]]:
+def _fields(record: Any) -> dict[str, Any]:
+    record = {"text": record} if isinstance(record, str) else record
+    return {k.strip().lower(): v for k, v in record.items()} if isinstance(record, dict) else {}
+
+
+def _message(turn: Any, where: str) -> dict[str, str]:
+    """As OpenAI's API or ShareGPT holds it."""
+    fields = _fields(turn)
+    role = "user" if isinstance(turn, str) else fields.get("role", fields.get("from"))
+    content = next((fields[key] for key in ("content", "value", "text") if key in fields), None)
+    if isinstance(content, list):
+        parts = [_fields(part).get("text") for part in content]
+        content = "".join(map(str, parts)) if all(isinstance(p, str) for p in parts) else None
+    if not (isinstance(role, str) and isinstance(content, str)):
+        raise StepError(f"{where}: each message needs a role, and text as its content. Fix it.")
+    return {"role": _ROLES.get(role := role.strip().lower(), role), "content": content}
+
+
+def _table(content: str, path: Path) -> Iterator[Text]:
     csv.field_size_limit(MAX_BYTES)
     lines = io.StringIO(content)
     separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
@@ -89,4 +122,4 @@ def _table(content: str, path: Path) -> Iterator[tuple[str, str]]:
     for where, cells in header.rows(lines, path, (*TEXT_KEYS, "id")):
         if not cells[column]:
             raise StepError(f"{where}: the {column} cell is empty. Fix or remove that row.")
-        yield cells.get("id", ""), cells[column]
+        yield Text(cells.get("id", ""), cells[column])

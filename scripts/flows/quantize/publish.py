@@ -53,7 +53,7 @@ def quantize(step: Step, job: Job) -> None:
             {name: str(m) for name, m in judge.meanings.items()},
             dict(job.outputs.rename),
         ],
-        runtime=[runtime_identity("onnx"), machine.package_version("onnx"), asdict(job.options)],
+        runtime=[runtime_identity("onnx"), machine.package_version("onnx"), job.options.describe()],
         name=job.output.name,
     )
     candidate = step.root / "cache" / "quantize" / key[:20] / job.output.name

@@ -1,0 +1,101 @@
+"""An ONNX graph with the same weights, in which no activation is rounded to integers.
+
+Such rounding follows the tokens that share a call, so with it no decode equals its prefill. The
+protobuf is edited as bytes, because a check host need not have `onnx`.
+"""
+
+import struct
+from collections.abc import Iterator
+
+from edgeproof.graphs.protobuf import ProtobufReader
+
+_FLOAT, _FLOAT_ATTRIBUTE, _INT_ATTRIBUTE = 1, 1, 2  # codes of onnx.proto
+# ONNX Runtime would itself turn a DequantizeLinear and a MatMul into a MatMulNBits that rounds.
+SESSION_CONFIG = {"session.qdq_matmulnbits_accuracy_level": "1"}
+
+
+def with_float_activations(model: bytes) -> bytes:
+    editor = _Editor(model)
+    return editor.edited(range(len(model)), {7: editor.graph})
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
+
+
+def _field(number: int, value: int | str | bytes) -> bytes:
+    if isinstance(value, int):
+        return _varint(number << 3) + _varint(value)
+    raw = value.encode() if isinstance(value, str) else value
+    return _varint(number << 3 | 2) + _varint(len(raw)) + raw
+
+
+def _integer(name: str, value: int) -> bytes:
+    return _field(1, name) + _field(3, value) + _field(20, _INT_ATTRIBUTE)
+
+
+def _node(operator: str, inputs: list[str], output: str, attribute: bytes = b"") -> bytes:
+    body = b"".join(_field(1, name) for name in inputs) + _field(2, output) + _field(4, operator)
+    return _field(1, body + (_field(5, attribute) if attribute else b""))
+
+
+def _constant(output: str, value: float) -> bytes:
+    number = _varint(2 << 3 | 5) + struct.pack("<f", value)
+    return _node(
+        "Constant", [], output, _field(1, "value_float") + number + _field(20, _FLOAT_ATTRIBUTE)
+    )
+
+
+class _Editor(ProtobufReader):
+    def __init__(self, data: bytes) -> None:
+        super().__init__(data)
+        self._stored: set[str] = set()
+        self._in_float: set[str] = set()  # tensors that held integers
+
+    def edited(self, span: range, edits: dict) -> bytes:
+        """The message, with the content of some fields passed through a function."""
+        return b"".join(
+            _field(number, edits[number](value)) if number in edits else self._raw(whole)
+            for number, value, whole in self.fields(span)
+        )
+
+    def _raw(self, span: range) -> bytes:
+        return self.data[span.start : span.stop]
+
+    def graph(self, span: range) -> bytes:
+        self._stored |= {self.text(tensor[8]) for tensor in self.messages(self.message(span)[5])}
+        parts = []
+        for number, value, whole in self.fields(span):
+            if number == 1:
+                parts += self._nodes(value)
+            elif number != 13:  # the types of inner tensors, of which some change
+                parts.append(self._raw(whole))
+        return b"".join(parts)
+
+    def _nodes(self, span: range) -> Iterator[bytes]:
+        node = self.message(span)
+        operator = self.text(node[4])
+        inputs, outputs = ([self.text([name]) for name in node[side]] for side in (1, 2))
+        if operator == "Constant":
+            self._stored.update(outputs)
+        computed = bool(inputs) and inputs[0] not in self._stored
+        if operator == "DynamicQuantizeLinear" or (operator == "QuantizeLinear" and computed):
+            self._in_float.add(outputs[0])
+            yield _node("Identity", inputs[:1], outputs[0])
+            yield from map(_constant, outputs[1:], (1.0, 0.0))  # its scale and zero point
+        elif operator == "DequantizeLinear" and inputs[0] in self._in_float:
+            yield _node("Identity", inputs[:1], outputs[0])
+        elif operator == "MatMulInteger":
+            weight, *zero = (f"{outputs[0]}/float{n}" for n in range(1 + bool("".join(inputs[3:]))))
+            for name, cast in zip([inputs[1], *inputs[3:]], [weight, *zero], strict=False):
+                yield _node("Cast", [name], cast, _integer("to", _FLOAT))
+            if zero:
+                yield _node("Sub", [weight, *zero], weight := f"{outputs[0]}/centred")
+            yield _node("MatMul", [inputs[0], weight], outputs[0])
+        else:
+            yield _field(1, self.edited(span, {5: self._attribute}))
+
+    def _attribute(self, span: range) -> bytes:
+        if self.text(self.message(span)[1]) == "accuracy_level":
+            return _integer("accuracy_level", 1)
+        return self.edited(span, {6: self.graph, 11: self.graph})

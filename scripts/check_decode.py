@@ -1,0 +1,55 @@
+#!/usr/bin/env python3
+"""Check a language model's graph with its KV cache: that decoding equals its own prefill, that its
+tokens are those of transformers, and that its package gives the same in the real engine.
+
+The graph is a .tflite or .litertlm with prefill and decode signatures, an ONNX decoder with past
+and present tensors, or an onnxruntime-genai folder. A missing reference is recorded first.
+"""
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
+
+from edgeproof import flags
+from edgeproof.compare.precision import BUDGET_FLAGS, FLAGS
+from edgeproof.graphs.kv_cache import read_decoder
+from edgeproof.runtimes.options import CPU_PROVIDER
+from edgeproof.steps import files
+from edgeproof.steps.step import Step
+from edgeproof.storage.files import existing_file
+from flows.decode.checking import check_decode
+from flows.decode.options import add_reference_flags
+from flows.decode.reference import Plan
+
+
+def declare(args: Namespace, declared: files.Files) -> None:
+    """A host gets the graph, its package and the reference, and nothing of the model."""
+    decoder = read_decoder(args.graph)
+    reference = args.reference or Plan.of(args, decoder).path
+    declared.flags["--reference"] = existing_file(reference, "Make it with record_decode.py.")
+    declared.flags["--graph"] = decoder.graph.path
+    declared.reads = [*decoder.files, reference]
+
+
+def main() -> int:
+    parser = flags.parser(__doc__)
+    parser.add_argument("--graph", type=files.read, required=True)
+    parser.add_argument("--report", type=files.written, required=True)
+    parser.add_argument("--precision", choices=flags.PRECISIONS, help="default: the graph's own")
+    parser.add_argument("--provider", default=CPU_PROVIDER, help="an ONNX execution provider")
+    parser.add_argument("--ep-dir", help="the provider's plugin library, or its folder")
+    parser.add_argument("--reference", type=files.read, help="from record_decode.py, in place of:")
+    add_reference_flags(parser)
+    flags.add_limits(parser, {"max_excess": FLAGS["max_excess"], **BUDGET_FLAGS})
+    flags.add_schedule(parser)
+    args = parser.parse(declare)
+
+    with Step("check_decode", args.report, args.root) as step:
+        check_decode(step, args)
+    return step.exit_code
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,42 @@
+#!/usr/bin/env python3
+"""Export a language model with its KV cache: by litert-torch's export_hf as model.litertlm, or by
+onnxruntime-genai's builder as model.onnx with its config and tokenizer."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
+
+from edgeproof import flags
+from edgeproof.steps import files
+from edgeproof.steps.step import Step
+from flows.decode.exporting import GRAPH_NAMES, PRECISIONS, export_decode
+from flows.models.families import DEFAULT_MODEL
+from flows.models.hub import folder_name
+
+
+def main() -> int:
+    parser = flags.parser(__doc__)
+    parser.add_argument(
+        "--model", type=files.model, default=DEFAULT_MODEL, help="a hub id or a folder"
+    )
+    parser.add_argument("--runtime", choices=list(GRAPH_NAMES), default="litert")
+    parser.add_argument("--precision", choices=PRECISIONS, default="int8")
+    parser.add_argument(
+        "--length", type=flags.positive, default=1024, help="slots of LiteRT's cache"
+    )
+    parser.add_argument("--output-dir", type=files.written, help="default: under cache/graphs/")
+    args = parser.parse()
+
+    name, stem = folder_name(args.model), f"decode_{args.runtime}_{args.precision}"
+    folder = args.output_dir or args.root / "cache" / "graphs" / name / stem
+    with Step(
+        "export_decode", args.root / "results" / name / f"export_{stem}.json", args.root
+    ) as step:
+        export_decode(step, args.model, args.runtime, args.precision, args.length, folder)
+    step.print_summary("graph", "runtime", "precision", "slots")
+    return step.exit_code
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

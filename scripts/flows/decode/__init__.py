@@ -1,0 +1,1 @@
+"""Language models with a KV cache: export, record, and check the cache, weights and package."""

@@ -1,0 +1,96 @@
+"""Export a language model with the exporter that its runtime's makers ship."""
+
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from edgeproof import machine
+from edgeproof.compare.gates import Check
+from edgeproof.console import chatter_to, say
+from edgeproof.errors import StepError, first_line, missing_extra
+from edgeproof.graphs.kv_cache import read_decoder
+from edgeproof.steps.step import Step
+from edgeproof.storage.files import atomic_folder, atomic_path, exclusive
+from edgeproof.storage.keys import content_key
+from flows.decode import litert_export
+from flows.decode.model_facts import ModelFacts
+from flows.models import hub
+
+PRECISIONS = tuple(litert_export.RECIPES)
+GRAPH_NAMES = {"litert": "model.litertlm", "onnx": "model.onnx"}
+_EXPORTERS = {
+    "litert": ("litert-torch", "litert-lm-builder", "ai-edge-quantizer"),
+    "onnx": ("onnxruntime-genai", "onnxruntime"),
+}
+_MARK = ".edgeproof"  # in a folder that an export made, and so may replace
+
+
+def export_decode(
+    step: Step, model: str, runtime: str, precision: str, length: int, folder: Path
+) -> None:
+    source = hub.resolve(model)
+    step.subject = {"model": source.name, "precision": precision}
+    facts = ModelFacts.of(source)
+    slots = min(length, facts.positions or length) if runtime == "litert" else None
+    graph = folder / GRAPH_NAMES[runtime]
+    packages = {
+        name: machine.package_version(name)
+        for name in (*_EXPORTERS[runtime], "torch", "transformers")
+    }
+    key = content_key(
+        model={path.name: step.input(path) for path in source.files()},
+        settings=[runtime, precision, slots, str(folder)],
+        packages=packages,
+    )
+    if (
+        runtime == "onnx"
+        and folder.exists()
+        and any(folder.iterdir())
+        and not (folder / _MARK).exists()
+    ):
+        raise StepError(f"{folder} holds other files, and is left as it is. Give a new folder.")
+    step.hold(exclusive(folder))
+
+    def build() -> tuple[list[Path], None]:
+        say(f"exporting {source.name} with {_EXPORTERS[runtime][0]}; its output is in {step.log()}")
+        try:
+            if slots:
+                with chatter_to(step.log()), atomic_path(graph) as partial:
+                    litert_export.export(source, precision, slots, partial, step.scratch())
+            else:
+                _build_with_genai(source, precision, folder, step.scratch(), step.log())
+        except (StepError, OSError):
+            raise
+        except Exception as error:  # an exporter raises anything from AssertionError up
+            raise StepError(
+                f"{_EXPORTERS[runtime][0]} does not export {source.name} ({first_line(error)}). "
+                f"See {step.log()}, or try the other RUNTIME."
+            ) from error
+        return list(read_decoder(graph).files), None
+
+    step.cached(key, build)
+    step.fields.update(graph=graph, runtime=runtime, precision=precision, slots=slots)
+    step.env["packages"] = packages
+    # A builder keeps float weights, with no word, where their sizes do not suit its blocks.
+    step.checks.append(Check(f"{precision}_weight_share", _share(graph, precision), ">", 0.0))
+    step.notes.append("The graph has not run yet; check_decode.py qualifies it.")
+
+
+def _share(path: Path, precision: str) -> float:
+    return read_decoder(path).graph.share(precision)
+
+
+def _build_with_genai(
+    source: hub.Source, precision: str, folder: Path, work: Path, log: Path
+) -> None:
+    if not find_spec("onnxruntime_genai"):
+        raise missing_extra("onnxruntime-genai", "onnx-decode")
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_folder(folder) as partial, log.open("wb") as stream:
+        flags = ["-i", source.folder, "-o", partial, "-p", precision, "-e", "cpu", "-c", work]
+        command = [sys.executable, "-m", "onnxruntime_genai.models.builder", *map(str, flags)]
+        if subprocess.run(command, stdout=stream, stderr=stream).returncode:
+            lines = log.read_text(encoding="utf-8", errors="replace").strip().splitlines()
+            raise RuntimeError(lines[-1] if lines else "it stopped")
+        (partial / _MARK).touch()

@@ -1,0 +1,171 @@
+"""Is the package right? Its own engine must give transformers' token ids and the graph's answers."""
+
+import json
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from edgeproof import machine
+from edgeproof.compare.gates import Check, worst_of
+from edgeproof.compare.precision import ENGINE_TIE_MARGIN
+from edgeproof.errors import StepError
+from edgeproof.graphs.kv_cache import GENAI_CONFIG, Decoder
+from edgeproof.running.runner import Runner
+from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.step import Step
+from flows.decode.answers import Answer
+from flows.decode.reference import DecodeReference
+from flows.decode.tokenizer_key import tokenizer_key
+
+
+@dataclass
+class PackageFindings:
+    checks: list[Check] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    engine: dict[str, Any] = field(default_factory=dict)
+    texts: dict[str, str] = field(default_factory=dict)  # the engine's answers
+
+
+def engine_of(decoder: Decoder) -> str | None:
+    """None for a bare graph."""
+    if decoder.graph.section:
+        return "litert-lm-api"
+    return "onnxruntime-genai" if GENAI_CONFIG in (path.name for path in decoder.package) else None
+
+
+def check_package(
+    step: Step,
+    decoder: Decoder,
+    reference: DecodeReference,
+    answers: list[Answer],
+    threads: int,
+    time_limit_s: float,
+) -> PackageFindings:
+    found = PackageFindings()
+    if not (name := engine_of(decoder)):
+        step.notes.append(
+            "It is a bare graph: the tokenizer and template that ship with it are open."
+        )
+        return found
+    if not (version := machine.package_version(name)):
+        found.unchecked.append(f"the package and its engine, as {name} is not installed here")
+        return found
+    found.engine = {"name": name, "version": version}
+    options, log = RunOptions(threads, engine=True), step.log("check_decode_engine.log")
+    try:
+        with Runner(decoder.graph, options, log, time_limit_s) as runner:
+            _Trial(runner, decoder, reference, found).run(answers)
+    except StepError as error:
+        found.checks.append(
+            Check("engine_runs_the_package", False, "==", True, str(error).rstrip("."))
+        )
+    found.checks = worst_of(found.checks)
+    return found
+
+
+class _Trial:
+    def __init__(
+        self, runner: Runner, decoder: Decoder, reference: DecodeReference, found: PackageFindings
+    ) -> None:
+        self._runner, self._decoder, self._reference, self._found = (
+            runner,
+            decoder,
+            reference,
+            found,
+        )
+        self._takes_ids = decoder.graph.format == "onnx"
+        exact = decoder.graph.inferred_precision == "fp32"
+        self._margin = ENGINE_TIE_MARGIN["fp32" if exact else "lower"]
+
+    def _ask(self, action: str, *arguments: Any) -> Any:
+        feed = {"request": np.array(json.dumps([action, *arguments]))}
+        return json.loads(str(self._runner.run(feed).outputs["reply"]))
+
+    def run(self, answers: list[Answer]) -> None:
+        found, reference = self._found, self._reference
+        missing = sorted(set(reference.stop_ids) - set(self._ask("stop_ids")))
+        detail = f"it would not stop at {missing}" if missing else ""
+        found.checks.append(Check("stop_tokens_missing", len(missing), "==", 0, detail))
+        self._check_tokens()
+        if all(check.passed for check in found.checks):
+            found.checks += map(self._answer_check, answers)
+
+    def _check_tokens(self) -> None:
+        reference, folder = self._reference, self._decoder.graph.path.parent
+        if self._takes_ids and not any(
+            p.name.startswith(("tokenizer", "vocab")) for p in self._decoder.package
+        ):
+            self._found.unchecked.append("the tokenizer, as the folder holds none")
+            return
+        try:
+            checks = [
+                _same_ids(
+                    "a text", self._ask("tokenize", reference.sample_text), reference.sample_ids
+                )
+            ]
+            for prompt in reference.prompts:
+                ids = self._ask("prompt_ids", prompt.messages, prompt.text)
+                checks.append(_same_ids(f"the prompt {prompt.id}", ids, prompt.ids))
+        except StepError as error:
+            checks = [Check("engine_takes_the_prompts", False, "==", True, str(error).rstrip("."))]
+        failed = [check for check in checks if not check.passed]
+        if failed and self._takes_ids and tokenizer_key(folder) == reference.tokenizer_key:
+            self._found.unchecked.append(
+                "the engine's tokenizer, which fails on the model's own unchanged files "
+                f"({failed[0].detail})"
+            )
+        else:
+            self._found.checks += checks
+
+    def _answer_check(self, answer: Answer) -> Check:
+        """The engine may leave the graph's answer only at a near-tie."""
+        prompt, reference = answer.prompt, self._reference
+        greedy = reference.until_stop(answer.ids)
+        # In words for an engine that gives no ids, and as a line of ids for one that does.
+        if self._takes_ids:
+            ids = reference.until_stop(self._ask("generate", prompt.ids, len(answer.ids)))
+            text = self._found.texts[prompt.id] = reference.shown(ids).strip()
+            given = self._written(ids)
+        else:
+            given = self._ask("answer", prompt.messages, prompt.text, len(answer.ids)).strip()
+            text = self._found.texts[prompt.id] = given
+        agrees = given == self._written(greedy)
+        if not agrees:
+            shared = max(
+                n for n in range(len(greedy) + 1) if given.startswith(self._written(greedy[:n]))
+            )
+            for step in range(max(shared - 1, 0), min(shared + 1, len(answer.ids))):
+                for rival in answer.rivals[step, 1:][
+                    answer.gaps[step, 1:] <= self._margin
+                ].tolist():
+                    if rival in reference.stop_ids:
+                        agrees |= given == self._written(greedy[:step])
+                    else:
+                        other = self._written([*greedy[:step], rival])
+                        agrees |= given.startswith(other) and len(other) > len(
+                            self._written(greedy[:shared])
+                        )
+        detail = f"{prompt.id}: it says {text!r}, and the graph {reference.shown(greedy).strip()!r}"
+        return Check("engine_gives_the_graphs_answer", agrees, "==", True, "" if agrees else detail)
+
+    def _written(self, ids: list[int]) -> str:
+        if self._takes_ids:
+            return "".join(f"{id_} " for id_ in ids)
+        return (
+            str(self._ask("detokenize", ids)).strip().rstrip("\N{REPLACEMENT CHARACTER}")
+            if ids
+            else ""
+        )
+
+
+def _same_ids(what: str, found: list[int], right: list[int]) -> Check:
+    place = next(
+        (n for n, pair in enumerate(zip_longest(found, right)) if pair[0] != pair[1]), None
+    )
+    detail = ""
+    if place is not None:
+        around = slice(max(place - 1, 0), place + 3)
+        detail = f"{what}: from token {around.start} on it has {found[around]}, and transformers {right[around]}"
+    return Check("engine_gives_the_token_ids", place is None, "==", True, detail)

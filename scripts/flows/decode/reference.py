@@ -1,0 +1,148 @@
+"""What transformers gives for some chats and one long text: all that a check needs of the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgeproof.compare.reference import Cases
+from edgeproof.errors import StepError
+from edgeproof.graphs.kv_cache import Decoder
+from edgeproof.storage import strict_json
+from edgeproof.storage.arrays import ArrayFile
+from edgeproof.storage.files import HashedFile, existing_file
+from edgeproof.storage.keys import code_key, content_key
+from edgeproof.storage.strict_json import field
+from flows.decode.model_facts import ModelFacts
+from flows.models import hub
+
+FORMAT = 1
+WATCHED, BANDS = 256, 64  # see compare/tokens.py
+LOG_PROBS = "log_probs"
+SAMPLES = Path(__file__).resolve().parents[2] / "samples"
+CHATS, LONG_TEXT = SAMPLES / "chats.jsonl", SAMPLES / "records.jsonl"
+DEFAULT_STEPS = 512
+_WINDOW, _FEWEST_WINDOWS = 64, 8
+_REMEDY = "Record it again with record_decode.py."
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is to be recorded, and where its content puts it."""
+
+    source: hub.Source
+    records: Path
+    context: int
+    windows: list[tuple[int, int]]  # of the long text: the positions that are decoded
+    inputs: list[HashedFile]
+    path: Path
+
+    @classmethod
+    def of(cls, flags: Any, decoder: Decoder | None) -> "Plan":
+        source = hub.resolve(flags.model)
+        facts, records = ModelFacts.of(source), existing_file(flags.records or CHATS)
+        ends = (decoder.layout.slots, decoder.positions) if decoder else (None, None)
+        context = facts.context(*ends, flags.context)
+        if context < 16:
+            raise StepError(f"a context of {context} tokens shows too little. Give 16 or more.")
+        windows = decoded_windows(context, flags.steps or DEFAULT_STEPS, facts.window)
+        inputs = [HashedFile.of(path) for path in (*source.files(), records)]
+        key = content_key(
+            inputs=inputs, windows=windows, name=source.name, code=[code_key(), LONG_TEXT, CHATS]
+        )
+        folder = flags.root / "results" / hub.folder_name(flags.model)
+        path = folder / f"decode_reference_{key[:12]}.npz"
+        return cls(source, records, context, windows, inputs, path)
+
+
+def decoded_windows(context: int, steps: int, sliding: int | None) -> list[tuple[int, int]]:
+    """Every position, or `steps` of them: the first, the last, and some around a sliding window."""
+    count = max(_FEWEST_WINDOWS, -(-min(steps, context) // _WINDOW))
+    size = min(_WINDOW, -(-context // count))
+    starts = np.linspace(0, context - size, count).round().astype(int).tolist()
+    starts += [max(sliding - size // 2, 0)] if sliding and sliding < context else []
+    windows, done = [], 0
+    for start in sorted(starts):
+        if (end := min(start + size, context)) > done:
+            windows.append((max(start, done), done := end))
+    return windows
+
+
+@dataclass(frozen=True)
+class Case:
+    """Tokens from `start` on are scored. Those before `prefilled` are prefilled, the rest decoded."""
+
+    id: str
+    stored: str  # the prefix of its arrays
+    start: int
+    prefilled: int
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One that is answered greedily: by PyTorch, by the graph and by the engine."""
+
+    id: str
+    ids: list[int]
+    messages: list[dict[str, str]] | None
+    text: str  # the last message, or the whole of a plain text
+    answer_ids: list[int]
+    answer: str
+
+
+class DecodeReference(Cases):
+    def __init__(self, arrays: ArrayFile) -> None:
+        self.path, self._arrays, self.output_names = arrays.path, arrays, [LOG_PROBS]
+        if "about" not in arrays.names:
+            raise StepError(f"{self.path} is no reference of a language model. {_REMEDY}")
+        about = self._json("about")
+        if field(about, "format", int, self.path) != FORMAT:
+            raise StepError(f"{self.path} is of an unknown format. {_REMEDY}")
+        self.model, self.revision = field(about, "model", str, self.path), about.get("revision")
+        self.context, self.vocabulary = (
+            field(about, k, int, self.path) for k in ("context", "vocabulary")
+        )
+        try:
+            self.windows = [(int(start), int(end)) for start, end in about["windows"]]
+            self.by_id = {case["id"]: Case(**case) for case in about["cases"]}
+            self.prompts = [Prompt(**prompt) for prompt in about["prompts"]]
+            self.stop_ids: list[int] = list(about["stop_ids"])
+            self.tokenizer_key: str = about["tokenizer_key"]
+            self.sample_text, self.sample_ids = about["sample"]
+            self.cut: list[str] = list(about["cut"])
+        except (LookupError, TypeError, ValueError):
+            raise StepError(f"{self.path} is damaged. {_REMEDY}") from None
+        self.cases = list(self.by_id)
+
+    def _json(self, name: str) -> Any:
+        return strict_json.parse(self._arrays[name].tobytes(), self.path)
+
+    def array(self, case: str, name: str) -> np.ndarray:
+        return self._arrays[f"{self.by_id[case].stored}_{name}"]
+
+    def output(self, case: str, name: str) -> np.ndarray:
+        return self.array(case, name)
+
+    def stated_meaning(self, name: str) -> dict[str, Any]:
+        return {"kind": "values"}
+
+    def where(self, case: str, name: str) -> str:
+        return f"case {case}"
+
+    @cached_property
+    def long_text(self) -> np.ndarray:
+        return self._arrays["long_text"]
+
+    @cached_property
+    def _pieces(self) -> list[str]:
+        return list(self._json("pieces"))
+
+    def until_stop(self, ids: Sequence[int]) -> list[int]:
+        return list(ids[: next((n for n, id_ in enumerate(ids) if id_ in self.stop_ids), None)])
+
+    def shown(self, ids: Sequence[int]) -> str:
+        """Near enough for people, with no tokenizer: a character of several tokens is lost."""
+        return "".join(self._pieces[id_] for id_ in self.until_stop(ids))

@@ -1,0 +1,90 @@
+"""Are the weights right? Each token's distribution against that of transformers.
+
+The one judge says whether rounding explains the difference, and a budget whether it matters.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from edgeproof.compare.gates import Check
+from edgeproof.compare.judge import Judge
+from edgeproof.compare.precision import Budget, Limits
+from edgeproof.compare.tokens import kl_divergence
+from edgeproof.graphs import Graph, Tensor
+from edgeproof.running.examine import Examination, examine
+from edgeproof.running.loop import CheckLoop
+from edgeproof.running.workers import Run
+from edgeproof.running.workload import Workload
+from edgeproof.runtimes.decoding import Call, feed_of
+from edgeproof.storage.arrays import Arrays
+from flows.decode.reference import BANDS, LOG_PROBS, DecodeReference
+
+PROMPT_CHUNK = 256  # where the graph takes any number of tokens
+
+
+class TokenWork(Workload):
+    reference: DecodeReference
+
+    def feed(self, case: str) -> Arrays:
+        reference, spans = self.reference, self.reference.by_id[case]
+        tokens, cut = reference.array(case, "tokens"), spans.prefilled
+        calls = [
+            Call(tokens[:cut], 0, scored=np.arange(cut) >= spans.start, chunk=PROMPT_CHUNK),
+            Call(tokens[cut:-1], cut, decode=True, scored=True),
+        ]
+        watched = reference.array(case, "watched")
+        return feed_of(calls, BANDS, watched=watched, following=tokens[spans.start + 1 :])
+
+    def size(self, case: str) -> int:
+        return len(self.reference.array(case, "tokens"))
+
+    def wrong_runs(self) -> Iterator[tuple[str, str, Run]]:
+        """None: the wrong runs are the cache's controls, where int4's noise cannot hide them."""
+        return iter(())
+
+
+def judge_for(reference: DecodeReference, limits: Limits) -> Judge:
+    """The budget takes the place of the gates for plain values."""
+    limits = replace(limits, min_variation_snr_db=None, min_channel_snr_db=None)
+    return Judge({LOG_PROBS: Tensor("float32", None)}, reference, limits)
+
+
+def check_weights(
+    loop: CheckLoop, graph: Graph, judge: Judge, reference: DecodeReference, budget: Budget
+) -> tuple[Examination, dict[str, Any]]:
+    """The examination, with the budget's gates added, and the figures for the report."""
+    work = TokenWork(graph, reference)
+    found = examine(loop, judge, work)
+    if len(found.entries) < len(work.keys):
+        return found, {}
+    columns: list[tuple[np.ndarray, ...]] = []
+    for case, entry in found.entries.items():
+        outputs = loop.store.outputs(work.keys[case], entry)
+        divergence = kl_divergence(reference.output(case, LOG_PROBS), outputs[LOG_PROBS])
+        same = outputs["top"] == reference.array(case, "watched")[:, 0]
+        loss = reference.array(case, "following") - outputs["following"]
+        columns.append((divergence, same, loss, reference.by_id[case].start + np.arange(len(same))))
+        found.cases[case].outputs[LOG_PROBS]["kl_divergence"] = float(divergence.mean())
+    divergence, same, loss, positions = map(np.concatenate, zip(*columns, strict=True))
+    with np.errstate(all="ignore"):
+        by_position = np.bincount(positions, divergence) / np.bincount(positions)
+        figures = {
+            "tokens": len(same),
+            "kl_mean": float(divergence.mean()),
+            "kl_standard_error": float(divergence.std(ddof=1) / np.sqrt(len(same))),
+            "kl_p99": float(np.quantile(divergence, 0.99)),
+            "kl_max": float(divergence.max()),
+            "top1_agreement": float(same.mean()),
+            "perplexity_ratio": float(np.exp(loss.mean())),
+        }
+    checks = [
+        Check("kl_mean", figures["kl_mean"], "<=", budget.max_kl_mean),
+        Check("kl_p99", figures["kl_p99"], "<=", budget.max_kl_p99),
+        Check("top1_agreement", figures["top1_agreement"], ">=", budget.min_top1_agreement),
+        Check("perplexity_ratio", figures["perplexity_ratio"], "<=", budget.max_perplexity_ratio),
+    ]
+    found.whole.add("", *(check for check in checks if check.limit is not None))
+    return found, {"against_transformers": figures, "kl_by_position": by_position}
