@@ -10,6 +10,9 @@ L = 1024
 PRECISION = fp32
 MODEL =
 RECORDS =
+RUNTIME = litert
+CONTEXT =
+STEPS =
 THREADS =
 DEADLINE =
 PACK = 1
@@ -43,10 +46,10 @@ include $(mk)/quoting.mk $(mk)/hosts.mk
 MAKEOVERRIDES =
 .NOTPARALLEL:
 .SILENT:
-.PHONY: help cpu-check check onnx-check encoder-check head npu-probe bundle verify fixtures \
+.PHONY: help cpu-check decode-check check onnx-check encoder-check head npu-probe bundle verify fixtures \
     locate report doctor test test-slow lint bench clean \
     classifier classifier-fp32 classifier-fp16 classifier-int8 probe-head probe-graph \
-    bundle-head bundle-onnx bundle-litert
+    decode-export bundle-head bundle-onnx bundle-litert bundle-decoder
 
 default_model = HuggingFaceTB/SmolLM2-135M-Instruct
 out = results/$(name)
@@ -62,6 +65,20 @@ cpu-check: ## Qualify a language model on LiteRT: [L=1024 MODEL= RECORDS= PRECIS
 	$(here)/export_row.py --model=$(model) $(--length) $(--precision) --output=$(prefill_graph)
 	$(check_host)/check_row.py --tflite=$(prefill_graph) --model=$(model) $(--precision) $(--pack) \
 	    $(--deadline-s) $(--workers) $(ARGS)
+
+decode_folder = cache/graphs/$(name)/decode_$(decode_runtime)_$(decode_precision)
+decoder = $(or $(--graph),--graph=$(decode_folder)$(if $(filter litert,$(decode_runtime)),/model.litertlm))
+the_reference = $(decoder) --model=$(model) $(--records) $(--context) $(--steps)
+decode-check: $(if $(has_graph),,decode-export) ## Qualify a language model with its KV cache: [MODEL= RUNTIME=litert|onnx PRECISION=int8 GRAPH= RECORDS=]
+	$(install) $(decode_runtime)-decode
+	$(here)/record_decode.py $(the_reference)
+	$(check_host)/check_decode.py $(the_reference) $(--provider) $(--deadline-s) $(--workers) \
+	    $(if $(has_graph),$(--precision-if-given),--precision=$(decode_precision)) $(ARGS)
+decode-export:
+	$(refuse_bad_runtime)
+	$(install) $(decode_runtime)-decode
+	$(here)/export_decode.py --model=$(model) --runtime=$(decode_runtime) $(--length) \
+	    --precision=$(decode_precision) --output-dir=$(decode_folder)
 
 check: ## Compare any graph with its reference: GRAPH= REFERENCE= [PRECISION= PROVIDER=]
 	$(install) $(runtime)
@@ -108,7 +125,7 @@ probe-graph:
 	$(probe_host)/probe_placement.py $(--graph) $(--reference) $(--precision-if-given) \
 	    $(--target) $(--ep-dir) --report=results/placement.json $(ARGS)
 
-bundle: bundle-$(if $(has_graph),$(runtime),head) ## Validate and bundle an A16W8 output head, or GRAPH= with REFERENCE=: [MODEL= RECIPE= TARGET= PRECISION=]
+bundle: bundle-$(if $(has_graph),$(if $(--reference),$(runtime),decoder),head) ## Validate and bundle an A16W8 output head, GRAPH= with REFERENCE=, or a language model's GRAPH=: [MODEL= RECIPE= TARGET= PRECISION=]
 bundle-head: head
 	$(probe_host)/probe_placement.py $(the_head) $(--target) $(--ep-dir) $(--cpu-if-no-npu) \
 	    --report=$(out)/head/validation.json $(ARGS)
@@ -126,6 +143,14 @@ bundle-litert:
 	$(check_host)/check_graph.py $(--graph) $(--reference) $(--precision) $(--provider) \
 	    --report=results/$(graph_name)/validation.json $(--workers) $(ARGS)
 	$(here)/bundle_head.py $(--graph) --activations=$(reference) $(or $(--target),--provider=cpu) \
+	    --validation-report=$(check_results)/$(graph_name)/validation.json \
+	    --output-dir=results/$(graph_name)/bundle
+bundle-decoder:
+	$(install) $(decode_runtime)-decode
+	$(here)/record_decode.py $(the_reference)
+	$(check_host)/check_decode.py $(the_reference) $(--precision-if-given) $(--provider) \
+	    --report=results/$(graph_name)/validation.json $(--workers) $(ARGS)
+	$(here)/bundle_head.py $(--graph) $(or $(--provider),--provider=cpu) \
 	    --validation-report=$(check_results)/$(graph_name)/validation.json \
 	    --output-dir=results/$(graph_name)/bundle
 

@@ -22,7 +22,9 @@ def main() -> int:
     parser = flags.parser(__doc__)
     parser.add_argument("--graph", type=files.read, required=True)
     parser.add_argument("--validation-report", type=files.read, required=True)
-    parser.add_argument("--activations", type=files.read, required=True, help="or the reference")
+    parser.add_argument(
+        "--activations", type=files.read, help="or the reference; not for a decoder"
+    )
     parser.add_argument("--output-dir", type=files.written, required=True)
     parser.add_argument("--checkpoint-revision", help="default: the one that the export recorded")
     parser.add_argument("--component", help="the bundle's name (default: from the report)")

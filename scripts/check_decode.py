@@ -8,12 +8,15 @@ and present tensors, or an onnxruntime-genai folder. A missing reference is reco
 
 import sys
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
 from edgeproof.compare.precision import BUDGET_FLAGS, FLAGS
+from edgeproof.errors import StepError
+from edgeproof.graphs import LITERT_SUFFIXES
 from edgeproof.graphs.kv_cache import read_decoder
 from edgeproof.runtimes.options import CPU_PROVIDER
 from edgeproof.steps import files
@@ -22,10 +25,22 @@ from edgeproof.storage.files import existing_file
 from flows.decode.checking import check_decode
 from flows.decode.options import add_reference_flags
 from flows.decode.reference import Plan
+from flows.models.hub import folder_name
+
+
+def report_path(args: Namespace) -> Path:
+    if args.report:
+        return Path(args.report)
+    runtime = "litert" if args.graph.suffix.lower() in LITERT_SUFFIXES else "onnx"
+    precision = args.precision or "unknown"
+    with suppress(StepError, OSError):  # the step itself will say so
+        precision = args.precision or read_decoder(args.graph).graph.inferred_precision
+    return Path(args.root, "results", folder_name(args.model), f"decode_{runtime}_{precision}.json")
 
 
 def declare(args: Namespace, declared: files.Files) -> None:
     """A host gets the graph, its package and the reference, and nothing of the model."""
+    declared.report = declared.flags["--report"] = report_path(args)
     decoder = read_decoder(args.graph)
     reference = args.reference or Plan.of(args, decoder).path
     declared.flags["--reference"] = existing_file(reference, "Make it with record_decode.py.")
@@ -36,7 +51,11 @@ def declare(args: Namespace, declared: files.Files) -> None:
 def main() -> int:
     parser = flags.parser(__doc__)
     parser.add_argument("--graph", type=files.read, required=True)
-    parser.add_argument("--report", type=files.written, required=True)
+    parser.add_argument(
+        "--report",
+        type=files.written,
+        help="default: results/<model>/decode_<runtime>_<precision>.json",
+    )
     parser.add_argument("--precision", choices=flags.PRECISIONS, help="default: the graph's own")
     parser.add_argument("--provider", default=CPU_PROVIDER, help="an ONNX execution provider")
     parser.add_argument("--ep-dir", help="the provider's plugin library, or its folder")
@@ -46,7 +65,7 @@ def main() -> int:
     flags.add_schedule(parser)
     args = parser.parse(declare)
 
-    with Step("check_decode", args.report, args.root) as step:
+    with Step("check_decode", report_path(args), args.root) as step:
         check_decode(step, args)
     return step.exit_code
 

@@ -64,7 +64,7 @@ class _Editor(ProtobufReader):
 
     def graph(self, span: range) -> bytes:
         self._stored |= {self.text(tensor[8]) for tensor in self.messages(self.message(span)[5])}
-        parts = []
+        parts: list[bytes] = []
         for number, value, whole in self.fields(span):
             if number == 1:
                 parts += self._nodes(value)

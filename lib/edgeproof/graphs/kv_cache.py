@@ -106,7 +106,7 @@ def _refusal(path: Path, cause: str, tensors: Mapping[str, Any]) -> StepError:
     ]
     return StepError(
         f"{path}: its KV cache is not understood: {cause} (found: {', '.join(found) or 'none'}). "
-        "docs/decode.md lists the layouts that are; `make check` takes any other graph."
+        "docs/decode.md lists those that are. Any other graph needs a REFERENCE, and `make check`."
     )
 
 

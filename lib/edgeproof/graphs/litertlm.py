@@ -19,7 +19,7 @@ def text_model_span(data: np.ndarray, path: Path) -> range:
     try:
         if bytes(data[:8]) != b"LITERTLM":
             raise ValueError
-        (end,) = struct.unpack_from("<Q", data, _HEADER_END_AT)
+        (end,) = struct.unpack_from("<Q", data.data, _HEADER_END_AT)
         models = dict(_models(bytes(data[_HEADER_AT : min(end, 1 << 20)])))
         if any(span.stop > len(data) for span in models.values()):
             raise ValueError

@@ -147,7 +147,7 @@ class Agent:
             target.parent.mkdir(parents=True, exist_ok=True)
             target.unlink(missing_ok=True)
             # ONNX refuses weight files with several hard links, so only the rest are linked.
-            linkable = target.suffix in (".tflite", ".safetensors", ".onnx", ".npz")
+            linkable = target.suffix in (".tflite", ".litertlm", ".safetensors", ".onnx", ".npz")
             try:
                 (os.link if linkable else shutil.copyfile)(self.blobs / blob, target)
             except OSError:  # a file system without links

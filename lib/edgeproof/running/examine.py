@@ -214,7 +214,7 @@ class _Examiner:
             pair.append(run_wrong(self._loop, replace(run, keys=keys, feed=feed.copy)) or {})
         own, mean = self._outputs(case), {}
         for name in self._judge.meanings:
-            values = [outputs.get(name) for outputs in pair]
+            values = [outputs.get(name, ()) for outputs in pair]
             if own[name].dtype.kind == "f" and all(np.shape(x) == own[name].shape for x in values):
                 mean[name] = np.mean(np.array(values, np.float64), 0)
         before, after = (

@@ -50,15 +50,22 @@ def describe_example(
     }
 
 
-def replay(graph: Graph, inputs: Path, example: Any, source: Path, log: Path) -> list[Check]:
-    """Run `inputs` on this host's CPU. With no `example`, the outputs need only be numbers."""
+def replay(
+    graph: Graph,
+    inputs: Path,
+    example: Any,
+    source: Path,
+    log: Path,
+    decoder: Mapping[str, Any] | None = None,
+) -> list[Check]:
+    """Run `inputs` on this host's CPU. With no `example`, the outputs need only be numbers.
+
+    With a KV cache's layout as `decoder`, the inputs are a list of calls.
+    """
     config = field(example, "session_config", dict, source) if example else {}
     with ArrayFile(inputs) as arrays:
-        names = [name for name, t in graph.inputs.items() if not t.optional or name in arrays.names]
-        if set(arrays.names) != set(names):
-            raise StepError(f"{inputs} must hold just {', '.join(names)}. Make the bundle again.")
-        feed = feed_for(graph, Reference(arrays, {name: name for name in names}, {}), ONLY_CASE)
-    options = RunOptions(machine.default_threads(4), session_config=config)
+        feed = {name: arrays[name] for name in arrays.names} if decoder else _feed(graph, arrays)
+    options = RunOptions(machine.default_threads(4), session_config=config, decoder=decoder or {})
     with Runner(graph, options, log) as runner:
         outputs = runner.run(feed).outputs
     known = field(example, "outputs", dict, source) if example else {}
@@ -78,6 +85,13 @@ def replay(graph: Graph, inputs: Path, example: Any, source: Path, log: Path) ->
             limit = field(example, "min_snr_db", float, source)
             checks.append(Check("replay_snr_db", snr, ">=", limit, f"output {name}"))
     return checks
+
+
+def _feed(graph: Graph, arrays: ArrayFile) -> Arrays:
+    names = [name for name, t in graph.inputs.items() if not t.optional or name in arrays.names]
+    if set(arrays.names) != set(names):
+        raise StepError(f"{arrays.path} must hold just {', '.join(names)}. Make the bundle again.")
+    return feed_for(graph, Reference(arrays, {name: name for name in names}, {}), ONLY_CASE)
 
 
 def _recorded_sample(recorded: dict[str, Any], source: Path) -> np.ndarray:

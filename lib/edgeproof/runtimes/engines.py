@@ -38,7 +38,7 @@ class Model:
 
 class _LiteRTLM:
     def __init__(self, path: Path, threads: int) -> None:
-        api = require("litert_lm", "litert-decode")
+        api = require("litert_lm", "litert-engine")
         # It would write a cache of its weights beside the package, and might read a stale one.
         self._engine = api.Engine(
             str(path), backend=api.Backend.CPU(thread_count=threads), cache_dir=":nocache"
@@ -77,7 +77,7 @@ class _LiteRTLM:
 
 class _GenAI:
     def __init__(self, path: Path, threads: int) -> None:
-        self._api, self._folder = require("onnxruntime_genai", "onnx-decode"), path.parent
+        self._api, self._folder = require("onnxruntime_genai", "onnx-engine"), path.parent
         config = self._api.Config(str(path.parent))
         options = {"session_options": {"intra_op_num_threads": threads}}
         config.overlay(json.dumps({"model": {"decoder": options}}))

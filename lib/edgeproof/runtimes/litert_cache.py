@@ -93,7 +93,7 @@ class Stepper(litert.Model):
             self._call(self._sizes[size], self._tokens[at : at + size], at)
             at += size
         # Prefill gives no logits, so each token is decoded against the cache that it left.
-        for place in slot + np.flatnonzero(scored):
+        for place in (slot + np.flatnonzero(scored)).tolist():
             yield self.decode(self._tokens[place], place, keep=False)
 
     def decode(self, token: int, slot: int, keep: bool = True) -> np.ndarray:

@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from edgeproof import bundle
 from edgeproof.compare.gates import Check
 from edgeproof.compare.reference import OutputOptions
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
+from edgeproof.graphs.kv_cache import read_decoder
 from edgeproof.running.feeds import feed_for
-from edgeproof.running.loop import open_graph
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.array_formats import files_of
@@ -26,7 +28,7 @@ EXTERNAL_COMPONENT = "spark_x2_5_1_7b_output_head_amd_npu"
 class Request:
     graph: Path
     report: Path
-    activations: Path
+    activations: Path | None  # a language model's report holds its own example
     folder: Path
     targets: list[str]  # the providers on which the graph may have been validated
     revision: str | None = None
@@ -36,8 +38,11 @@ class Request:
 def make_bundle(step: Step, request: Request) -> bundle.Manifest | None:
     """None if a gate failed, and then nothing was written."""
     report = step.input(request.report)
-    activations = [step.input(file) for file in files_of(request.activations)]
+    given = files_of(request.activations) if request.activations else []
+    activations = [step.input(file) for file in given]
     evidence = read_evidence(strict_json.read(request.report), request.report)
+    if not (activations or evidence.is_decoder):
+        raise StepError(f"{request.report} was made with a reference. Give it, as --activations.")
     model = evidence.text("model") or request.graph.name
     step.subject = {"model": model, "precision": evidence.text("precision") or "a16w8"}
     step.checks += [*evidence.checks, evidence.target_check(request.targets)]
@@ -45,13 +50,14 @@ def make_bundle(step: Step, request: Request) -> bundle.Manifest | None:
     if not _passing(step):
         return None
 
-    graph_file = step.input(request.graph)
+    path = read_decoder(request.graph).graph.path if request.graph.is_dir() else request.graph
+    graph_file = step.input(path)
     step.checks.append(evidence.graph_check(graph_file.sha256))
     step.checks.append(evidence.activations_check([file.sha256 for file in activations]))
     if not _passing(step):
         return None
-    graph = open_graph(step, request.graph)
-    external = {name: step.input(path) for name, path in weight_files(graph).items()}
+    graph = evidence.read_graph(path)
+    external = {name: step.input(file) for name, file in weight_files(graph).items()}
     example = _example(step, evidence, graph, request.activations)
     component = request.component or _component(evidence, model)
     step.checks += [
@@ -61,7 +67,8 @@ def make_bundle(step: Step, request: Request) -> bundle.Manifest | None:
     if not _passing(step):
         return None
 
-    graph_name = f"graph.{graph.format}"
+    # A package's config names its graph.
+    graph_name = path.name if evidence.is_decoder else f"graph{path.suffix.lower()}"
     if taken := {graph_name, bundle.REPORT} & set(external):
         raise StepError(f"a bundle has its own {min(taken)}. Rename the graph's weight file.")
     metadata = {
@@ -82,7 +89,11 @@ def _passing(step: Step) -> bool:
     return all(check.passed for check in step.checks)
 
 
-def _example(step: Step, evidence: Evidence, graph: Graph, path: Path) -> Arrays:
+def _example(step: Step, evidence: Evidence, graph: Graph, path: Path | None) -> Arrays:
+    if evidence.is_decoder or not path:
+        example = strict_json.field(evidence.document, "example", dict, "the report")
+        feed = strict_json.field(example, "feed", dict, "the report")
+        return {name: np.array(values, np.int32) for name, values in feed.items()}
     if evidence.head_rows is not None:
         activations = Activations.read(path)
         step.checks.append(Check("rows_in_activations", len(activations.x), ">=", evidence.cases))
@@ -101,6 +112,7 @@ def _component(evidence: Evidence, model: str) -> str:
     if not evidence.block:
         return EXTERNAL_COMPONENT
     kind = "graph" if evidence.head_rows is None else "output_head"
+    kind = "decoder" if evidence.is_decoder else kind
     name = slug(model.rpartition("/")[2].removesuffix(".onnx").removesuffix(".tflite"))
     return f"{name}_{kind}{evidence.name_suffix}".lstrip("_")
 

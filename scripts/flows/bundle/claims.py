@@ -10,6 +10,7 @@ from edgeproof.bundle import REPORT
 from edgeproof.compare.precision import CLASSIFIER, FLAGS, PRECISIONS, Limits
 from edgeproof.graphs import Graph, Tensor
 from edgeproof.runtimes.onnx_profile import CPU, NPU
+from edgeproof.storage import strict_json
 from flows.bundle.evidence import Evidence
 from flows.models.head import gates
 
@@ -35,6 +36,9 @@ def metadata(evidence: Evidence, graph: Graph) -> dict[str, Any]:
             "weights": graph.precision,
             "layout": f"{inputs} -> {outputs}",
         }
+        if evidence.is_decoder:
+            claims |= _decoder_claims(evidence.document, claims.get("changed_limits", {}))
+            words["layout"] = "token ids and a KV cache -> logits and the cache"
     else:
         claims |= _head_claims(evidence, evidence.head_rows)
         recipe = evidence.text("recipe")
@@ -65,6 +69,18 @@ def _head_claims(evidence: Evidence, rows: list[gates.Row]) -> Claims:
     }
 
 
+def _decoder_claims(report: dict[str, Any], changed: dict[str, Any]) -> Claims:
+    def stated(key: str, kind: type) -> Any:
+        return strict_json.field(report, key, kind, REPORT)
+
+    return {
+        "context": stated("context", int),
+        "engine": report.get("engine"),
+        "not_checked": stated("not_checked", list),
+        "changed_limits": {**changed, **stated("budget_given", dict)},
+    }
+
+
 def _gate_claims(evidence: Evidence) -> Claims:
     """Flags can loosen the gates, and a reader of the manifest should not have to find that out."""
     stated = evidence.document.get("gates")
@@ -91,7 +107,11 @@ def _in_words(claims: Claims) -> str:
     if claims["precision_source"] == "inferred":
         text += " (inferred from the graph: nobody claimed that precision)"
     changed = [f"{name} {limit}" for name, limit in claims.get("changed_limits", {}).items()]
-    return text + (f", but {', '.join(changed)}" if changed else "")
+    text += f", but {', '.join(changed)}" if changed else ""
+    if "context" in claims:
+        text += f"; KV cache to {claims['context']} tokens"
+        text += "".join(f"; not checked: {part}" for part in claims["not_checked"])
+    return text
 
 
 def _shapes(tensors: Mapping[str, Tensor]) -> str:

@@ -5,13 +5,14 @@ Bundling and verifying both come here, so neither takes a report's word for a pa
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from edgeproof.compare.gates import Check
 from edgeproof.errors import GateFailure, StepError, first_line
-from edgeproof.graphs import Graph
+from edgeproof.graphs import SUFFIXES, Graph, read_graph
+from edgeproof.graphs.kv_cache import read_decoder
 from edgeproof.runtimes import onnx_profile
 from edgeproof.runtimes.onnx_profile import CPU, NPU, short_name
 from edgeproof.steps.report import JUDGING_STEPS, Report
@@ -22,6 +23,7 @@ MIN_NPU_EVENTS = 4
 # Users' reports give no times. The recorded head has 0.125; one with 12 shards would have 0.06.
 MIN_NODE_SHARE = 0.05
 _GOOD_STATUS = ("pass", "passed", "ok", "success")
+_DECODE = "check_decode"
 _REMEDY = "Validate the graph with probe_placement.py."
 
 
@@ -39,6 +41,17 @@ class Evidence:
     def block(self) -> dict[str, Any]:
         """Empty for an external report."""
         return self.document.get("edgeproof", {})
+
+    @property
+    def is_decoder(self) -> bool:
+        return self.block.get("step") == _DECODE
+
+    def read_graph(self, path: Path) -> Graph:
+        """With all the files that were validated beside it."""
+        if not self.is_decoder:
+            return read_graph(path)
+        decoder = read_decoder(path)
+        return replace(decoder.graph, external_files=decoder.files[1:])
 
     def text(self, key: str) -> str | None:
         """An optional text of the report, or of its subject."""
@@ -78,6 +91,10 @@ class Evidence:
             if not any(h == sha256 and f"/{path}".endswith(f"/{name}") for path, h in self.files)
         ]
         detail = f"the report has no such hash for {', '.join(unproven)}" if unproven else ""
+        if self.is_decoder and not unproven:  # a package is whole only with its tokenizer
+            held = {self.graph_sha256, *external.values()}
+            unproven = [p for p, h in self.files if h not in held and not p.endswith(".npz")]
+            detail = f"{', '.join(unproven)} was validated with it, and is gone" if unproven else ""
         return Check("weight_files_not_validated", len(unproven), "==", 0, detail)
 
     def activations_check(self, hashes: list[str]) -> Check:
@@ -148,7 +165,8 @@ def _ours(document: dict[str, Any], source: object) -> Evidence:
     if verdict != "pass" or not report.count:
         raise GateFailure(f"{source}: {verdict}: {first_line(reason)}. Only a pass is bundled.")
     files = [(file.path, file.sha256) for file in report.files]
-    graphs = {h for path, h in files if PurePosixPath(path.lower()).suffix in (".onnx", ".tflite")}
+    named = [h for path, h in files if PurePosixPath(path.lower()).suffix in SUFFIXES]
+    graphs = set(named[:1] if report.step == _DECODE else named)  # its prefill may be a second file
     if len(graphs) != 1:
         raise StepError(f"{source} is about {len(graphs)} graphs, not one. {_REMEDY}")
     placement = _optional(report.block, "placement", dict, source) or {"target": CPU}

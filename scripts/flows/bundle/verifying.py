@@ -7,7 +7,8 @@ from typing import Any
 from edgeproof import bundle
 from edgeproof.compare.gates import Check
 from edgeproof.errors import GateFailure
-from edgeproof.graphs import Graph, read_graph
+from edgeproof.graphs import Graph
+from edgeproof.graphs.kv_cache import read_decoder
 from edgeproof.runtimes.onnx_profile import NPU, short_name
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
@@ -37,7 +38,7 @@ def verify(step: Step, folder: Path, run: bool) -> None:
     ]
     if not all(check.passed for check in step.checks):
         return
-    graph = read_graph(folder / graph_name)
+    graph = evidence.read_graph(folder / graph_name)
     external = {name: step.input(path).sha256 for name, path in weight_files(graph).items()}
     step.checks.append(evidence.weights_check(external))
     step.checks.append(_claims_check(manifest.metadata, evidence, graph))
@@ -63,6 +64,7 @@ def _replay(step: Step, graph: Graph, inputs: Path, evidence: Evidence, report: 
     log = step.log("verify_bundle.runtime.log")
     if log.resolve().is_relative_to(report.parent.resolve()):
         log = Path(step.hold(tempfile.TemporaryDirectory())) / log.name
-    step.checks += replay(graph, inputs, example, report, log)
+    layout = read_decoder(graph.path).layout.describe() if evidence.is_decoder else {}
+    step.checks += replay(graph, inputs, example, report, log, layout)
     compared = "" if example else " The report has no sample of outputs, so none were compared."
     step.notes.append(f"The example ran on this host's CPU.{compared}")

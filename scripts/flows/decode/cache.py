@@ -31,7 +31,7 @@ _STEPS = 4  # after each prompt
 
 @dataclass(frozen=True)
 class Scenario:
-    """Calls that leave the start of the long text in the cache, unless they are wrong on purpose."""
+    """Calls that leave the start of the long text in the cache, unless it is a control."""
 
     name: str
     calls: Sequence[Call]
@@ -161,7 +161,7 @@ class _Baseline:
     def cache_check(
         self, scenario: Scenario, cache: np.ndarray
     ) -> tuple[Check, dict[str, Any] | None]:
-        """With the first tensor that differs: in the earliest slot, and there in the lowest layer."""
+        """With the first tensor that differs: in the earliest slot, the lowest layer's."""
         right = self._cache[:, : cache.shape[1]]
         held = (right[..., -1] * cache[..., -1]) == 1
         with np.errstate(all="ignore"):
@@ -172,7 +172,7 @@ class _Baseline:
             )
             error = np.where(held, np.square(cache - right)[..., :-1].sum(2), 0)
             snr = np.where(np.isnan(error), -np.inf, metrics.decibels(size, error))
-        if not (wrong := np.argwhere(self._least_db > snr.T)).size:
+        if not (wrong := np.argwhere(~(snr >= self._least_db).T)).size:
             return Check(
                 "cache_snr_db", float(snr.min()), ">=", self._least_db, scenario.name
             ), None

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from edgeproof import machine
-from edgeproof.compare.precision import Budget, Limits
+from edgeproof.compare.precision import BUDGET_FLAGS, Budget, Limits
 from edgeproof.errors import Incomplete, StepError
 from edgeproof.graphs.kv_cache import Decoder, read_decoder
 from edgeproof.running import placement
@@ -25,6 +25,7 @@ from flows.decode import answers, recording, weights
 from flows.decode.cache import check_cache
 from flows.decode.package import check_package
 from flows.decode.reference import DecodeReference, Plan
+from flows.models.token_figures import told
 
 _SHOWN_CHARACTERS = 110
 
@@ -41,6 +42,10 @@ def check_decode(step: Step, flags: Namespace) -> None:
     step.fields.update(
         graph=graph.describe(), layout=decoder.layout.describe(), budget=asdict(budget)
     )
+    given = {name: getattr(flags, name) for name in BUDGET_FLAGS}
+    step.fields["budget_given"] = {
+        name: limit for name, limit in given.items() if limit is not None
+    }
     step.count = CaseCount(len(reference.cases), 0)
     schedule, started = Schedule.from_flags(flags), time.monotonic()
     threads = flags.threads or machine.default_threads(4)
@@ -75,6 +80,7 @@ def check_decode(step: Step, flags: Namespace) -> None:
     package = check_package(step, decoder, reference, answered, threads, schedule.time_limit_s)
     step.checks += package.checks
     step.unchecked += package.unchecked
+    step.fields["not_checked"] = step.unchecked
     if step.finding == "same" and (
         wrong := [check for check in package.checks if not check.passed]
     ):
@@ -167,20 +173,12 @@ def _example(loop: CheckLoop, reference: DecodeReference, limits: Limits) -> dic
 
 
 def _summary(fields: dict[str, Any], placed: dict[str, Any]) -> list[str]:
-    lines = []
-    if figures := fields.get("against_transformers"):
-        lines.append(
-            "Against transformers, on {tokens} tokens: KL {kl_mean:.2g} +/- {kl_standard_error:.1g}, "
-            "p99 {kl_p99:.2g}, max {kl_max:.2g}; top-1 {top1_agreement:.1%}; perplexity ratio "
-            "{perplexity_ratio:.3f}.".format(**figures)
-        )
-    speed, share = fields["speed"], placed.get("node_share")
-    memory = f", {speed['memory_bytes'] / 2**20:.0f} MiB" if speed["memory_bytes"] else ""
+    share = placed.get("node_share")
     on = str(placed.get("target")) + (f" ({share:.0%} of the nodes)" if share is not None else "")
-    lines.append(
-        f"On {on}: first token after {speed['first_token_ms']:.0f} ms for a prompt of "
-        f"{speed['prompt_tokens']}, then {speed['tokens_per_second']:.0f} tokens a second{memory}."
-    )
+    headings = {"against_transformers": "Against transformers", "speed": f"On {on}"}
+    lines = [
+        f"{words}: {told(key, fields[key])}." for key, words in headings.items() if key in fields
+    ]
     for answer in fields["answers"]:
         sides = (
             {"both": answer["graph"]}

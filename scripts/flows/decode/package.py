@@ -1,4 +1,4 @@
-"""Is the package right? Its own engine must give transformers' token ids and the graph's answers."""
+"""Is the package right? Its engine must give transformers' token ids and the graph's answers."""
 
 import json
 from dataclasses import dataclass, field
@@ -167,5 +167,6 @@ def _same_ids(what: str, found: list[int], right: list[int]) -> Check:
     detail = ""
     if place is not None:
         around = slice(max(place - 1, 0), place + 3)
-        detail = f"{what}: from token {around.start} on it has {found[around]}, and transformers {right[around]}"
+        ours, theirs = found[around], right[around]
+        detail = f"{what}: from token {around.start} on it has {ours}, and transformers {theirs}"
     return Check("engine_gives_the_token_ids", place is None, "==", True, detail)

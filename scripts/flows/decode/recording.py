@@ -34,9 +34,7 @@ def record_if_missing(step: Step, plan: Plan) -> None:
             return
         texts = read_texts(plan.records, chats=True)
         require("torch", "torch")
-        say(
-            f"recording {plan.source.name} on {len(texts)} records and {plan.context} tokens of text"
-        )
+        say(f"recording {plan.source.name}: {len(texts)} records, and {plan.context} tokens")
         with chatter_to(step.log("record_decode.log")):
             recorder = _Recorder(plan, step.scratch())
         write_arrays(plan.path, recorder.arrays(texts), compress=True)
@@ -65,7 +63,7 @@ class _Recorder:
         plan, chats = self._plan, bool(self._tokenizer.chat_template)
         built_in = [self._known_words(text) for text in read_texts(reference.CHATS, chats=True)]
         texts = built_in if plan.records == reference.CHATS else texts
-        prompts = []
+        prompts: list[Prompt] = []
         with progress("reference", len(texts) + 1) as advance:
             for text in texts:
                 ids, prompt = self._tokens(text)
@@ -153,7 +151,7 @@ class _Recorder:
         return self._encode(written, special=False)
 
     def _tokens(self, text: Text) -> tuple[np.ndarray, Prompt]:
-        """All that is scored, which ends in the record's own answer or in the model's greedy one."""
+        """All that is scored, ending in the record's own answer or the model's greedy one."""
         messages, whole = text.messages, None
         if messages and len(messages) > 1 and messages[-1]["role"] == "assistant":
             messages, whole = messages[:-1], self._chat(messages, False, text.id)
@@ -180,14 +178,14 @@ class _Recorder:
         with self._torch.no_grad():
             try:
                 result = self._model(
-                    self._torch.tensor(ids).long()[None], past_key_values=past, use_cache=True
+                    self._torch.tensor(ids).long()[None], cache=past, use_cache=True
                 )
             except (IndexError, RuntimeError) as error:
                 raise StepError(
                     f"{self._plan.source.name} does not run on {self._plan.context} tokens "
                     f"({first_line(error)}). Check the model, or give a smaller --context."
                 ) from error
-        return result.logits[0].numpy(), result.past_key_values
+        return result.logits[0].numpy(), result.cache
 
     def _greedy(self, ids: list[int], steps: int) -> list[int]:
         answer: list[int] = []
@@ -205,7 +203,7 @@ class _Recorder:
             yield from logits
 
     def _scored(self, ids: np.ndarray, spans: list[tuple[str, int, int, int]]) -> Named:
-        """Each span is a case: its id, its first scored token, its first decoded one, and its end."""
+        """Each span is a case: its id, its first scored and first decoded token, and its end."""
         rows = enumerate(self._rows(ids[:-1]))
         for name, start, prefilled, end in spans:
             self._cases.append(case := Case(name, f"c{len(self._cases)}", start, prefilled))

@@ -73,7 +73,7 @@ def decoded_windows(context: int, steps: int, sliding: int | None) -> list[tuple
 
 @dataclass(frozen=True)
 class Case:
-    """Tokens from `start` on are scored. Those before `prefilled` are prefilled, the rest decoded."""
+    """Tokens from `start` on are scored. The first `prefilled` are prefilled, the rest decoded."""
 
     id: str
     stored: str  # the prefix of its arrays

@@ -21,6 +21,8 @@ _NEEDS = {
         "onnx-export",
         ["torch", "transformers", "onnx", "onnxscript", "onnxruntime"],
     ),
+    "decode-check of a .litertlm (its engine)": ("litert-engine", ["litert_lm"]),
+    "decode-check of a GenAI folder (its engine)": ("onnx-engine", ["onnxruntime_genai"]),
     "locate": ("onnx-tools", ["onnx", "onnx_ir", "onnxruntime"]),
     "fixtures": ("fixtures", ["transformers", "jinja2"]),
     "report": ("report", ["jinja2", "matplotlib"]),

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from edgeproof.errors import StepError
-from edgeproof.graphs import read_graph
+from edgeproof.graphs import LITERT_SUFFIXES, read_graph
 from edgeproof.hosts.mirror import Mirror
 from edgeproof.hosts.remote import Job
 from edgeproof.steps.files import Files, written
 from edgeproof.storage import strict_json
 
-_RUNTIMES = {".tflite": "ai_edge_litert", ".onnx": "onnxruntime"}
+_RUNTIMES = {**dict.fromkeys(LITERT_SUFFIXES, "ai_edge_litert"), ".onnx": "onnxruntime"}
 
 
 class Command:

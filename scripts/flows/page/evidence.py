@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from edgeproof.steps.report import number
+from flows.models.token_figures import told
 from flows.page import plots
 from flows.page.plots import Plot
 from flows.page.runs import Run, listing, mapping
@@ -56,7 +57,15 @@ def _undrawn(values: list[float | None]) -> str:
 
 
 def charts(run: Run) -> list[Plot]:
-    drawers = _against_noise, _by_position, _by_case, _by_layer, _by_node, _by_operator
+    drawers = (
+        _against_noise,
+        _by_position,
+        _kl_by_position,
+        _by_case,
+        _by_layer,
+        _by_node,
+        _by_operator,
+    )
     return [plot for draw in drawers for plot in draw(run)]
 
 
@@ -87,6 +96,15 @@ def _by_position(run: Run) -> Iterator[Plot]:
         image = plots.series(values, "token position", "worst SNR (dB)", limit, floor=True)
         caption = f"Worst: {worst:.4g} dB at position {place}.{_undrawn(values)}"
         yield Plot("Error by token position", caption, image)
+
+
+def _kl_by_position(run: Run) -> Iterator[Plot]:
+    values = [number(value) for value in listing(run.document.get("kl_by_position"))]
+    if measured := [(value, place) for place, value in enumerate(values) if value is not None]:
+        worst, place = max(measured)
+        image = plots.series(values, "token position", "mean KL (nats)", None, floor=False)
+        caption = f"From transformers. Worst: {worst:.3g} at position {place}.{_undrawn(values)}"
+        yield Plot("KL divergence by position", caption, image)
 
 
 def _by_case(run: Run) -> Iterator[Plot]:
@@ -164,7 +182,7 @@ def facts(run: Run) -> Iterator[tuple[str, str]]:
         yield "Left to the CPU", ", ".join(map(str, left))
     if hardware := run.document.get("hardware"):
         yield "Hardware", str(hardware)
-    yield from _latency(run)
+    yield from _decoding(run) if run.step == "check_decode" else _latency(run)
     if env := mapping(block.get("env")):
         packages = [f"{name} {version}" for name, version in mapping(env.get("packages")).items()]
         system = f"{env.get('os')}, {mapping(env.get('cpu')).get('machine')}"
@@ -189,3 +207,14 @@ def _latency(run: Run) -> Iterator[tuple[str, str]]:
     if times and not timed:
         spread = f"median {np.median(times):.4g} ms, longest {max(times):.4g} ms"
         yield "Latency", f"{spread}, over {len(times)} cases run once each: no benchmark"
+
+
+def _decoding(run: Run) -> Iterator[tuple[str, str]]:
+    for heading, key in (("Against transformers", "against_transformers"), ("Speed", "speed")):
+        if line := told(key, run.document.get(key)):
+            yield heading, line
+    sides = {"transformers": "PyTorch says", "graph": "The graph says", "engine": "The engine says"}
+    for answer in _entries(run.document.get("answers")):
+        for key, heading in {"prompt": "Prompt", **sides}.items():
+            if answer.get(key) is not None:
+                yield heading, str(answer[key])
