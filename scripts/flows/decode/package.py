@@ -111,7 +111,7 @@ class _Trial:
         except StepError as error:
             checks = [Check("engine_takes_the_prompts", False, "==", True, str(error).rstrip("."))]
         failed = [check for check in checks if not check.passed]
-        if failed and self._takes_ids and tokenizer_key(folder) == reference.tokenizer_key:
+        if failed and self._takes_ids and tokenizer_key(folder) in reference.tokenizer_keys:
             self._found.unchecked.append(
                 "the engine's tokenizer, which fails on the model's own unchanged files "
                 f"({failed[0].detail})"

@@ -49,7 +49,7 @@ class _Recorder:
         self._plan, self._torch = plan, require("torch", "torch")
         self._tokenizer = load_tokenizer(plan.source)
         self._tokenizer.save_pretrained(scratch)  # as an exporter does
-        self._tokenizer_key = tokenizer_key(scratch)
+        self._tokenizer_keys = [tokenizer_key(scratch), tokenizer_key(plan.source.folder)]
         self._model = load_model(plan.source, "AutoModelForCausalLM")
         self._random = np.random.default_rng(0)
         stops = self._model.generation_config.eos_token_id
@@ -100,7 +100,7 @@ class _Recorder:
             "cases": [asdict(case) for case in self._cases],
             "prompts": [asdict(prompt) for prompt in prompts],
             "stop_ids": self._stop_ids,
-            "tokenizer_key": self._tokenizer_key,
+            "tokenizer_keys": self._tokenizer_keys,
             "sample": [sample, self._encode(sample, special=False)],
             "cut": self._cut,
         }

@@ -110,7 +110,7 @@ class DecodeReference(Cases):
             self.by_id = {case["id"]: Case(**case) for case in about["cases"]}
             self.prompts = [Prompt(**prompt) for prompt in about["prompts"]]
             self.stop_ids: list[int] = list(about["stop_ids"])
-            self.tokenizer_key: str = about["tokenizer_key"]
+            self.tokenizer_keys: list[str] = list(about["tokenizer_keys"])
             self.sample_text, self.sample_ids = about["sample"]
             self.cut: list[str] = list(about["cut"])
         except (LookupError, TypeError, ValueError):
