@@ -27,7 +27,8 @@ held, spare = ({n: model.create_input_buffer_by_name("decode", n) for n in names
 for buffer in held.values():
     buffer.write(np.zeros(np.prod(buffer.get_tensor_details()["shape"]), "f4"))
 for signature, size, calls in ("prefill_128", 128, sys.argv[1]), ("decode", 1, sys.argv[2]):
-    ins = {n: model.create_input_buffer_by_name(signature, n) for n in ("tokens", "input_pos", "mask")}
+    given = "tokens", "input_pos", "mask"
+    ins = {n: model.create_input_buffer_by_name(signature, n) for n in given}
     outs = {"logits": model.create_output_buffer_by_name("decode", "logits")} if size == 1 else {}
     for call in range(int(calls)):
         positions = np.arange(size, dtype="i4") + call * size % 1024

@@ -1,11 +1,16 @@
-"""The readers of .onnx and .tflite files."""
+"""The readers of .onnx, .tflite and .litertlm files."""
 
+import io
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from litert_lm_builder import litertlm_builder
 
+from edgeproof.errors import StepError
 from edgeproof.graphs import onnx_file, read_graph, tflite_file  # noqa: F401 - to be instrumented
+from edgeproof.graphs.kv_cache import read_decoder
 from edgeproof.storage import strict_json
 from support.graphs import table_graph
 from support.row_rig import write_graph
@@ -17,12 +22,21 @@ with tempfile.TemporaryDirectory() as _folder:
         table_graph(Path(_folder, "g.onnx"), external=True, y=_TABLE).read_bytes(),
         write_graph(Path(_folder, "g.tflite")).read_bytes(),
     ]
+    _package = litertlm_builder.LitertLmFileBuilder()
+    _package.add_tflite_model(
+        str(Path(_folder, "g.tflite")), litertlm_builder.TfLiteModelType.PREFILL_DECODE
+    )
+    _package.build(_stream := io.BytesIO())
+    SEEDS.append(_stream.getvalue())
 
 
 def one_input(data: bytes) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "g.tflite" if data[4:8] == b"TFL3" else "g.onnx")
+        suffix = {b"TFL3": "tflite", b"RTLM": "litertlm"}.get(data[4:8], "onnx")
+        path = Path(folder, f"g.{suffix}")
         path.write_bytes(data)
         graph = read_graph(path)
         strict_json.encode(graph.describe())
         assert all(file.resolve().is_relative_to(path.resolve().parent) for file in graph.files)
+        with suppress(StepError):
+            read_decoder(path)

@@ -100,7 +100,11 @@ def record(classifier: Classifier, texts: Sequence[Text], origin: Path, folder: 
     _write_cases(classifier, list(batches(search, "search", longest)), folder.search)
     unsure = _write_cases(classifier, cases, folder.reference)
     fixtures = [
-        {"id": case.id, "length": case.length, "texts": [vars(s.text) for s in case.samples]}
+        {
+            "id": case.id,
+            "length": case.length,
+            "texts": [{"id": s.text.id, "text": s.text.text} for s in case.samples],
+        }
         for case in cases
     ]
     strict_json.write(folder.fixtures, {"cases": fixtures})

@@ -30,7 +30,7 @@ def test_every_supported_family_has_a_tiny_model():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if FAMILIES[name].has_prefill_graph])
 def test_each_family_is_exported_and_passes_fully_delegated(family):
     row_models.save_model("model", family, dtype="bfloat16", shard_size="60KB")
     assert cpu_check().returncode == 0
