@@ -7,9 +7,9 @@ protobuf is edited as bytes, because a check host need not have `onnx`.
 import struct
 from collections.abc import Iterator
 
-from edgeproof.graphs.protobuf import ProtobufReader
+from edgeproof.graphs.protobuf import Message, ProtobufReader
 
-_FLOAT, _FLOAT_ATTRIBUTE, _INT_ATTRIBUTE = 1, 1, 2  # codes of onnx.proto
+_FLOAT, _FLOAT_ATTRIBUTE, _INT_ATTRIBUTE, _INTS = 1, 1, 2, 7  # codes of onnx.proto
 # ONNX Runtime would itself turn a DequantizeLinear and a MatMul into a MatMulNBits that rounds.
 SESSION_CONFIG = {"session.qdq_matmulnbits_accuracy_level": "1"}
 
@@ -92,8 +92,29 @@ class _Editor(ProtobufReader):
             if zero:
                 yield _node("Sub", [weight, *zero], weight := f"{outputs[0]}/centred")
             yield _node("MatMul", [inputs[0], weight], outputs[0])
+        elif operator == "MatMulNBits" and self._number(node, "bits") == 8 and not inputs[5:]:
+            yield from self._unpacked_once(span, inputs, outputs[0])
         else:
             yield _field(1, self.edited(span, {5: self._attribute}))
+
+    def _number(self, node: Message, name: str) -> int:
+        return next((int(a[3][-1]) for a in self.messages(node[5]) if self.text(a[1]) == name), 0)
+
+    def _unpacked_once(self, span: range, inputs: list[str], output: str) -> Iterator[bytes]:
+        """In float, the 8-bit kernel would unpack its weights at every step. Applied to an identity
+        matrix it gives those weights, and the runtime works that out as it loads."""
+        size, zeros, eye, like, weight = (f"{output}/{n}" for n in range(5))
+        side = _field(8, self._number(self.message(span), "K"))
+        yield _node("Constant", [], size, _field(1, "value_ints") + 2 * side + _field(20, _INTS))
+        yield _node("ConstantOfShape", [size], zeros)
+        yield _node("EyeLike", [zeros], eye)
+        yield _node("CastLike", [eye, inputs[2]], like)
+        names = iter([like, *inputs[1:]])
+        yield _field(
+            1,
+            self.edited(span, {1: lambda _: next(names), 2: lambda _: weight, 5: self._attribute}),
+        )
+        yield _node("MatMul", [inputs[0], weight], output)
 
     def _attribute(self, span: range) -> bytes:
         if self.text(self.message(span)[1]) == "accuracy_level":

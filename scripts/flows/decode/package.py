@@ -129,8 +129,8 @@ class _Trial:
             text = self._found.texts[prompt.id] = reference.shown(ids).strip()
             given = self._written(ids)
         else:
-            given = self._ask("answer", prompt.messages, prompt.text, len(answer.ids)).strip()
-            text = self._found.texts[prompt.id] = given
+            text = self._ask("answer", prompt.messages, prompt.text, len(answer.ids))
+            given, self._found.texts[prompt.id] = _whole_characters(text), text.strip()
         agrees = given == self._written(greedy)
         if not agrees:
             shared = max(
@@ -153,11 +153,12 @@ class _Trial:
     def _written(self, ids: list[int]) -> str:
         if self._takes_ids:
             return "".join(f"{id_} " for id_ in ids)
-        return (
-            str(self._ask("detokenize", ids)).strip().rstrip("\N{REPLACEMENT CHARACTER}")
-            if ids
-            else ""
-        )
+        return _whole_characters(self._ask("detokenize", ids)) if ids else ""
+
+
+def _whole_characters(text: str) -> str:
+    """An answer may end, or part from another, in the middle of a character."""
+    return text.replace("\N{REPLACEMENT CHARACTER}", "").strip()
 
 
 def _same_ids(what: str, found: list[int], right: list[int]) -> Check:

@@ -1,6 +1,7 @@
 """Decoders of other exporters and families, and graphs whose cache is not understood."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -69,6 +70,7 @@ def test_a_decoder_with_position_ids_passes_also_with_dynamic_quantization(chat_
         model, "q.onnx", op_types_to_quantize=["MatMul"], per_channel=True, reduce_range=True
     )
     assert check("q.onnx", reference, "--precision", "int8")[0] == 0
+    shutil.rmtree("cache")
     assert check("q.onnx", reference, "--precision", "int8", fault="position")[0] == 1
 
 
@@ -84,20 +86,27 @@ def test_the_two_graphs_of_transformers_exporter_pass_and_are_bundled(chat_model
         "attention_mask": torch.ones(2, 8).long(),
     }
     parts = OnnxExporter().export_for_generation(model, inputs, config=OnnxConfig(dynamic=True))
-    for name, program in parts.items():
-        program.save(f"{name}.onnx")
+    parts.save_pretrained(".")
     assert run_make("bundle", "GRAPH=decode.onnx", f"MODEL={chat_model}").returncode == 0
     assert "prefill.onnx" in read_report("results/decode/bundle/manifest.json")["files"]
     assert run_make("verify", "GRAPH=decode.onnx", "ARGS=--run").returncode == 0
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("runtime", ["litert", "onnx"])
-@pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
+@pytest.mark.parametrize(
+    ("family", "runtime"), [("qwen3", "litert"), ("qwen3", "onnx"), ("gemma3_text", "litert")]
+)
 def test_other_families_pass(family, runtime):
     model = decoders.save_chat_model("tiny", family)
     assert run_make("decode-check", f"MODEL={model}", f"RUNTIME={runtime}").returncode == 0
     assert read_report(f"results/tiny/decode_{runtime}_int8.json")["not_checked"] == []
+
+
+@pytest.mark.slow
+def test_a_model_that_an_exporter_does_not_take_is_one_clear_error():
+    model = decoders.save_chat_model("tiny", "gemma3_text")
+    result = run_script("export_decode.py", "--model", model, "--runtime", "onnx")
+    assert result.returncode == 2 and "try the other RUNTIME" in result.stderr
 
 
 def test_a_host_with_no_torch_and_no_engine_checks_the_graph_and_says_what_is_left(
