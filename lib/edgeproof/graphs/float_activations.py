@@ -39,17 +39,15 @@ def _node(operator: str, inputs: list[str], output: str, attribute: bytes = b"")
     return _field(1, body + (_field(5, attribute) if attribute else b""))
 
 
-def _constant(output: str, value: float) -> bytes:
+def _float(value: float) -> bytes:
     number = _varint(2 << 3 | 5) + struct.pack("<f", value)
-    return _node(
-        "Constant", [], output, _field(1, "value_float") + number + _field(20, _FLOAT_ATTRIBUTE)
-    )
+    return _field(1, "value_float") + number + _field(20, _FLOAT_ATTRIBUTE)
 
 
 class _Editor(ProtobufReader):
     def __init__(self, data: bytes) -> None:
         super().__init__(data)
-        self._stored: set[str] = set()
+        self._stored: dict[str, int] = {}  # with their types
         self._in_float: set[str] = set()  # tensors that held integers
 
     def edited(self, span: range, edits: dict) -> bytes:
@@ -63,7 +61,8 @@ class _Editor(ProtobufReader):
         return self.data[span.start : span.stop]
 
     def graph(self, span: range) -> bytes:
-        self._stored |= {self.text(tensor[8]) for tensor in self.messages(self.message(span)[5])}
+        for tensor in self.messages(self.message(span)[5]):
+            self._stored[self.text(tensor[8])] = tensor[2][-1]
         parts: list[bytes] = []
         for number, value, whole in self.fields(span):
             if number == 1:
@@ -77,12 +76,13 @@ class _Editor(ProtobufReader):
         operator = self.text(node[4])
         inputs, outputs = ([self.text([name]) for name in node[side]] for side in (1, 2))
         if operator == "Constant":
-            self._stored.update(outputs)
+            self._stored |= dict.fromkeys(outputs, _FLOAT)
         computed = bool(inputs) and inputs[0] not in self._stored
         if operator == "DynamicQuantizeLinear" or (operator == "QuantizeLinear" and computed):
             self._in_float.add(outputs[0])
             yield _node("Identity", inputs[:1], outputs[0])
-            yield from map(_constant, outputs[1:], (1.0, 0.0))  # its scale and zero point
+            for name, value in zip(outputs[1:], (1, 0), strict=False):  # its scale and zero point
+                yield _node("Constant", [], name, _float(value))
         elif operator == "DequantizeLinear" and inputs[0] in self._in_float:
             yield _node("Identity", inputs[:1], outputs[0])
         elif operator == "MatMulInteger":
@@ -92,29 +92,38 @@ class _Editor(ProtobufReader):
             if zero:
                 yield _node("Sub", [weight, *zero], weight := f"{outputs[0]}/centred")
             yield _node("MatMul", [inputs[0], weight], outputs[0])
-        elif operator == "MatMulNBits" and self._number(node, "bits") == 8 and not inputs[5:]:
-            yield from self._unpacked_once(span, inputs, outputs[0])
+        elif operator == "MatMulNBits" and self._number(node, "bits") == 8 and not any(inputs[4:]):
+            yield from self._unpacked_once(node, inputs, outputs[0])
         else:
             yield _field(1, self.edited(span, {5: self._attribute}))
 
     def _number(self, node: Message, name: str) -> int:
         return next((int(a[3][-1]) for a in self.messages(node[5]) if self.text(a[1]) == name), 0)
 
-    def _unpacked_once(self, span: range, inputs: list[str], output: str) -> Iterator[bytes]:
-        """In float, the 8-bit kernel would unpack its weights at every step. Applied to an identity
-        matrix it gives those weights, and the runtime works that out as it loads."""
-        size, zeros, eye, like, weight = (f"{output}/{n}" for n in range(5))
-        side = _field(8, self._number(self.message(span), "K"))
-        yield _node("Constant", [], size, _field(1, "value_ints") + 2 * side + _field(20, _INTS))
-        yield _node("ConstantOfShape", [size], zeros)
-        yield _node("EyeLike", [zeros], eye)
-        yield _node("CastLike", [eye, inputs[2]], like)
-        names = iter([like, *inputs[1:]])
-        yield _field(
-            1,
-            self.edited(span, {1: lambda _: next(names), 2: lambda _: weight, 5: self._attribute}),
-        )
-        yield _node("MatMul", [inputs[0], weight], output)
+    def _unpacked_once(self, node: Message, inputs: list[str], output: str) -> list[bytes]:
+        """In float, the 8-bit kernel would unpack its weights at every step. Written out in
+        standard operators, that is done once, as the graph loads."""
+        rows, columns, block = (self._number(node, name) for name in ("N", "K", "block_size"))
+        blocks, nodes = -(-columns // block), list[bytes]()
+
+        def add(operator: str, *given: str, attribute: bytes = b"") -> str:
+            nodes.append(_node(operator, list(given), name := f"{output}/{len(nodes)}", attribute))
+            return name
+
+        def sizes(*numbers: int) -> str:
+            listed = b"".join(_field(8, number) for number in numbers)
+            return add("Constant", attribute=_field(1, "value_ints") + listed + _field(20, _INTS))
+
+        def floats(name: str, width: int) -> str:
+            cast = add("Cast", name, attribute=_integer("to", _FLOAT))
+            return add("Reshape", cast, sizes(rows, blocks, width))
+
+        zero = floats(inputs[3], 1) if any(inputs[3:]) else add("Constant", attribute=_float(128))
+        scaled = add("Mul", add("Sub", floats(inputs[1], block), zero), floats(inputs[2], 1))
+        padded = add("Reshape", scaled, sizes(rows, blocks * block))
+        weight = add("Transpose", add("Slice", padded, sizes(0, 0), sizes(rows, columns)))
+        typed = add("Cast", weight, attribute=_integer("to", self._stored.get(inputs[2], _FLOAT)))
+        return [*nodes, _node("MatMul", [inputs[0], typed], output)]
 
     def _attribute(self, span: range) -> bytes:
         if self.text(self.message(span)[1]) == "accuracy_level":
