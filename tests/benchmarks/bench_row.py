@@ -23,9 +23,9 @@ import json, sys, numpy as np
 from pathlib import Path
 from ai_edge_litert import compiled_model as litert
 from edgeproof.graphs import read_graph
-from flows.row.model_io import ModelIO, RowShape
+from flows.row.model_io import ModelIO, PrefillShape
 graph, folder, threads = Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
-host, shape = ModelIO(folder), RowShape.of(read_graph(graph))
+host, shape = ModelIO(folder), PrefillShape.of(read_graph(graph))
 model = litert.CompiledModel.from_file(str(graph), options=litert.Options(
     hardware_accelerators=litert.HardwareAccelerator.CPU,
     cpu_options=litert.CpuOptions(num_threads=threads)))

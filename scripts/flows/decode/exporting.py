@@ -50,7 +50,7 @@ def export_decode(
         and not (folder / _MARK).exists()
     ):
         raise StepError(f"{folder} holds other files, and is left as it is. Give a new folder.")
-    step.hold(exclusive(folder))
+    step.hold(exclusive(folder.resolve()))
 
     def build() -> tuple[list[Path], None]:
         say(f"exporting {source.name} with {_EXPORTERS[runtime][0]}; its output is in {step.log()}")
