@@ -188,7 +188,7 @@ test: ## Run the quick tests
 
 test-slow: ## Run the slow tests: real models, each family's export, the browser, PowerShell
 	$(install) dev
-	$(python) -m pytest -m slow $(ARGS)
+	$(python) -m pytest -n 2 --dist loadgroup -m slow $(ARGS)
 
 lint: ## Run ruff on all code, and mypy on the source
 	$(install) dev

@@ -15,6 +15,15 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # two workers share the cores, so no thread may spin
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Slow tests that share an export run in one worker."""
+    for item in (item for item in items if item.get_closest_marker("slow")):
+        shared = next((n for n in ("default_runs", "exported") if n in item.fixturenames), None)
+        item.add_marker(pytest.mark.xdist_group(shared or item.path.stem))
 
 
 @pytest.fixture(autouse=True)
