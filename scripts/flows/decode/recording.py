@@ -1,6 +1,7 @@
 """Record the unmodified transformers model on chats, texts and one text as long as the context."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,11 @@ from edgeproof.console import chatter_to, progress, say
 from edgeproof.errors import StepError, first_line, require
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
-from edgeproof.storage.arrays import write_arrays
+from edgeproof.storage.arrays import ArrayFile, write_arrays
 from edgeproof.storage.files import exclusive
 from flows.decode import reference
 from flows.decode.answers import answer_length
-from flows.decode.reference import BANDS, LOG_PROBS, WATCHED, Case, Plan, Prompt
+from flows.decode.reference import BANDS, LOG_PROBS, WATCHED, Case, DecodeReference, Plan, Prompt
 from flows.decode.tokenizer_key import tokenizer_key
 from flows.models.loading import load_model, load_tokenizer
 from flows.models.texts import Text, read_texts
@@ -30,7 +31,8 @@ Named = Iterator[tuple[str, Any]]
 
 def record_if_missing(step: Step, plan: Plan) -> None:
     with exclusive(plan.path):
-        if plan.path.is_file():
+        with suppress(StepError), ArrayFile(plan.path) as arrays:
+            DecodeReference(arrays)
             return
         texts = read_texts(plan.records, chats=True)
         require("torch", "torch")
