@@ -10,7 +10,9 @@ L = 1024
 PRECISION = fp32
 MODEL =
 RECORDS =
-RUNTIME = litert
+RUNTIME =
+INPUTS =
+GOAL = speed
 CONTEXT =
 STEPS =
 THREADS =
@@ -46,7 +48,7 @@ include $(mk)/quoting.mk $(mk)/hosts.mk
 MAKEOVERRIDES =
 .NOTPARALLEL:
 .SILENT:
-.PHONY: help cpu-check decode-check check onnx-check encoder-check head npu-probe bundle verify fixtures \
+.PHONY: help qualify cpu-check decode-check check onnx-check encoder-check head npu-probe bundle verify fixtures \
     locate report doctor test test-slow lint bench clean \
     classifier classifier-fp32 classifier-fp16 classifier-int8 probe-head probe-graph \
     decode-export bundle-head bundle-onnx bundle-litert bundle-decoder
@@ -56,6 +58,12 @@ out = results/$(name)
 
 help: ## List the targets
 	awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "%-14s %s\n", $$1, $$2}' $(scripts)/../Makefile
+
+qualify: default_model = sentence-transformers/all-MiniLM-L6-v2
+qualify: ## Take any transformers model to verified bundles: MODEL= [RUNTIME=onnx|litert VARIANT= INPUTS= GOAL=speed|memory|size]
+	$(install) qualify $(if $(filter litert,$(call get,RUNTIME)),litert-decode)
+	$(here)/qualify_model.py --model=$(model) $(--runtime) $(--inputs) $(--goal) $(--length-if-given) \
+	    $(call opt,--threads,THREADS) $(--variant) $(ARGS) >/dev/null
 
 prefill_graph = cache/graphs/$(name)/row_L$(length)_$(precision).tflite
 cpu-check: ## Qualify a language model on LiteRT: [L=1024 MODEL= RECORDS= PRECISION= DEADLINE= PACK=0]
@@ -86,7 +94,7 @@ check: ## Compare any graph with its reference: GRAPH= REFERENCE= [PRECISION= PR
 	    --report=results/check_$(precision).json $(--deadline-s) $(--workers) $(ARGS)
 
 onnx-check: default_model = distilbert/distilbert-base-uncased-finetuned-sst-2-english
-onnx-check: classifier $(addprefix classifier-,$(filter $(VARIANT),fp32 fp16 int8)) ## Export a text classifier to ONNX and check each variant: [MODEL= VARIANT= TEXTS=]
+onnx-check: classifier $(addprefix classifier-,$(filter $(VARIANT),fp32 fp16 int8)) ## Export a text classifier to ONNX and check each variant: [MODEL= VARIANT= TEXTS= GOAL= RECIPE=]
 classifier:
 	$(refuse_bad_variant)
 	$(install) onnx-export
@@ -96,7 +104,7 @@ classifier-fp32 classifier-fp16: classifier-%:
 classifier-int8:
 	$(here)/quantize_graph.py --root=$(out) --graph=$(out)/onnx/model.onnx \
 	    --search=$(out)/validation/search.npz --held-out=$(out)/validation/reference.npz \
-	    --output=$(out)/onnx/model_int8.onnx --report=$(out)/validation/quantize.json
+	    --output=$(out)/onnx/model_int8.onnx --report=$(out)/validation/quantize.json $(--goal) $(--recipe)
 	$(check_host)/check_variant.py int8 --root=$(out) $(--workers)
 
 encoder-check: default_model = microsoft/resnet-50

@@ -26,6 +26,7 @@ TORCH_EXTRAS = {
     "litert-decode",
     "onnx-export",
     "onnx-decode",
+    "qualify",
     "all",
     "dev",
 }

@@ -9,6 +9,7 @@ from edgeproof.compare import precision
 from edgeproof.steps.files import Parser, read, written
 
 PRECISIONS = tuple(precision.PRECISIONS)
+GOALS = ("speed", "memory", "size")
 
 
 def positive(text: str) -> int:

@@ -2,9 +2,11 @@
 
 import os
 import platform
+import re
 import sys
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from edgeproof.version import __version__
@@ -60,7 +62,12 @@ def memory() -> dict[str, int | None]:
     if find_spec("psutil"):
         import psutil
 
-        usage["rss"] = psutil.Process().memory_info().rss
+        own = psutil.Process().memory_info()
+        usage.update(rss=own.rss, peak_rss=getattr(own, "peak_wset", None))
+    if sys.platform == "linux" and (
+        peak := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    ):
+        usage["peak_rss"] = 1024 * int(peak[1])
     if sys.platform == "darwin":
         usage["phys_footprint"] = _phys_footprint()
     return usage

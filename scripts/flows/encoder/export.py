@@ -62,7 +62,7 @@ def _export(module: Any, example: Any, output: Path, optimize: bool) -> float:
     """Returns the seconds that it took."""
     onnx = require("onnx", EXTRA)
     started = time.perf_counter()
-    program = onnx_export.export(module, {"pixels": example}, "latent", optimize=optimize)
+    program = onnx_export.export(module, {"pixels": example}, ["latent"], optimize=optimize)
     with files.staged(output) as partial:
         program.save(partial, external_data=True)
         seconds = time.perf_counter() - started

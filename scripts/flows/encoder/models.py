@@ -12,7 +12,7 @@ from typing import Any
 
 from edgeproof.errors import StepError, first_line, require
 from edgeproof.storage import strict_json
-from flows.models import hub
+from flows.models import hub, tasks
 from flows.models.loading import load_model
 from flows.models.onnx_export import EXTRA
 
@@ -117,7 +117,7 @@ def _load_vision_model(source: hub.Source) -> tuple[Any, Shape]:
     model = load_model(source, "AutoModel", optional="pooler")
     model = getattr(model, "vision_model", model)  # of CLIP and its kin
     if model.main_input_name != "pixel_values" and not hasattr(model.config, "num_channels"):
-        raise StepError(f"{source.name} takes {model.main_input_name}. Give a vision model.")
+        raise tasks.qualify_instead(source, "vision model")
     processor = source.folder / "preprocessor_config.json"
     settings = strict_json.read(processor) if processor.is_file() else {}
     crop = settings.get("crop_size") if settings.get("do_center_crop", True) else None

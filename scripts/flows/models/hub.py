@@ -11,6 +11,7 @@ from edgeproof.errors import StepError, first_line, require
 
 TOKENIZER_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
 MODEL_FILES = (*TOKENIZER_FILES, "*.safetensors")
+MODULE_FILES = ("[0-9]_*/*.json", "[0-9]_*/*.safetensors")  # of sentence-transformers
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?")
 
 
@@ -24,13 +25,15 @@ class Source:
         return sorted({path for pattern in patterns for path in self.folder.glob(pattern)})
 
 
-def resolve(model: str, weights: bool = True) -> Source:
+def resolve(model: str, weights: bool = True, modules: bool = False) -> Source:
     """`model` is a folder, a hub id, or `id@revision`."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         source = Source(folder.resolve().name, folder, None)
     elif _HUB_ID.fullmatch(model) and not folder.exists():
         source = _from_hub(model, weights)
+        if modules and source.files(["modules.json"]) and not source.files(MODULE_FILES):
+            _download(source.name, source.revision, allow_patterns=list(MODULE_FILES))
     else:
         raise StepError(f"{model} is neither a folder nor a hub id. Give the model's folder.")
     if weights and not (source.files(["config.json"]) and source.files(["*.safetensors"])):
@@ -54,21 +57,23 @@ def _from_hub(model: str, weights: bool) -> Source:
     )
     if isinstance(cached, str) and _is_whole(folder := Path(cached).parent, weights):
         return Source(name, folder, folder.name)
+    patterns = list(MODEL_FILES if weights else TOKENIZER_FILES)
+    folder = _download(name, revision or None, allow_patterns=patterns, ignore_patterns=["*/*"])
+    return Source(name, folder, folder.name)
+
+
+def _download(name: str, revision: str | None, **patterns: list[str]) -> Path:
+    hub = require("huggingface_hub", "litert")
     if not sys.stderr.isatty():  # a log gets plain lines
         hub.utils.disable_progress_bars()
     try:
-        downloaded = hub.snapshot_download(
-            name,
-            revision=revision or None,
-            allow_patterns=list(MODEL_FILES if weights else TOKENIZER_FILES),
-            ignore_patterns=["*/*"],
-        )
+        return Path(hub.snapshot_download(name, revision=revision, **patterns))
     except Exception as error:  # the hub's and the HTTP client's errors share no base class
+        model = f"{name}@{revision}" if revision else name
         raise StepError(
             f"{model} is not a folder, and the hub did not give it ({first_line(error)}). "
             "Check the name and the network, or give a folder."
         ) from error
-    return Source(name, Path(downloaded), Path(downloaded).name)
 
 
 def _is_whole(folder: Path, weights: bool) -> bool:

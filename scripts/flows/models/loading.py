@@ -5,7 +5,7 @@ from typing import Any
 from edgeproof.errors import StepError, first_line, require
 from flows.models.hub import Source
 
-_SAFELY = {"local_files_only": True, "trust_remote_code": False}
+SAFELY = {"local_files_only": True, "trust_remote_code": False}
 
 
 def load_model(source: Source, auto_class: str, optional: str | None = None) -> Any:
@@ -21,7 +21,7 @@ def load_model(source: Source, auto_class: str, optional: str | None = None) -> 
             attn_implementation="eager",
             use_safetensors=True,
             output_loading_info=True,
-            **_SAFELY,
+            **SAFELY,
         )
     except Exception as error:  # transformers and safetensors share no base class
         raise StepError(
@@ -40,7 +40,7 @@ def load_model(source: Source, auto_class: str, optional: str | None = None) -> 
 def load_tokenizer(source: Source) -> Any:
     loader = require("transformers", "torch").AutoTokenizer
     try:
-        tokenizer = loader.from_pretrained(source.folder, **_SAFELY)
+        tokenizer = loader.from_pretrained(source.folder, **SAFELY)
         # Without its files, transformers builds a tokenizer to which every word is unknown.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise ValueError("it has no vocabulary")

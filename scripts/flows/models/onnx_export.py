@@ -1,6 +1,6 @@
 """Trace a PyTorch module into an ONNX graph that can be shared."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from edgeproof import machine
@@ -19,21 +19,28 @@ def exporter_identity() -> dict[str, Any]:
 def export(
     module: Any,
     example: Mapping[str, Any],
-    output_name: str,
+    output_names: Sequence[str],
     *,
     optimize: bool,
-    dynamic_axes: Mapping[int, str] | None = None,
+    dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
 ) -> Any:
-    """Trace `module` into an `ONNXProgram` that holds no path of this machine."""
+    """Trace `module`, which takes keywords, into an `ONNXProgram` that holds no path of ours."""
     torch = require("torch", EXTRA)
     require("onnxscript", EXTRA)
+
+    class InOrder(torch.nn.Module):  # type: ignore[name-defined]
+        def forward(self, tensors: Any) -> Any:
+            return self.module(**dict(zip(example, tensors, strict=True)))
+
+    (traced := InOrder()).module = module
+    axes = dynamic_axes and ([dict(dynamic_axes[name]) or None for name in example],)
     try:
         program = torch.onnx.export(
-            module.eval(),
-            tuple(example.values()),
+            traced.eval(),
+            (list(example.values()),),
             input_names=list(example),
-            output_names=[output_name],
-            dynamic_shapes=tuple(dict(dynamic_axes) for _ in example) if dynamic_axes else None,
+            output_names=list(output_names),
+            dynamic_shapes=axes or None,
             opset_version=OPSET,
             dynamo=True,
             optimize=optimize,
@@ -46,3 +53,13 @@ def export(
     # The exporter notes on every node the stack trace that made it.
     require("onnx_ir.passes.common", EXTRA).ClearMetadataAndDocStringPass()(program.model)
     return program
+
+
+def halved(model: Any) -> Any:
+    """A `ModelProto` of ours in fp16, with float32 inputs and outputs."""
+    converter = require("onnxruntime.transformers.float16", EXTRA)
+    # The exporter has typed every value already, and inference fails past 2 GiB.
+    model = converter.convert_float_to_float16(model, keep_io_types=True, disable_shape_infer=True)
+    # The converter appends its casts, out of order.
+    require("onnxruntime.transformers.onnx_model", EXTRA).OnnxModel(model).topological_sort()
+    return model

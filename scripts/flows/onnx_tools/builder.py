@@ -43,10 +43,14 @@ class GraphBuilder:
         self.model, self.graph = model, model.graph
         self.values = ir.convenience.create_value_mapping(self.graph, include_subgraphs=False)
 
-    def add(self, operator: str, *inputs: ir.Value, name: str = "", **attributes: Any) -> ir.Value:
+    def add(
+        self, operator: str, *inputs: ir.Value, name: str = "", domain: str = "", **attributes: Any
+    ) -> ir.Value:
         """The node and its output both get `name`."""
         made = [ir.Value(name=name or None)]
-        self.graph.append(ir.node(operator, inputs, attributes, outputs=made, name=name or None))
+        self.graph.append(
+            ir.node(operator, inputs, attributes, domain=domain, outputs=made, name=name or None)
+        )
         return made[0]
 
     def constant(self, values: Any, dtype: Any = None, name: str = "") -> ir.Value:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from edgeproof.steps.report import number
+from flows.models import variants
 from flows.models.token_figures import told
 from flows.page import plots
 from flows.page.plots import Plot
@@ -66,7 +67,26 @@ def charts(run: Run) -> list[Plot]:
         _by_node,
         _by_operator,
     )
-    return [plot for draw in drawers for plot in draw(run)]
+    return [plot for draw in (_by_variant, *drawers) for plot in draw(run)]
+
+
+def variant_table(run: Run) -> list[list[str]]:
+    """With its headings first; empty for any other step."""
+    entries = _entries(run.document.get("variants"))
+    return [list(variants.HEADINGS), *variants.rows(entries)] if entries else []
+
+
+def _by_variant(run: Run) -> Iterator[Plot]:
+    entries = _entries(run.document.get("variants"))
+    points = [
+        (variants.label(entry), speed, agreement, entry.get("verdict") != "pass")
+        for entry in entries
+        if (speed := variants.speed_up(entry, entries))
+        and (agreement := number(entry.get("snr_db")))
+    ]
+    if points:
+        image = plots.labelled(points, "speed against fp32", "agreement with PyTorch (dB)")
+        yield Plot("Speed against agreement", "A red cross did not pass.", image)
 
 
 def _against_noise(run: Run) -> Iterator[Plot]:

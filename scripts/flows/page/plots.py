@@ -81,6 +81,19 @@ def against_noise(points: Sequence[tuple[float, float, bool]], limit: float | No
     return _image(draw, 2.3)
 
 
+def labelled(points: Sequence[tuple[str, float, float, bool]], x_label: str, y_label: str) -> str:
+    """(label, x, y, is it bad)."""
+
+    def draw(axes: Axes) -> None:
+        for label, x, y, bad in points:
+            axes.plot(x, y, "x" if bad else "o", color=_RED if bad else _BLUE)
+            axes.annotate(printable(label), (x, y), xytext=(5, 3), textcoords="offset points")
+        axes.margins(0.25)
+        axes.set(xlabel=x_label, ylabel=y_label)
+
+    return _image(draw, 2.3)
+
+
 def bars(entries: Sequence[tuple[str, float, bool]], x_label: str) -> str:
     """(label, value, is it bad) from the top down."""
     labels, values, bad = zip(*entries[:_MOST_BARS], strict=True)

@@ -5,6 +5,7 @@ leaning the weights that are rounded after it.
 """
 
 import tempfile
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from flows.onnx_tools.builder import GraphBuilder
 from flows.onnx_tools.survey import save_untyped
 from flows.quantize import layers
 
+PEAKS = " peaks"
 _WIDEST_INPUT = 4096  # its moments are a square of this side
 _DAMPING = 0.1  # high, since a few sentences show only some of the directions that inputs take
 _INPUTS_AT_ONCE = 64
@@ -25,10 +27,12 @@ _INPUTS_AT_ONCE = 64
 def input_moments(
     source: Path, feeds: Iterable[Arrays], options: RunOptions, work: Path, log: Path
 ) -> Arrays:
-    """The sum of x xT over the feeds, for each tensor x that a weight matrix multiplies."""
+    """The mean of x xT over the feeds, for each tensor x that a weight matrix multiplies. Under its
+    name with `PEAKS`, the largest size of each channel."""
     builder = GraphBuilder(layers.load(source))
     names = {layer.input for layer in layers.find_layers(builder.model) if layer.input}
     moments: Arrays = {}
+    counts: Counter[str] = Counter()
     with tempfile.TemporaryDirectory(dir=work) as folder:
         outputs = [builder.values[name] for name in sorted(names)]
         tapped = save_untyped(builder, Path(folder, "tapped.onnx"), outputs)
@@ -39,7 +43,10 @@ def input_moments(
                     if name in names and values.shape[-1] <= _WIDEST_INPUT:
                         rows = values.reshape(-1, values.shape[-1])
                         moments[name] = moments.get(name, 0) + rows.T @ rows
-    return moments
+                        counts[name] += len(rows)
+                        peaks = np.abs(rows).max(0, initial=0)
+                        moments[name + PEAKS] = np.maximum(moments.get(name + PEAKS, 0), peaks)
+    return {name: values / (counts[name] or 1) for name, values in moments.items()}
 
 
 def round_with_feedback(

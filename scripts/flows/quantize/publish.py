@@ -12,6 +12,7 @@ from edgeproof.compare.reference import OutputOptions
 from edgeproof.errors import GateFailure, StepError, require
 from edgeproof.graphs import Graph
 from edgeproof.running import graph_check
+from edgeproof.running.cost import GOALS
 from edgeproof.running.loop import open_graph
 from edgeproof.running.references import open_reference
 from edgeproof.running.runner import runtime_identity
@@ -35,11 +36,13 @@ class Job:
     limits: Limits
     options: RunOptions
     outputs: OutputOptions = OutputOptions()
+    goal: str = "size"
+    recipes: tuple[str, ...] = ()  # to try, in place of the goal's own
 
 
 def quantize(step: Step, job: Job) -> None:
     graph = open_graph(step, job.graph)
-    step.subject = {"model": _model_name(job.graph), "precision": "int8"}
+    step.subject = {"model": _model_name(job.graph), "precision": job.limits.precision}
     _refuse_bad_names(job, graph)
     search = open_reference(step, job.search, graph, job.outputs)
     held_out = open_reference(step, job.held_out, graph, job.outputs)
@@ -53,27 +56,36 @@ def quantize(step: Step, job: Job) -> None:
             {name: str(m) for name, m in judge.meanings.items()},
             dict(job.outputs.rename),
         ],
-        runtime=[runtime_identity("onnx"), machine.package_version("onnx"), job.options.describe()],
+        runtime=[
+            runtime_identity(graph.format),
+            machine.package_version("onnx"),
+            job.options.describe(),
+        ],
         name=job.output.name,
+        wanted=[job.goal, job.recipes],
     )
     candidate = step.root / "cache" / "quantize" / key[:20] / job.output.name
     step.hold(exclusive(candidate.parent))
-    found = step.cached(key, lambda: _search(step, graph, judge, job.options, candidate))
-    step.fields["trials"] = found["trials"]
+    found = step.cached(key, lambda: _search(step, graph, judge, job, candidate))
+    step.fields.update(trials=found["trials"], goal=job.goal, fp32=found["fp32"])
     if not found["chosen"]:
+        lean = " in the memory of fp32" if any(trial["passed"] for trial in found["trials"]) else ""
         raise GateFailure(
-            f"none of {len(found['trials'])} trials held on {job.search}, so nothing is published. "
-            "See `trials` in the report; keep this graph in fp16 or fp32."
+            f"none of {len(found['trials'])} trials held on {job.search}{lean}, so nothing is "
+            "published. See `trials` in the report; keep this graph in fp16 or fp32."
         )
 
     quantized = open_graph(step, candidate)
-    chosen = {name: found["chosen"][name] for name in ("recipe", "float_layers", "bytes")}
+    chosen = {name: found["chosen"][name] for name in ("recipe", "float_layers", *GOALS.values())}
     ratio = chosen["bytes"] / sum(step.input(path).bytes for path in graph.files)
     step.fields.update(chosen, size_ratio=ratio)
     step.notes.append(
         f"Recipe {chosen['recipe']}, {len(chosen['float_layers'])} layers kept in float: "
-        f"{chosen['bytes'] / 1e6:.1f} MB, {ratio:.1%} of the float graph."
+        f"{chosen['bytes'] / 1e6:.1f} MB, {ratio:.1%} of the float graph, and "
+        f"{found['fp32']['latency_ms'] / chosen['latency_ms']:.2f} times as fast."
     )
+    if not (chosen[GOALS[job.goal]] or 0) < (found["fp32"][GOALS[job.goal]] or 0):
+        step.notes.append(f"No recipe that holds beats the float graph in {job.goal}.")
     # A quantizer may hide the last operators, from which the meanings were inferred.
     outputs = replace(job.outputs, meanings={name: str(m) for name, m in judge.meanings.items()})
     checked = graph_check.check_graph(
@@ -84,9 +96,10 @@ def quantize(step: Step, job: Job) -> None:
         _publish(step, quantized, job.output)
     else:
         step.notes.append("Nothing is published. Add more, and harder, cases to the search set.")
-        step.next_on_failure = graph_check.locate_command(
-            candidate, job.held_out, "int8", job.outputs, job.graph
-        )
+        if graph.format == "onnx":
+            step.next_on_failure = graph_check.locate_command(
+                candidate, job.held_out, job.limits.precision, job.outputs, job.graph
+            )
 
 
 def _model_name(graph: Path) -> str:
@@ -96,23 +109,24 @@ def _model_name(graph: Path) -> str:
 
 
 def _refuse_bad_names(job: Job, graph: Graph) -> None:
-    if graph.format != "onnx" or job.output.suffix.lower() != ".onnx":
-        raise StepError(f"{job.graph} and {job.output} must both be .onnx files. Fix the flags.")
+    if {path.suffix.lower() for path in (job.graph, job.output)} != {f".{graph.format}"}:
+        raise StepError(f"{job.graph} and {job.output} must both be .onnx files, or both .tflite.")
     written = [job.output, job.output.with_name(f"{job.output.name}.data")]
     if any(path.exists() and path.samefile(file) for path in written for file in graph.files):
         raise StepError(f"{job.output} would replace the float graph. Give --output another name.")
 
 
 def _search(
-    step: Step, graph: Graph, judge: Judge, options: RunOptions, candidate: Path
+    step: Step, graph: Graph, judge: Judge, job: Job, candidate: Path
 ) -> tuple[list[Path], dict[str, Any]]:
     require("onnx_ir", "onnx-tools")
     from flows.quantize.search import Search
 
-    search = Search(step, graph, judge, options, candidate)
-    if (chosen := search.run()) is None:
+    search = Search(step, graph, judge, job.options, candidate, job.goal)
+    if (chosen := search.run(job.recipes)) is None:
         shutil.rmtree(candidate.parent, ignore_errors=True)
-    return sorted(candidate.parent.glob("*")), {"chosen": chosen, "trials": search.trials}
+    found = {"chosen": chosen, "trials": search.trials, "fp32": search.baseline}
+    return sorted(candidate.parent.glob("*")), found
 
 
 def _publish(step: Step, graph: Graph, output: Path) -> None:

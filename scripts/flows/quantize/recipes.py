@@ -25,6 +25,7 @@ _TOP = 127
 _LEAST_SCALE = np.float32(1e-30)  # stands in where all values are zero
 
 Moments = Callable[[], Arrays]  # gives `feedback.input_moments`, for a recipe that wants them
+Recipe = Callable[[Path, Path, Collection[Layer], Moments], None]
 
 
 class Unsuited(StepError):
@@ -132,7 +133,7 @@ def _dynamic(source: Path, target: Path, in_float: Collection[Layer], moments: M
             raise Unsuited(f"onnxruntime's quantizer stopped: {first_line(error)}") from error
 
 
-RECIPES: dict[str, Callable[[Path, Path, Collection[Layer], Moments], None]] = {
+RECIPES: dict[str, Recipe] = {
     "dynamic": _dynamic,
     "per-channel": partial(_weights_only, _per_channel),
     "blocks": partial(_weights_only, _blocks),

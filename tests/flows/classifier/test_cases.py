@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edgeproof.errors import StepError
-from flows.classifier.cases import Sample, batches, split
+from flows.models.batches import Sample, batches, split
 from flows.models.texts import Text
 
 

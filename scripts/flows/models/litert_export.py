@@ -1,0 +1,46 @@
+"""Convert a PyTorch module to LiteRT, and store a LiteRT graph's weights in fewer bits."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from edgeproof.errors import StepError, first_line, require
+from edgeproof.storage.files import atomic_path, write_bytes
+
+EXTRA = "litert-export"
+# Those of ai-edge-quantizer, for each precision from the fastest to the most exact.
+RECIPES = {
+    "int8": ("dynamic_wi8_afp32", "weight_only_wi8_afp32"),
+    "int4": ("dynamic_wi4_afp32", "dynamic_wi4b32_afp32"),
+}
+
+
+def export(module: Any, example: Mapping[str, Any], path: Path) -> None:
+    """At the example's shapes. The module takes keywords and gives a dict, which name the tensors."""
+    litert_torch = require("litert_torch", EXTRA)
+    try:
+        converted = litert_torch.convert(module.eval(), sample_kwargs=dict(example))
+    except Exception as error:  # torch's and the converter's errors share no base class
+        raise StepError(
+            f"litert-torch cannot convert this model ({first_line(error)}). Try RUNTIME=onnx."
+        ) from error
+    with atomic_path(path) as partial:
+        converted.export(str(partial))
+
+
+def quantize(recipe: str, source: Path, target: Path, *_: object) -> None:
+    """`recipe` is one of `RECIPES`, or fp16."""
+    quantizer = require("ai_edge_quantizer.quantizer", EXTRA)
+    try:
+        job = quantizer.Quantizer(source.read_bytes())
+        if recipe == "fp16":
+            every = quantizer.qtyping.TFLOperationName.ALL_SUPPORTED
+            job.add_weight_only_config(".*", every, num_bits=16, algorithm_key="float_casting")
+        else:
+            job.load_quantization_recipe(
+                getattr(require("ai_edge_quantizer.recipe", EXTRA), recipe)()
+            )
+        content = job.quantize().quantized_model
+    except (ValueError, RuntimeError, LookupError) as error:
+        raise StepError(f"ai-edge-quantizer stopped on {source}: {first_line(error)}") from error
+    write_bytes(target, content)

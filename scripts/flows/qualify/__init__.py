@@ -1,0 +1,1 @@
+"""Any transformers model: export, check and quantize it, and bundle each variant that passes."""

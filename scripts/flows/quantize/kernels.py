@@ -1,0 +1,205 @@
+"""Recipes that onnxruntime computes with as they are stored, so that they save time and memory.
+
+Each product's input is smoothed first: a channel with outliers is scaled down, and its weights up.
+The weights are then rounded with error feedback.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from edgeproof.errors import first_line, require
+from edgeproof.storage.arrays import Arrays
+from flows.onnx_tools import files
+from flows.onnx_tools.builder import GraphBuilder
+from flows.quantize import layers
+from flows.quantize.feedback import PEAKS, round_with_feedback
+from flows.quantize.layers import Layer
+from flows.quantize.recipes import Moments, Recipe, Unsuited
+
+_CONTRIB = "com.microsoft"
+_TABLE_BLOCK, _FEWEST_TABLE_ROWS = 32, 1024
+# An input whose peak is more times its RMS than this gets a scale for each block, not one in all.
+_TAME = 16.0
+
+
+class _Product:
+    """One matrix product, with its weight as [channel, input]."""
+
+    def __init__(
+        self,
+        builder: GraphBuilder,
+        node: ir.Node,
+        layer: Layer,
+        seen: Arrays,
+        smoothed: dict[str, ir.Value],
+    ) -> None:
+        self.builder, self.name, self.x = builder, node.name, node.inputs[0]
+        self.weight = (
+            builder.values[layer.weight].const_value.numpy().swapaxes(0, layer.channel_axis)
+        )
+        self.moments, self.crest = seen.get(self.x.name), np.inf
+        if self.moments is not None and (peaks := seen[self.x.name + PEAKS]).max() > 0:
+            gains = np.sqrt(np.maximum(peaks / peaks.max(), 1e-4)).astype(np.float32)
+            if self.x.name not in smoothed:
+                smoothed[self.x.name] = builder.add("Mul", self.x, builder.constant(1 / gains))
+            self.x, self.weight = smoothed[self.x.name], self.weight * gains
+            self.moments = self.moments / np.outer(gains, gains)
+            self.crest = (peaks / gains).max() / np.sqrt(np.diag(self.moments).mean())
+
+    def _rounded(self, steps: np.ndarray, top: int) -> np.ndarray:
+        if self.moments is None:
+            return np.rint(self.weight / steps)
+        return round_with_feedback(self.weight, steps, top, self.moments)
+
+    def per_tensor(self) -> ir.Value:
+        """Weights keep to 7 bits, or sums saturate on x86 without VNNI."""
+        builder, scales = self.builder, np.maximum(np.abs(self.weight).max(1) / 63, 1e-30)
+        steps = self._rounded(np.broadcast_to(scales[:, None], self.weight.shape), 63)
+        stored = (
+            builder.constant(np.ascontiguousarray(steps.T), np.int8),
+            builder.constant(scales, np.float32),
+        )
+        return builder.add(
+            "DynamicQuantizeMatMul", self.x, *stored, name=self.name, domain=_CONTRIB
+        )
+
+    def in_blocks(self, bits: int, block: int) -> ir.Value:
+        (rows, columns), top = self.weight.shape, (1 << bits - 1) - 1
+
+        def blocks(values: np.ndarray) -> np.ndarray:
+            return np.pad(values, ((0, 0), (0, -columns % block))).reshape(rows, -1, block)
+
+        scales = np.maximum(np.abs(blocks(self.weight)).max(2) / top, 1e-30)
+        steps = self._rounded(np.repeat(scales, block, 1)[:, :columns], top)
+        packed = (blocks(steps) + top + 1).astype(np.uint8)
+        if bits == 4:
+            packed = packed[..., ::2] | packed[..., 1::2] << 4
+        stored = self.builder.constant(packed), self.builder.constant(scales, np.float32)
+        sizes: dict[str, Any] = {"K": columns, "N": rows, "bits": bits, "block_size": block}
+        return self.builder.add(
+            "MatMulNBits",
+            self.x,
+            *stored,
+            name=self.name,
+            domain=_CONTRIB,
+            accuracy_level=4,
+            **sizes,
+        )
+
+
+def _table(builder: GraphBuilder, node: ir.Node, table: np.ndarray) -> ir.Value:
+    """In 8 bits. Only the rows that are looked up are ever turned into floats."""
+    block_of = np.arange(table.shape[1]) // _TABLE_BLOCK
+    peaks = np.maximum.reduceat(np.abs(table), np.arange(0, table.shape[1], _TABLE_BLOCK), axis=1)
+    scales = np.maximum(peaks / 127, 1e-30).astype(np.float32)
+    steps = builder.constant(np.rint(table / scales[:, block_of]), np.int8)
+    rows, row_scales = (
+        builder.add("Gather", x, node.inputs[1]) for x in (steps, builder.constant(scales))
+    )
+    spread = builder.add("Gather", row_scales, builder.constant(block_of, np.int64), axis=-1)
+    return builder.add("Mul", builder.cast(rows, np.float32), spread, name=node.name)
+
+
+def _with_kernels(
+    encode: Callable[[_Product], ir.Value],
+    source: Path,
+    target: Path,
+    in_float: Collection[Layer],
+    moments: Moments,
+) -> None:
+    builder, smoothed = GraphBuilder(layers.load(source)), dict[str, ir.Value]()
+    builder.graph.opset_imports[_CONTRIB] = 1
+    nodes, changes = {node.name: node for node in builder.graph}, []
+    for layer in layers.find_layers(builder.model):
+        weight = builder.values[layer.weight].const_value.numpy()
+        node = nodes[layer.nodes[-1]]
+        if (
+            layer in in_float
+            or not np.isfinite(weight).all()
+            or node.outputs[0].is_graph_output()
+            and node.op_type == "Gather"
+        ):
+            continue
+        plain = all(node.attributes.get_float(name, 1.0) == 1 for name in ("alpha", "beta"))
+        looked_up = (
+            node.op_type == "Gather"
+            and len(layer.nodes) == 1
+            and not node.attributes.get_int("axis")
+        )
+        if layer.input and plain and node.op_type in ("MatMul", "Gemm"):
+            made = encode(_Product(builder, node, layer, moments(), smoothed))
+            changes.append(
+                (node, builder.add("Add", made, node.inputs[2]) if any(node.inputs[2:]) else made)
+            )
+        elif looked_up and weight.ndim == 2 and len(weight) >= _FEWEST_TABLE_ROWS:
+            changes.append((node, _table(builder, node, weight)))
+    if not changes:
+        raise Unsuited("the graph has no matrix product with a weight")
+    for node, made in changes:
+        old = node.outputs[0]
+        made.name, made.type, made.shape, old.name = (
+            old.name,
+            old.type,
+            old.shape,
+            f"{old.name}/float",
+        )
+        old.replace_all_uses_with(made, replace_graph_outputs=True)
+    builder.save(target)
+
+
+def _mixed(product: _Product) -> ir.Value:
+    return product.per_tensor() if product.crest <= _TAME else product.in_blocks(8, 128)
+
+
+def _in_blocks(bits: int, block: int) -> Recipe:
+    return partial(_with_kernels, lambda product: product.in_blocks(bits, block))
+
+
+def static(
+    feeds: Callable[[], Iterable[Arrays]],
+    source: Path,
+    target: Path,
+    in_float: Collection[Layer],
+    moments: Moments,
+) -> None:
+    """onnxruntime's own, with ranges from the search cases: the one that speeds convolutions up."""
+    quantization = require("onnxruntime.quantization", "onnx-tools")
+    remaining, model = iter(feeds()), ir.to_proto(layers.load(source))
+    reader = type(
+        "Reader",
+        (quantization.CalibrationDataReader,),
+        {"get_next": lambda _: next(remaining, None)},
+    )
+    with files.staged(target) as partial_file:
+        try:
+            quantization.quantize_static(
+                model,
+                partial_file,
+                reader(),
+                per_channel=True,
+                reduce_range=True,
+                activation_type=quantization.QuantType.QUInt8,
+                nodes_to_exclude=[node for layer in in_float for node in layer.nodes],
+                use_external_data_format=files.needs_weight_file(model),
+            )
+        except OSError:
+            raise
+        except Exception as error:  # it raises anything from AssertionError up
+            raise Unsuited(f"onnxruntime's quantizer stopped: {first_line(error)}") from error
+
+
+# For each precision, from the fastest to the most exact.
+KERNELS: dict[str, dict[str, Recipe]] = {
+    "int8": {
+        "smooth": partial(_with_kernels, _Product.per_tensor),
+        "mixed": partial(_with_kernels, _mixed),
+        "nbits8-128": _in_blocks(8, 128),
+        "nbits8-32": _in_blocks(8, 32),
+    },
+    "int4": {"nbits4-128": _in_blocks(4, 128), "nbits4-32": _in_blocks(4, 32)},
+}
