@@ -13,6 +13,7 @@ RECORDS =
 RUNTIME =
 INPUTS =
 GOAL = speed
+INT8_RECIPE =
 CONTEXT =
 STEPS =
 THREADS =
@@ -94,7 +95,7 @@ check: ## Compare any graph with its reference: GRAPH= REFERENCE= [PRECISION= PR
 	    --report=results/check_$(precision).json $(--deadline-s) $(--workers) $(ARGS)
 
 onnx-check: default_model = distilbert/distilbert-base-uncased-finetuned-sst-2-english
-onnx-check: classifier $(addprefix classifier-,$(filter $(VARIANT),fp32 fp16 int8)) ## Export a text classifier to ONNX and check each variant: [MODEL= VARIANT= TEXTS= GOAL= RECIPE=]
+onnx-check: classifier $(addprefix classifier-,$(filter $(VARIANT),fp32 fp16 int8)) ## Export a text classifier to ONNX and check each variant: [MODEL= VARIANT= TEXTS= GOAL= INT8_RECIPE=]
 classifier:
 	$(refuse_bad_variant)
 	$(install) onnx-export
@@ -104,7 +105,8 @@ classifier-fp32 classifier-fp16: classifier-%:
 classifier-int8:
 	$(here)/quantize_graph.py --root=$(out) --graph=$(out)/onnx/model.onnx \
 	    --search=$(out)/validation/search.npz --held-out=$(out)/validation/reference.npz \
-	    --output=$(out)/onnx/model_int8.onnx --report=$(out)/validation/quantize.json $(--goal) $(--recipe)
+	    --output=$(out)/onnx/model_int8.onnx --report=$(out)/validation/quantize.json $(--goal) \
+	    $(call opt,--recipe,INT8_RECIPE)
 	$(check_host)/check_variant.py int8 --root=$(out) $(--workers)
 
 encoder-check: default_model = microsoft/resnet-50

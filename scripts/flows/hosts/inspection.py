@@ -23,6 +23,7 @@ _NEEDS = {
     ),
     "decode-check of a .litertlm (its engine)": ("litert-engine", ["litert_lm"]),
     "decode-check of a GenAI folder (its engine)": ("onnx-engine", ["onnxruntime_genai"]),
+    "qualify": ("qualify", ["torch", "transformers", "onnxscript", "PIL", "soundfile"]),
     "locate": ("onnx-tools", ["onnx", "onnx_ir", "onnxruntime"]),
     "fixtures": ("fixtures", ["transformers", "jinja2"]),
     "report": ("report", ["jinja2", "matplotlib"]),

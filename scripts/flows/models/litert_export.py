@@ -16,7 +16,7 @@ RECIPES = {
 
 
 def export(module: Any, example: Mapping[str, Any], path: Path) -> None:
-    """At the example's shapes. The module takes keywords and gives a dict, which name the tensors."""
+    """At the example's shapes. The module's keywords and its dict name the tensors."""
     litert_torch = require("litert_torch", EXTRA)
     try:
         converted = litert_torch.convert(module.eval(), sample_kwargs=dict(example))

@@ -89,7 +89,7 @@ class Pretrained:
                 )
         except (OSError, ValueError, ImportError) as error:
             raise StepError(
-                f"{self.source.name} has no {self.medium} processor that loads ({first_line(error)}). "
+                f"{self.source.name} has no {self.medium} processor ({first_line(error)}). "
                 "Put it into the model's folder, with save_pretrained()."
             ) from error
 

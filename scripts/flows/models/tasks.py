@@ -1,6 +1,7 @@
 """What each kind of transformers model is for. A new task is an entry of TASKS."""
 
 import re
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -102,7 +103,8 @@ def task_of(source: Source) -> Task:
 def qualify_instead(source: Source, expected: str) -> StepError:
     task = task_of(source)
     target = "decode-check" if task is CAUSAL else "qualify"
+    model = shlex.quote(source.name if source.revision else str(source.folder))
     return StepError(
         f"{source.name} is no {expected}: it is a {architecture_of(read_config(source))}, for "
-        f"{task.name}. Run `make {target} MODEL={source.name if source.revision else source.folder}`."
+        f"{task.name}. Run `make {target} MODEL={model}`."
     )

@@ -99,7 +99,7 @@ def as_text(entries: Sequence[Entry]) -> list[str]:
 
 def as_markdown(report: Mapping[str, Any], notes: Sequence[str]) -> str:
     table = [HEADINGS, ["---"] * len(HEADINGS), *rows(report["variants"])]
-    lead = f"Checked against PyTorch by edgeproof, for {report['task']}, with {report['runtime']} on one CPU."
+    lead = f"Checked by edgeproof, on a CPU: {report['task']}, {report['runtime']}."
     said = [
         f"- {note}" for note in notes if "/" not in note and "\\" not in note
     ]  # no path of ours

@@ -38,7 +38,11 @@ def html(runs: Sequence[Run], table: Table) -> str:
         lstrip_blocks=True,
     )
     templates.filters.update(
-        figure=_figure, margin=_margin, charts=evidence.charts, facts=evidence.facts
+        figure=_figure,
+        margin=_margin,
+        charts=evidence.charts,
+        facts=evidence.facts,
+        variant_table=evidence.variant_table,
     )
     return templates.get_template("page.html").render(
         runs=runs,

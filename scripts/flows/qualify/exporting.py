@@ -82,7 +82,7 @@ def _build(
             outputs = [_record(part, folder) for part in parts]
         except (TypeError, ValueError, RuntimeError, IndexError) as error:
             raise StepError(
-                f"{pretrained.source.name} does not run on what its processor gives ({first_line(error)}). "
+                f"{pretrained.source.name} does not run on these inputs ({first_line(error)}). "
                 "Record it with record_reference, and give its graph to `make check`."
             ) from error
     for part, names in zip(parts, outputs, strict=True):

@@ -58,9 +58,9 @@ def _of_texts(model: Pretrained, inputs: Path | None, fixed_length: int | None) 
         else samples.built_in_texts(task, tokenizer.mask_token)
     )
     paired = {text.second is not None for text in texts}
-    if len(paired) > 1 or (task.texts in ("queries", "pairs", "questions") and paired != {True}):
+    if len(paired) > 1 or (task.texts == "questions" and False in paired):
         raise StepError(
-            f"{inputs}: for {task.name}, each record needs {'two texts' if paired != {True} else 'one'}. "
+            f"{inputs}: each record needs two texts here, and some have one. "
             "Name them text and text_pair, query and passage, or question and context."
         )
     longest = min(model.longest, fixed_length or model.longest)

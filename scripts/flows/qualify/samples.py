@@ -62,7 +62,7 @@ def media_files(folder: Path, medium: str) -> list[Path]:
     )
     if len(found) < 2:
         raise StepError(
-            f"{folder} must be a folder of two or more {medium} files ({', '.join(_SUFFIXES[medium])}): "
+            f"{folder} must hold two or more {medium} files ({', '.join(_SUFFIXES[medium])}): "
             "some to choose a recipe on, and others to judge it."
         )
     return found

@@ -1,3 +1,4 @@
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -88,8 +89,21 @@ def test_a_model_with_no_trained_head_is_refused(model, monkeypatch, capfd):
     from transformers import BertModel
 
     BertModel.from_pretrained(model).save_pretrained(shutil.copytree(model, "base"))
+    shutil.copy(model / "config.json", "base")
     assert export_here(monkeypatch, "base") == 2
     assert "classifier.bias, which would be random" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"architectures": ["BertForTokenClassification"]}, {"id2label": {"0": "score"}}],
+    ids=["a token head", "a reranker"],
+)
+def test_a_near_miss_is_sent_to_qualify(model, monkeypatch, capfd, change):
+    config = Path(shutil.copytree(model, "other"), "config.json")
+    config.write_text(json.dumps(read_report(config) | change))
+    assert export_here(monkeypatch, "other") == 2
+    assert "make qualify MODEL=other" in capfd.readouterr().err
 
 
 def test_a_model_with_no_tokenizer_is_refused(model, monkeypatch, capfd):
@@ -99,7 +113,7 @@ def test_a_model_with_no_tokenizer_is_refused(model, monkeypatch, capfd):
 
 
 @pytest.mark.usefixtures("default_runs")
-def test_the_default_model_holds_in_int8_at_about_a_third_of_its_size():
+def test_the_default_model_holds_in_int8_in_less_memory_than_fp32():
     result = run_make("onnx-check")
     assert result.returncode == 0 and last_line(result).startswith("pass")
 
@@ -107,4 +121,6 @@ def test_the_default_model_holds_in_int8_at_about_a_third_of_its_size():
     counts = read_report(folder / "export.json")["texts"]
     assert read_report(folder / "int8.json")["samples"] == counts["held_out"] >= 300
     assert counts["held_out_unsure"] >= counts["held_out"] / 10
-    assert read_report(folder / "quantize.json")["size_ratio"] <= 0.35
+    chosen = read_report(folder / "quantize.json")
+    assert chosen["peak_memory_bytes"] <= chosen["fp32"]["peak_memory_bytes"]
+    assert read_graph(folder.parent / "onnx/model_int8.onnx").share("int8") >= 0.5

@@ -82,6 +82,30 @@ def test_a_recipe_that_only_just_passes_is_passed_over():
     assert 36 < snr["observed"] < 42 and report["recipe"] == "blocks-6"
 
 
+@pytest.mark.parametrize(
+    ("goal", "key"), [("speed", "latency_ms"), ("memory", "peak_memory_bytes")]
+)
+def test_a_goal_takes_the_best_of_the_recipes_that_the_runtime_computes_with(goal, key):
+    write_job(chain(3))
+    assert quantize("--goal", goal).returncode == 0
+
+    report = read_report("r.json")
+    held = [trial for trial in report["trials"] if trial["passed"]]
+    assert {"smooth", "mixed", "nbits8-128", "nbits8-32"} <= {trial["recipe"] for trial in held}
+    assert not any(trial["recipe"].startswith("blocks") for trial in report["trials"])
+    assert report[key] == min(trial[key] for trial in held)
+    said = any("No recipe that holds beats" in note for note in report["edgeproof"]["notes"])
+    assert said == (report[key] >= report["fp32"][key])
+
+
+def test_a_recipe_is_taken_by_its_name_and_int4_has_its_own():
+    write_job(chain(1))
+    assert quantize("--goal=speed", "--recipe=blocks").returncode == 0
+    assert read_report("r.json")["recipe"] == "blocks"
+    assert "Choose of" in last_line(quantize("--recipe=nbits4-32"))
+    assert quantize("--precision=int4").returncode == 0 and read_graph(OUTPUT).precision == "int4"
+
+
 def test_only_the_fragile_layers_stay_in_float():
     write_job(chain(7, fragile=[2, 5]))
     assert quantize().returncode == 0
@@ -111,7 +135,9 @@ def test_held_out_cases_can_fail_the_choice_but_never_change_it():
     write_job(weights, held_out=unlike)
     assert quantize().returncode == 1 and OUTPUT.read_bytes() == published
     assert quantize("--root=fresh", "--output=new.onnx").returncode == 1
-    assert read_report("r.json")["trials"] == trials and not Path("new.onnx").exists()
+    again = read_report("r.json")["trials"]
+    assert [t["checks"] for t in again] == [t["checks"] for t in trials]
+    assert not Path("new.onnx").exists()
 
 
 def test_a_float_graph_that_misses_the_reference_is_blamed_itself():

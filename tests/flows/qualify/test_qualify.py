@@ -1,0 +1,220 @@
+"""Tiny seeded models of each task, from a folder to a verified bundle."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from edgeproof.errors import StepError
+from edgeproof.graphs import read_graph
+from flows.models import tasks
+from flows.models.hub import Source
+from flows.models.texts import read_texts
+from flows.qualify import samples, transcripts
+from support.steps import read_report, run_make
+
+WORDS = sorted({w for text in read_texts(samples.SENTENCES) for w in text.text.lower().split()})[
+    ::2
+]
+SIZES = {
+    "hidden_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "intermediate_size": 64,
+}
+
+
+def save(architecture, **changes):
+    import torch
+    import transformers as t
+
+    torch.manual_seed(0)
+    vocabulary = {
+        w: n for n, w in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS])
+    }
+    words, model = {"vocab_size": len(vocabulary)}, getattr(t, architecture)
+    convolutions = {"conv_dim": [16, 16], "conv_stride": [20, 16], "conv_kernel": [20, 16]}
+    settings, processor = {
+        "Ber": ({**SIZES, **words, "max_position_embeddings": 96, "initializer_range": 0.1}, None),
+        "T5F": (
+            {
+                **words,
+                "d_model": 32,
+                "d_kv": 8,
+                "d_ff": 32,
+                "num_layers": 1,
+                "decoder_start_token_id": 0,
+            },
+            None,
+        ),
+        "ViT": ({**SIZES, "image_size": 32, "patch_size": 8}, lambda: t.ViTImageProcessor(size=32)),
+        "Wav": (
+            {**SIZES, **convolutions, "num_conv_pos_embeddings": 8},
+            t.Wav2Vec2FeatureExtractor,
+        ),
+    }[architecture[:3]]
+    model(model.config_class(**settings | changes)).save_pretrained("tiny")
+    (processor() if processor else t.BertTokenizer(vocab=vocabulary)).save_pretrained("tiny")
+
+
+def save_embedder(mode="mean_tokens"):
+    save("BertModel")
+    kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
+    modules = [
+        {"path": path, "type": f"sentence_transformers.models.{k}"} for path, k in kinds.items()
+    ]
+    Path("tiny/modules.json").write_text(json.dumps(modules))
+    Path("tiny/1_Pooling").mkdir()
+    Path("tiny/1_Pooling/config.json").write_text(json.dumps({f"pooling_mode_{mode}": True}))
+
+
+def qualify(*words):
+    code = run_make("qualify", "MODEL=tiny", "THREADS=1", *words).returncode
+    return code, read_report("results/tiny/qualify.json").get("variants")
+
+
+@pytest.mark.slow
+def test_each_variant_of_an_embedding_model_is_measured_bundled_and_shown():
+    save_embedder()
+    Path("texts.txt").write_text(
+        "\n".join(text.text for text in read_texts(samples.SENTENCES)[:60])
+    )
+    code, variants = qualify("INPUTS=texts.txt")
+    assert code == 0 and [v["precision"] for v in variants] == ["fp32", "fp16", "int8"]
+    for variant in variants:
+        assert variant["verdict"] == "pass" and variant["cosine"] > 0.99
+        assert min(variant["bytes"], variant["latency_ms"], variant["peak_memory_bytes"]) > 0
+        assert Path("results/tiny", variant["bundle"], "manifest.json").is_file()
+    graph = read_graph(Path("results/tiny", variants[0]["graph"]))
+    assert set(graph.inputs) == {"input_ids", "token_type_ids", "attention_mask"}
+    vectors = np.load("results/tiny/qualify_onnx/reference.npz")["case003_sentence_embedding"]
+    assert np.allclose(np.linalg.norm(vectors, axis=1), 1)
+    assert Path("results/tiny/qualify.md").read_text().count("| pass |") == 3
+    assert run_make("report").returncode == 0
+    assert "Speed against agreement" in Path("results/report.html").read_text("utf-8")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("architecture", "changes", "runtime", "measure"),
+    [
+        ("BertForSequenceClassification", {"num_labels": 1}, "litert", "order_changes"),
+        ("BertForTokenClassification", {"num_labels": 5}, "onnx", "changed_labels"),
+        ("BertForQuestionAnswering", {}, "onnx", "changed_labels"),
+        ("BertForPreTraining", {}, "onnx", "snr_db"),
+        ("ViTForImageClassification", {}, "onnx", "changed_labels"),
+        ("Wav2Vec2ForCTC", {}, "onnx", "same_transcripts"),
+        ("T5ForConditionalGeneration", {}, "onnx", "same_transcripts"),
+    ],
+)
+def test_each_task_passes_in_fp32_by_its_own_measure(architecture, changes, runtime, measure):
+    save(architecture, **changes)
+    code, variants = qualify("VARIANT=fp32", f"RUNTIME={runtime}")
+    assert code == 0 and all(v["bundle"] and measure in v for v in variants)
+    assert [v["part"] for v in variants] == (
+        ["encoder", "decoder"] if "T5" in architecture else [None]
+    )
+
+
+@pytest.mark.slow
+def test_a_model_that_changes_while_it_is_exported_is_a_bug_and_is_not_bundled(monkeypatch):
+    import torch
+    from transformers import BertModel
+
+    import export_model
+
+    save_embedder("cls_token")
+    sound = BertModel.forward
+
+    def forward(self, input_ids=None, attention_mask=None, token_type_ids=None):
+        mask = attention_mask.clamp(min=int(torch.onnx.is_in_onnx_export()))
+        return sound(self, input_ids, mask, token_type_ids)
+
+    monkeypatch.setattr(BertModel, "forward", forward)
+    monkeypatch.setattr(sys, "argv", ["", "--model", "tiny"])
+    assert export_model.main() == 0
+    code, variants = qualify()
+    assert code and [(v["finding"], v["bundle"]) for v in variants] == [("bug", None)]
+
+
+@pytest.mark.parametrize(
+    ("config", "task"),
+    [
+        ({"architectures": ["BertForTokenClassification"]}, "token classification"),
+        ({"architectures": ["BertForMaskedLM"]}, "masked words"),
+        ({"architectures": ["GPT2LMHeadModel"]}, "causal language model"),
+        ({"architectures": ["Dinov2Model"]}, "features"),
+        ({"architectures": ["DetrForObjectDetection"], "is_encoder_decoder": True}, "plain values"),
+        ({"architectures": ["WhisperForConditionalGeneration"]}, "encoder and decoder"),
+        ({"architectures": ["XForSequenceClassification"]}, "sequence classification"),
+        (
+            {
+                "architectures": ["XForSequenceClassification"],
+                "id2label": {0: "entailment", 1: "no"},
+            },
+            "pair classification",
+        ),
+    ],
+)
+def test_the_task_follows_the_architecture_that_the_checkpoint_names(config, task):
+    Path("config.json").write_text(json.dumps(config))
+    assert tasks.task_of(Source("m", Path(), None)).name == task
+
+
+@pytest.mark.parametrize(
+    ("mode", "expected"),
+    [
+        ("cls_token", 1), ("max_tokens", 5), ("mean_tokens", 3), ("lasttoken", 3),
+        ("mean_sqrt_len_tokens", 9 / 3**0.5), ("weightedmean_tokens", 20 / 6),
+    ],
+)  # fmt: skip
+def test_each_pooling_leaves_the_padding_out(mode, expected):
+    import torch
+
+    from flows.models.pooling import pooling
+
+    Path("1_P").mkdir()
+    Path("modules.json").write_text(json.dumps([{}, {"path": "1_P", "type": "Pooling"}]))
+    Path("1_P/config.json").write_text(json.dumps({f"pooling_mode_{mode}": True}))
+    pool, _ = pooling(Source("m", Path(), None))
+    hidden, mask = torch.tensor([1.0, 5, 3, 99]).reshape(1, 4, 1), torch.tensor([[1, 1, 1, 0]])
+    assert pool(hidden, mask).item() == pytest.approx(expected)
+
+
+def test_a_greedy_output_differs_once_another_token_that_is_allowed_leads():
+    logits = np.array([[0.0, 9, 1], [5, 0, 4]])
+    assert transcripts._is_greedy(logits, [0, 1, 2], [[], [0]])
+    assert transcripts._is_greedy(logits, [0, 2, 0], [None, []])
+    assert not transcripts._is_greedy(logits, [0, 1, 2], [[], []])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("p.jsonl", '{"Query": "a", "passage": "b"}'),
+        ("p.jsonl", '["a", "b"]\n["a", "b"]'),
+        ("p.json", '[["a", "b"]]'),
+        ("p.csv", "\ufeffQuestion;Context\r\na;b\r\n"),
+        ("p.tsv", "sentence1\tsentence2\tlabel\na\tb\t1"),
+    ],
+)
+def test_pairs_are_read_as_people_store_them(name, content):
+    Path(name).write_text(content, encoding="utf-8")
+    first = read_texts(Path(name), pairs=True)[0]
+    assert (first.text, first.second) == ("a", "b")
+
+
+def test_audio_is_mixed_down_and_resampled_and_a_bad_file_is_named():
+    import soundfile
+
+    tone = np.sin(2 * np.pi * 440 * np.arange(44100) / 44100) / 2
+    soundfile.write("a.FLAC", np.stack([tone, tone], 1), 44100, format="FLAC")
+    shutil.copy(__file__, "b.wav")
+    good, bad = samples.media_files(Path(), "audio")
+    read = samples.read_medium(good, "audio", 16000)
+    assert len(read) == 16000 and np.abs(np.fft.rfft(read)).argmax() == 440
+    with pytest.raises(StepError, match=r"b\.wav is no audio"):
+        samples.read_medium(bad, "audio", 16000)
