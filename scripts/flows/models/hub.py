@@ -24,6 +24,17 @@ class Source:
     def files(self, patterns: Sequence[str] = MODEL_FILES) -> list[Path]:
         return sorted({path for pattern in patterns for path in self.folder.glob(pattern)})
 
+    def fetch_unless(
+        self, present: Sequence[str], patterns: Sequence[str] = TOKENIZER_FILES
+    ) -> None:
+        """Another program may have cached only a part of the model, such as its weights."""
+        if self.revision and not self.files(present):
+            nested = any("/" in pattern for pattern in patterns)
+            ignored = [] if nested else ["*/*"]
+            _download(
+                self.name, self.revision, allow_patterns=list(patterns), ignore_patterns=ignored
+            )
+
 
 def resolve(model: str, weights: bool = True, modules: bool = False) -> Source:
     """`model` is a folder, a hub id, or `id@revision`."""
@@ -32,8 +43,8 @@ def resolve(model: str, weights: bool = True, modules: bool = False) -> Source:
         source = Source(folder.resolve().name, folder, None)
     elif _HUB_ID.fullmatch(model) and not folder.exists():
         source = _from_hub(model, weights)
-        if modules and source.files(["modules.json"]) and not source.files(MODULE_FILES):
-            _download(source.name, source.revision, allow_patterns=list(MODULE_FILES))
+        if modules and source.files(["modules.json"]):
+            source.fetch_unless(MODULE_FILES, MODULE_FILES)
     else:
         raise StepError(f"{model} is neither a folder nor a hub id. Give the model's folder.")
     if weights and not (source.files(["config.json"]) and source.files(["*.safetensors"])):

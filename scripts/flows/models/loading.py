@@ -39,6 +39,7 @@ def load_model(source: Source, auto_class: str, optional: str | None = None) -> 
 
 def load_tokenizer(source: Source) -> Any:
     loader = require("transformers", "torch").AutoTokenizer
+    source.fetch_unless(["tokenizer*", "vocab.*", "*.model"])
     try:
         tokenizer = loader.from_pretrained(source.folder, **SAFELY)
         # Without its files, transformers builds a tokenizer to which every word is unknown.

@@ -82,6 +82,7 @@ class Pretrained:
     @cached_property
     def processor(self) -> Any:
         kind = "AutoImageProcessor" if self.medium == "image" else "AutoFeatureExtractor"
+        self.source.fetch_unless(["*processor_config.json"])
         try:
             with chatter_to(self.log):
                 return getattr(require("transformers", "torch"), kind).from_pretrained(
