@@ -161,12 +161,7 @@ class _Run:
                 "quantize_graph", report, f"--graph={source}", f"--output={path}", *sets, *wishes
             )
             if found["edgeproof"]["verdict"] != "pass":
-                entry = self._entry(part, precision, found, None)
-                return entry | (
-                    {"finding": "too_coarse"}
-                    if entry["verdict"] == "fail" and "recipe" not in found
-                    else {}
-                )
+                return self._unpublished(part, precision, found)
             recipe = found["recipe"] + (
                 f", {n} in float" if (n := len(found["float_layers"])) else ""
             )
@@ -184,6 +179,15 @@ class _Run:
             cases = open_reference(self._step, reference, graph)
             entry |= measure_cost(graph, cases, self._options, self._step.log("cost.runtime.log"))
         return entry
+
+    def _unpublished(self, part: str, precision: str, search: Entry) -> Entry:
+        """With the cost of the choice that failed, or else of the most exact recipe."""
+        entry = self._entry(part, precision, search, None)
+        tried = [trial for trial in search.get("trials", ()) if not trial["float_layers"]]
+        shown = search if "recipe" in search else next(reversed(tried), {})
+        if entry["verdict"] == "fail" and "recipe" not in search:
+            entry["finding"] = "too_coarse"
+        return entry | {key: shown.get(key) for key in ("recipe", *GOALS.values())}
 
     def _halve(self, source: Path, path: Path) -> tuple[list[Path], None]:
         with chatter_to(self._step.log()):

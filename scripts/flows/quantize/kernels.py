@@ -105,6 +105,12 @@ def _table(builder: GraphBuilder, node: ir.Node, table: np.ndarray) -> ir.Value:
     return builder.add("Mul", builder.cast(rows, np.float32), spread, name=node.name)
 
 
+def _half_table(builder: GraphBuilder, node: ir.Node, table: np.ndarray) -> ir.Value:
+    """For a table that must stay in float: fp16, where its values fit."""
+    stored = builder.constant(table, np.float16 if np.abs(table).max() < 6e4 else np.float32)
+    return builder.cast(builder.add("Gather", stored, node.inputs[1]), np.float32, node.name)
+
+
 def _with_kernels(
     encode: Callable[[_Product], ir.Value],
     source: Path,
@@ -118,12 +124,7 @@ def _with_kernels(
     for layer in layers.find_layers(builder.model):
         weight = builder.values[layer.weight].const_value.numpy()
         node = nodes[layer.nodes[-1]]
-        if (
-            layer in in_float
-            or not np.isfinite(weight).all()
-            or node.outputs[0].is_graph_output()
-            and node.op_type == "Gather"
-        ):
+        if not np.isfinite(weight).all():
             continue
         plain = all(node.attributes.get_float(name, 1.0) == 1 for name in ("alpha", "beta"))
         looked_up = (
@@ -131,13 +132,15 @@ def _with_kernels(
             and len(layer.nodes) == 1
             and not node.attributes.get_int("axis")
         )
-        if layer.input and plain and node.op_type in ("MatMul", "Gemm"):
+        if layer not in in_float and layer.input and plain and node.op_type in ("MatMul", "Gemm"):
             made = encode(_Product(builder, node, layer, moments(), smoothed))
             changes.append(
                 (node, builder.add("Add", made, node.inputs[2]) if any(node.inputs[2:]) else made)
             )
         elif looked_up and weight.ndim == 2 and len(weight) >= _FEWEST_TABLE_ROWS:
-            changes.append((node, _table(builder, node, weight)))
+            changes.append(
+                (node, (_half_table if layer in in_float else _table)(builder, node, weight))
+            )
     if not changes:
         raise Unsuited("the graph has no matrix product with a weight")
     for node, made in changes:
@@ -200,6 +203,7 @@ KERNELS: dict[str, dict[str, Recipe]] = {
         "mixed": partial(_with_kernels, _mixed),
         "nbits8-128": _in_blocks(8, 128),
         "nbits8-32": _in_blocks(8, 32),
+        "nbits8-16": _in_blocks(8, 16),
     },
     "int4": {"nbits4-128": _in_blocks(4, 128), "nbits4-32": _in_blocks(4, 32)},
 }

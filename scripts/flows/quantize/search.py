@@ -94,7 +94,8 @@ class Search:
                     f"{self._source} itself misses the search's gates: {failed[0]}. "
                     "Fix the export or the reference first; `make check` compares them."
                 )
-            if "error" not in self.trials[-1]:
+            # Static quantization rounds between the layers too, so leaving some out gains little.
+            if "error" not in self.trials[-1] and tried[-1] != "static":
                 self._fewest_in_float(tried[-1], found)
         return self._best(found, heavy=self._goal == "size" or bool(named))
 
@@ -108,6 +109,9 @@ class Search:
         ]
         if not held:
             return None
+        # Of one recipe, fewer layers in float are better, whatever a timing says by chance.
+        fewest = min(len(trial["float_layers"]) for trial in held)
+        held = [trial for trial in held if len(trial["float_layers"]) == fewest]
         best = min(held, key=lambda trial: trial[GOALS[self._goal]] or 0)
         if best is not self.trials[-1]:
             self._build(best["recipe"], [x for x in found if x.weight in best["float_layers"]])
@@ -123,7 +127,7 @@ class Search:
             return
         kept = ranked[: counts[place]]
         # The ranking is by average error and the gates are on the worst, so some may be idle.
-        for layer in kept[-2::-1][:_MOST_PRUNED]:
+        for layer in kept[-2::-1][: _MOST_PRUNED if self._goal == "size" else _MOST_PRUNED // 3]:
             if self._holds(recipe, fewer := [other for other in kept if other != layer]):
                 kept = fewer
 
