@@ -122,7 +122,11 @@ class Pretrained:
             return_tensors="pt",
             **padded,
         )
-        return {name: x for name, x in given.items() if name in self.parameters}
+        return {
+            name: x
+            for name, x in given.items()
+            if name in ("input_ids", "attention_mask", *self.parameters)
+        }
 
     @cached_property
     def module(self) -> Any:

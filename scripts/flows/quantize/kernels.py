@@ -36,8 +36,9 @@ class _Product:
         node: ir.Node,
         layer: Layer,
         seen: Arrays,
-        smoothed: dict[str, ir.Value],
+        shared: dict[str, ir.Value],
     ) -> None:
+        self._shared, self._input = shared, node.inputs[0].name  # products of one input share work
         self.builder, self.name, self.x = builder, node.name, node.inputs[0]
         self.weight = (
             builder.values[layer.weight].const_value.numpy().swapaxes(0, layer.channel_axis)
@@ -45,9 +46,9 @@ class _Product:
         self.moments, self.crest = seen.get(self.x.name), np.inf
         if self.moments is not None and (peaks := seen[self.x.name + PEAKS]).max() > 0:
             gains = np.sqrt(np.maximum(peaks / peaks.max(), 1e-4)).astype(np.float32)
-            if self.x.name not in smoothed:
-                smoothed[self.x.name] = builder.add("Mul", self.x, builder.constant(1 / gains))
-            self.x, self.weight = smoothed[self.x.name], self.weight * gains
+            if self._input not in shared:
+                shared[self._input] = builder.add("Mul", self.x, builder.constant(1 / gains))
+            self.x, self.weight = shared[self._input], self.weight * gains
             self.moments = self.moments / np.outer(gains, gains)
             self.crest = (peaks / gains).max() / np.sqrt(np.diag(self.moments).mean())
 
@@ -68,7 +69,7 @@ class _Product:
             "DynamicQuantizeMatMul", self.x, *stored, name=self.name, domain=_CONTRIB
         )
 
-    def in_blocks(self, bits: int, block: int) -> ir.Value:
+    def in_blocks(self, bits: int, block: int, x: ir.Value | None = None) -> ir.Value:
         (rows, columns), top = self.weight.shape, (1 << bits - 1) - 1
 
         def blocks(values: np.ndarray) -> np.ndarray:
@@ -83,13 +84,41 @@ class _Product:
         sizes: dict[str, Any] = {"K": columns, "N": rows, "bits": bits, "block_size": block}
         return self.builder.add(
             "MatMulNBits",
-            self.x,
+            x or self.x,
             *stored,
             name=self.name,
             domain=_CONTRIB,
             accuracy_level=4,
             **sizes,
         )
+
+    def in_two_terms(self, block: int) -> ir.Value:
+        """The kernel rounds its input to 8 bits in each block. Here it also multiplies what that
+        rounding leaves, in the same call, which makes the input as good as exact."""
+        add, columns = self.builder.add, self.weight.shape[1]
+        if columns % block:
+            return self.in_blocks(8, block)
+
+        def sizes(*numbers: int) -> ir.Value:
+            return self.builder.constant(numbers, np.int64)
+
+        if (key := f"{self._input} in two terms") not in self._shared:
+            blocks = add("Reshape", self.x, sizes(-1, block))
+            peaks = add(
+                "MaxPool",
+                add("Reshape", add("Abs", blocks), sizes(-1, 1, block)),
+                kernel_shape=[block],
+            )
+            least, top = (self.builder.constant(number, np.float32) for number in (1e-30, 127))
+            step = add("Max", add("Div", add("Reshape", peaks, sizes(-1, 1)), top), least)
+            rounded = add("Mul", add("Round", add("Div", blocks, step)), step)
+            both = add("Concat", rounded, add("Sub", blocks, rounded), axis=0)
+            self._shared[key] = add(
+                "Reshape", both, add("Concat", sizes(2), add("Shape", self.x), axis=0)
+            )
+        terms = self.in_blocks(8, block, self._shared[key])
+        first, second = (add("Gather", terms, self.builder.constant(n, np.int64)) for n in (0, 1))
+        return add("Add", first, second)
 
 
 def _table(builder: GraphBuilder, node: ir.Node, table: np.ndarray) -> ir.Value:
@@ -117,8 +146,9 @@ def _with_kernels(
     target: Path,
     in_float: Collection[Layer],
     moments: Moments,
+    half_tables: bool = False,
 ) -> None:
-    builder, smoothed = GraphBuilder(layers.load(source)), dict[str, ir.Value]()
+    builder, shared = GraphBuilder(layers.load(source)), dict[str, ir.Value]()
     builder.graph.opset_imports[_CONTRIB] = 1
     nodes, changes = {node.name: node for node in builder.graph}, []
     for layer in layers.find_layers(builder.model):
@@ -133,13 +163,18 @@ def _with_kernels(
             and not node.attributes.get_int("axis")
         )
         if layer not in in_float and layer.input and plain and node.op_type in ("MatMul", "Gemm"):
-            made = encode(_Product(builder, node, layer, moments(), smoothed))
+            made = encode(_Product(builder, node, layer, moments(), shared))
             changes.append(
                 (node, builder.add("Add", made, node.inputs[2]) if any(node.inputs[2:]) else made)
             )
         elif looked_up and weight.ndim == 2 and len(weight) >= _FEWEST_TABLE_ROWS:
             changes.append(
-                (node, (_half_table if layer in in_float else _table)(builder, node, weight))
+                (
+                    node,
+                    (_half_table if half_tables or layer in in_float else _table)(
+                        builder, node, weight
+                    ),
+                )
             )
     if not changes:
         raise Unsuited("the graph has no matrix product with a weight")
@@ -204,6 +239,7 @@ KERNELS: dict[str, dict[str, Recipe]] = {
         "nbits8-128": _in_blocks(8, 128),
         "nbits8-32": _in_blocks(8, 32),
         "nbits8-16": _in_blocks(8, 16),
+        "nbits8-exact": partial(_with_kernels, lambda p: p.in_two_terms(16), half_tables=True),
     },
     "int4": {"nbits4-128": _in_blocks(4, 128), "nbits4-32": _in_blocks(4, 32)},
 }

@@ -123,4 +123,5 @@ def test_the_default_model_holds_in_int8_in_less_memory_than_fp32():
     assert counts["held_out_unsure"] >= counts["held_out"] / 10
     chosen = read_report(folder / "quantize.json")
     assert chosen["peak_memory_bytes"] <= chosen["fp32"]["peak_memory_bytes"]
-    assert read_graph(folder.parent / "onnx/model_int8.onnx").share("int8") >= 0.5
+    weights = read_graph(folder.parent / "onnx/model_int8.onnx").weights
+    assert weights["uint8"] >= weights["float32"]
