@@ -19,7 +19,8 @@ from edgeproof.storage.arrays import Arrays, from_bfloat16
 
 _METHOD = 1  # stored noise runs are filed under it
 _ONE_IN = 12
-_DITHER = 2.0**-11  # its square, which the mean of two runs keeps, is near float32's rounding
+# Longer sums need more dither, but the mean of two runs keeps its square, which a model may magnify.
+DITHERS = (2.0**-11, 2.0**-14, 2.0**-17)
 _BLOCK = 1 << 20  # values in memory at a time
 _FEWEST_IN_A_VECTOR = 16  # shorter ones are sizes and settings
 _FLOAT_BITS = {"float64": 64, "float32": 32, "float16": 16, "bfloat16": 16}
@@ -138,8 +139,8 @@ class Nudge:
         return np.asarray(np.where(movable, moved, values), values.dtype)
 
 
-def dithered(feed: Arrays, sign: int) -> Arrays:
-    """Float inputs with faint noise added, or with the same noise taken away.
+def dithered(feed: Arrays, share: float) -> Arrays:
+    """Float inputs with noise of that share of their size added; or, if negative, taken away.
 
     A long sum of like values, as a norm takes over a flat picture, rounds the same way each time,
     and a last bit is too little to change that. Under this noise it does not, and the mean of the
@@ -149,7 +150,7 @@ def dithered(feed: Arrays, sign: int) -> Arrays:
     for name, values in feed.items():
         if values.dtype == np.float32 and (values != np.rint(values)).any():
             size = np.sqrt(np.square(values, dtype=float).mean(where=np.isfinite(values)))
-            noise = sign * _DITHER * size * random.uniform(-1, 1, values.shape)
+            noise = share * size * random.uniform(-1, 1, values.shape)
             moved[name] = np.asarray(values + noise, np.float32)
     return moved
 

@@ -13,7 +13,7 @@ from edgeproof.compare.comparison import Comparison
 from edgeproof.compare.gates import Check, Control
 from edgeproof.compare.judge import Judge
 from edgeproof.errors import Incomplete
-from edgeproof.graphs.nudge import Nudge, dithered
+from edgeproof.graphs.nudge import DITHERS, Nudge, dithered
 from edgeproof.running.controls import controls, run_wrong
 from edgeproof.running.loop import StoredCases
 from edgeproof.running.workers import Run
@@ -199,18 +199,19 @@ class _Examiner:
             if not slight or found.cases[case].excess <= 2:
                 break
             if case not in self._dithered:
-                self._dithered[case] = self._without_biased_sums(case)
+                tries = (self._without_biased_sums(case, share) for share in DITHERS)
+                self._dithered[case] = next(filter(None, tries), [])
                 return bool(self._dithered[case])
         return False
 
-    def _without_biased_sums(self, case: str) -> list[Arrays]:
+    def _without_biased_sums(self, case: str, share: float) -> list[Arrays]:
         """The mean of two dithered runs, if it is nearer to the reference: a fault stays in it."""
         (run,), key, pair = self._work.runs([case]), self._work.keys[case], []
         for sign in (1, -1):
-            feed = dithered(run.feed(), sign)
+            feed = dithered(run.feed(), sign * share)
             if all(np.array_equal(feed[name], values) for name, values in run.feed().items()):
                 return []
-            keys = [replace(key, id=f"{key.id} dither {sign}", control=True)]
+            keys = [replace(key, id=f"{key.id} dither {sign * share:.1e}", control=True)]
             pair.append(run_wrong(self._loop, replace(run, keys=keys, feed=feed.copy)) or {})
         own, mean = self._outputs(case), {}
         for name in self._judge.meanings:
