@@ -19,7 +19,7 @@ from edgeproof.storage.arrays import Arrays, from_bfloat16
 
 _METHOD = 1  # stored noise runs are filed under it
 _ONE_IN = 12
-# Longer sums need more dither, but the mean of two runs keeps its square, which a model may magnify.
+# Longer sums need more dither, but a pair's mean keeps its square, which a model may magnify.
 DITHERS = (2.0**-11, 2.0**-14, 2.0**-17)
 _BLOCK = 1 << 20  # values in memory at a time
 _FEWEST_IN_A_VECTOR = 16  # shorter ones are sizes and settings

@@ -91,8 +91,8 @@ def _passing(step: Step) -> bool:
 
 def _example(step: Step, evidence: Evidence, graph: Graph, path: Path | None) -> Arrays:
     if evidence.is_decoder or not path:
-        example = strict_json.field(evidence.document, "example", dict, "the report")
-        feed = strict_json.field(example, "feed", dict, "the report")
+        stored = strict_json.field(evidence.document, "example", dict, "the report")
+        feed = strict_json.field(stored, "feed", dict, "the report")
         return {name: np.array(values, np.int32) for name, values in feed.items()}
     if evidence.head_rows is not None:
         activations = Activations.read(path)

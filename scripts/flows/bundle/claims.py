@@ -19,7 +19,7 @@ _UNKNOWN = "not recorded"
 
 
 def metadata(evidence: Evidence, graph: Graph) -> dict[str, Any]:
-    claims = {
+    claims: Claims = {
         "target": evidence.target,
         "npu_placement_measured": evidence.target == NPU,
         "cases": evidence.cases,
