@@ -1,6 +1,7 @@
 """Convert a PyTorch module to LiteRT, and store a LiteRT graph's weights in fewer bits."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,9 @@ from edgeproof.errors import StepError, first_line, require
 from edgeproof.storage.files import atomic_path, write_bytes
 
 EXTRA = "litert-export"
-# Those of ai-edge-quantizer, for each precision from the fastest to the most exact.
+# Those of ai-edge-quantizer, for each precision. Layers may stay in float beside the last.
 RECIPES = {
-    "int8": ("dynamic_wi8_afp32", "weight_only_wi8_afp32"),
+    "int8": ("weight_only_wi8_afp32", "dynamic_wi8_afp32"),
     "int4": ("dynamic_wi4_afp32", "dynamic_wi4b32_afp32"),
 }
 
@@ -28,8 +29,8 @@ def export(module: Any, example: Mapping[str, Any], path: Path) -> None:
         converted.export(str(partial))
 
 
-def quantize(recipe: str, source: Path, target: Path, *_: object) -> None:
-    """`recipe` is one of `RECIPES`, or fp16."""
+def quantize(recipe: str, source: Path, target: Path, in_float: Iterable[str] = ()) -> None:
+    """`recipe` is one of `RECIPES`, or fp16. `in_float` names layers by their outputs."""
     quantizer = require("ai_edge_quantizer.quantizer", EXTRA)
     try:
         job = quantizer.Quantizer(source.read_bytes())
@@ -39,6 +40,10 @@ def quantize(recipe: str, source: Path, target: Path, *_: object) -> None:
         else:
             job.load_quantization_recipe(
                 getattr(require("ai_edge_quantizer.recipe", EXTRA), recipe)()
+            )
+        for name in in_float:
+            job.update_quantization_recipe(
+                f"^{re.escape(name)};?$", "FULLY_CONNECTED", None, "no_quantize"
             )
         content = job.quantize().quantized_model
     except (ValueError, RuntimeError, LookupError) as error:

@@ -3,9 +3,10 @@
 Nothing here knows of the held-out cases.
 """
 
+import math
 import shutil
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from flows.models import litert_export
 from flows.onnx_tools.ranking import rank_nodes
 from flows.quantize import feedback, kernels, layers
 from flows.quantize.layers import Layer
+from flows.quantize.litert_layers import ranked_layers
 from flows.quantize.recipes import RECIPES, Recipe
 
 _FEEDS_FOR_RANKING = 3
@@ -34,6 +36,12 @@ _MOST_PRUNED = 12
 _MEMORY_NOISE = 8 << 20  # by which the peak of one graph differs between runs
 
 Trial = dict[str, Any]
+
+
+def _litert_recipe(
+    name: str, source: Path, target: Path, in_float: Collection[Layer], _: object
+) -> None:
+    litert_export.quantize(name, source, target, [layer.weight for layer in in_float])
 
 
 class Search:
@@ -59,7 +67,7 @@ class Search:
         """Every recipe, and those that the goal tries: the last is the most exact."""
         if self._graph.format != "onnx":
             names = litert_export.RECIPES[self._precision]
-            return {name: partial(litert_export.quantize, name) for name in names}, list(names)
+            return {name: partial(_litert_recipe, name) for name in names}, list(names)
         known = dict(kernels.KERNELS[self._precision])
         if self._precision != "int8":
             return known, list(known)
@@ -88,7 +96,8 @@ class Search:
             # Those of `RECIPES` are in the order of their size.
             if self._holds(recipe, ()) and self._goal == "size" and tried == list(RECIPES):
                 break
-        if not any(trial["passed"] for trial in self.trials):
+        heavy = self._goal == "size" or bool(named)
+        if not self._held(heavy):
             if failed := [check for check in self._measure(self._graph) if not check.passed]:
                 raise StepError(
                     f"{self._source} itself misses the search's gates: {failed[0]}. "
@@ -96,17 +105,19 @@ class Search:
                 )
             # Static quantization rounds between the layers too, so leaving some out gains little.
             if "error" not in self.trials[-1] and tried[-1] != "static":
+                if not onnx:
+                    feeds = map(self._feed, self._worst_cases)
+                    with chatter_to(self._log):
+                        found = ranked_layers(self._graph, feeds, self._precision)
                 self._fewest_in_float(tried[-1], found)
-        return self._best(found, heavy=self._goal == "size" or bool(named))
+        return self._best(self._held(heavy), found)
 
-    def _best(self, found: list[Layer], heavy: bool) -> Trial | None:
-        """With `heavy`, it may need more memory than the float graph."""
-        most = (self.baseline["peak_memory_bytes"] or 0) + _MEMORY_NOISE
-        held = [
-            t
-            for t in self.trials
-            if t["passed"] and (heavy or (t["peak_memory_bytes"] or 0) <= most)
-        ]
+    def _held(self, heavy: bool) -> list[Trial]:
+        """With `heavy`, also those that need more memory than the float graph."""
+        most = math.inf if heavy else (self.baseline["peak_memory_bytes"] or 0) + _MEMORY_NOISE
+        return [t for t in self.trials if t["passed"] and (t["peak_memory_bytes"] or 0) <= most]
+
+    def _best(self, held: list[Trial], found: list[Layer]) -> Trial | None:
         if not held:
             return None
         # Of one recipe, fewer layers in float are better, whatever a timing says by chance.
@@ -120,7 +131,7 @@ class Search:
     def _fewest_in_float(self, recipe: str, found: list[Layer]) -> None:
         if len(found) < 2:
             return
-        ranked = self._ranked(found)
+        ranked = self._ranked(found) if self._graph.format == "onnx" else found
         counts = range(1, len(ranked))  # with every layer in float, nothing would be quantized
         place = bisect_left(counts, True, key=lambda count: self._holds(recipe, ranked[:count]))
         if place == len(counts):

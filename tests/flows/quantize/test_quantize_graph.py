@@ -6,6 +6,7 @@ from onnx import helper
 
 from edgeproof.graphs import read_graph
 from edgeproof.storage.files import sha256_file
+from flows.quantize.search import Search
 from support.graphs import random_values, save_graph, value
 from support.steps import last_line, read_report, run_script
 
@@ -96,6 +97,33 @@ def test_a_goal_takes_the_best_of_the_recipes_that_the_runtime_computes_with(goa
     assert report[key] == min(trial[key] for trial in held)
     said = any("No recipe that holds beats" in note for note in report["edgeproof"]["notes"])
     assert said == (report[key] >= report["fp32"][key])
+
+
+def test_a_graph_that_needs_more_memory_than_fp32_is_not_chosen_for_speed():
+    search = object.__new__(Search)
+    search.baseline = {"peak_memory_bytes": 400 << 20}
+    search.trials = [{"passed": True, "peak_memory_bytes": mb << 20} for mb in (300, 1700)]
+    assert (search._held(heavy=False), search._held(heavy=True)) == (
+        search.trials[:1],
+        search.trials,
+    )
+
+
+@pytest.mark.slow
+def test_only_the_fragile_layer_of_a_litert_graph_stays_in_float():
+    import torch
+
+    from flows.models import litert_export
+    from flows.models.pretrained import as_module
+
+    write_job(weights := chain(4, fragile=[2]))
+    layers = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH, bias=False) for _ in weights))
+    layers.load_state_dict({f"{n}.weight": torch.tensor(w.T) for n, w in enumerate(weights)})
+    module = as_module(lambda x: {"y": layers(x)}, layers)
+    litert_export.export(module, {"x": torch.ones(4, WIDTH)}, Path("float.tflite"))
+    assert quantize("--graph=float.tflite", "--output=q.tflite", "--goal=speed").returncode == 0
+    (kept,) = read_report("r.json")["float_layers"]
+    assert "Linear_2" in kept and 0.7 < read_graph(Path("q.tflite")).share("int8") < 0.8
 
 
 def test_a_recipe_is_taken_by_its_name_and_int4_has_its_own():
