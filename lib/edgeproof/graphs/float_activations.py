@@ -10,6 +10,12 @@ from collections.abc import Iterator
 from edgeproof.graphs.protobuf import Message, ProtobufReader
 
 _FLOAT, _FLOAT_ATTRIBUTE, _INT_ATTRIBUTE, _INTS = 1, 1, 2, 7  # codes of onnx.proto
+# Which of their inputs are the weight's zero point, its scale, and a bias.
+_INTEGER_PRODUCTS = {
+    "MatMulInteger": (3, -1, -1),
+    "DynamicQuantizeMatMul": (3, 2, 4),
+    "MatMulIntegerToFloat": (5, 3, 6),
+}
 # ONNX Runtime would itself turn a DequantizeLinear and a MatMul into a MatMulNBits that rounds.
 SESSION_CONFIG = {"session.qdq_matmulnbits_accuracy_level": "1"}
 
@@ -42,6 +48,23 @@ def _node(operator: str, inputs: list[str], output: str, attribute: bytes = b"")
 def _float(value: float) -> bytes:
     number = _varint(2 << 3 | 5) + struct.pack("<f", value)
     return _field(1, "value_float") + number + _field(20, _FLOAT_ATTRIBUTE)
+
+
+def _in_float(inputs: list[str], output: str, zero: str, scale: str, bias: str) -> list[bytes]:
+    nodes: list[bytes] = []
+
+    def add(operator: str, *given: str, attribute: bytes = b"") -> str:
+        nodes.append(_node(operator, list(given), name := f"{output}/{len(nodes)}", attribute))
+        return name
+
+    weight = add("Cast", inputs[1], attribute=_integer("to", _FLOAT))
+    if zero:
+        weight = add("Sub", weight, add("Cast", zero, attribute=_integer("to", _FLOAT)))
+    product = add("MatMul", inputs[0], add("Mul", weight, scale) if scale else weight)
+    return [
+        *nodes,
+        _node("Add", [product, bias], output) if bias else _node("Identity", [product], output),
+    ]
 
 
 class _Editor(ProtobufReader):
@@ -85,13 +108,11 @@ class _Editor(ProtobufReader):
                 yield _node("Constant", [], name, _float(value))
         elif operator == "DequantizeLinear" and inputs[0] in self._in_float:
             yield _node("Identity", inputs[:1], outputs[0])
-        elif operator == "MatMulInteger":
-            weight, *zero = (f"{outputs[0]}/float{n}" for n in range(1 + bool("".join(inputs[3:]))))
-            for name, cast in zip([inputs[1], *inputs[3:]], [weight, *zero], strict=False):
-                yield _node("Cast", [name], cast, _integer("to", _FLOAT))
-            if zero:
-                yield _node("Sub", [weight, *zero], weight := f"{outputs[0]}/centred")
-            yield _node("MatMul", [inputs[0], weight], outputs[0])
+        elif operator in _INTEGER_PRODUCTS:
+            given = dict(enumerate(inputs))
+            yield from _in_float(
+                inputs, outputs[0], *(given.get(n, "") for n in _INTEGER_PRODUCTS[operator])
+            )
         elif operator == "MatMulNBits" and self._number(node, "bits") == 8 and not any(inputs[4:]):
             yield from self._unpacked_once(node, inputs, outputs[0])
         else:

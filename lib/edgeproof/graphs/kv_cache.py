@@ -163,11 +163,12 @@ def _litert(path: Path) -> Decoder:
     if short := [tensor.input for tensor in cache if slots not in tensor.shape]:
         raise _refusal(path, f"{short[0]} has not the {slots} slots of the others", graph.inputs)
 
-    prefills = {}
+    prefills: dict[str, int] = {}
     for name, (inputs, outputs) in signatures.items():
         alike = inputs.keys() == graph.inputs.keys() and cache_shapes(name) == cache_shapes(decode)
         tokens = next((sizes(inputs[n]) for n in inputs if roles.get(n) == "tokens"), ())
-        if name.startswith("prefill") and alike and tokens[:-1] == (1,) and tokens[1] <= slots:
+        new_size = tokens[:-1] == (1,) and tokens[1] <= slots and tokens[1] not in prefills.values()
+        if name.startswith("prefill") and alike and new_size:
             prefills[name] = tokens[1]
             if others := outputs.keys() ^ {tensor.output for tensor in cache}:
                 if not others <= outputs.keys():
@@ -198,6 +199,9 @@ def _onnx(graph: Graph) -> Decoder:
     path, folder = graph.path, graph.path.parent
     roles = input_roles(path, graph.inputs)
     logits, cache, unchecked = _paired(graph)
+    if fused := [name for name in graph.operators if re.match("QLinear|QAttention|QGemm", name)]:
+        cause = f"{fused[0]} rounds its inputs, so no decode can be held to equal its prefill"
+        raise _refusal(path, cause, graph.inputs)
     genai = _genai_config(folder)
     stated = genai.get("decoder", {})
     if stated and stated.get("filename", "model.onnx") != path.name:

@@ -90,7 +90,9 @@ class _Trial:
         found.checks.append(Check("stop_tokens_missing", len(missing), "==", 0, detail))
         self._check_tokens()
         if all(check.passed for check in found.checks):
-            found.checks += map(self._answer_check, answers)
+            found.checks += (self._answer_check(a) for a in answers if not a.prompt.cut)
+        if all(prompt.cut for prompt in reference.prompts):
+            found.unchecked.append("the engine's prompts and answers, as none fits the context")
 
     def _check_tokens(self) -> None:
         reference, folder = self._reference, self._decoder.graph.path.parent
@@ -105,7 +107,7 @@ class _Trial:
                     "a text", self._ask("tokenize", reference.sample_text), reference.sample_ids
                 )
             ]
-            for prompt in reference.prompts:
+            for prompt in (prompt for prompt in reference.prompts if not prompt.cut):
                 ids = self._ask("prompt_ids", prompt.messages, prompt.text)
                 checks.append(_same_ids(f"the prompt {prompt.id}", ids, prompt.ids))
         except StepError as error:

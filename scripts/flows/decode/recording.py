@@ -163,11 +163,12 @@ class _Recorder:
         room = self._plan.context - answer_length(self._plan.context)
         if len(ids) > room or len(whole or ()) > self._plan.context:
             self._cut.append(text.id)
+        cut = len(ids) > room
         answer = self._greedy(ids := ids[:room], self._plan.context - room)
         shown = self._tokenizer.decode(answer, skip_special_tokens=True)
         last = messages[-1]["content"] if messages else text.text
         scored = (whole or ids + answer)[: self._plan.context]
-        return np.array(scored, np.int32), Prompt(text.id, ids, messages, last, answer, shown)
+        return np.array(scored, np.int32), Prompt(text.id, ids, messages, last, answer, shown, cut)
 
     def _long_text(self, sample: str) -> np.ndarray:
         ids, needed = self._encode(sample), self._plan.context + 1

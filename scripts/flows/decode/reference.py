@@ -91,6 +91,7 @@ class Prompt:
     text: str  # the last message, or the whole of a plain text
     answer_ids: list[int]
     answer: str
+    cut: bool = False  # to fit the context, so that its ids are not those of its words
 
 
 class DecodeReference(Cases):

@@ -15,6 +15,13 @@ _SETTINGS = (
     "chat_template",
     "tokenizer_class",
 )
+_OTHER_FILES = [
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+]
 
 
 def tokenizer_key(folder: Path) -> str:
@@ -22,8 +29,11 @@ def tokenizer_key(folder: Path) -> str:
         stored = strict_json.read(folder / name) if (folder / name).is_file() else {}
         return [stored.get(key) for key in keys] if isinstance(stored, dict) else []
 
+    # An engine reads these only where there is no tokenizer.json.
+    others = [] if (folder / "tokenizer.json").is_file() else _OTHER_FILES
     template = folder / "chat_template.jinja"
     return content_key(
+        others={name: folder / name for name in others if (folder / name).is_file()},
         rules=parts("tokenizer.json", _RULES),
         settings=parts("tokenizer_config.json", _SETTINGS),
         template=template.is_file() and template.read_text(encoding="utf-8", errors="replace"),

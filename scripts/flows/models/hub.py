@@ -9,7 +9,7 @@ from pathlib import Path
 
 from edgeproof.errors import StepError, first_line, require
 
-TOKENIZER_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
+TOKENIZER_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.spm", "*.codes")
 MODEL_FILES = (*TOKENIZER_FILES, "*.safetensors")
 MODULE_FILES = ("[0-9]_*/*.json", "[0-9]_*/*.safetensors")  # of sentence-transformers
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?")

@@ -28,12 +28,14 @@ def load_model(source: Source, auto_class: str, optional: str | None = None) -> 
             f"{source.name} does not load as {auto_class} ({first_line(error)}). Check the kind "
             "of model, and that its files are whole; one with code of its own is never loaded."
         ) from error
-    if missing := sorted(key for key in loading["missing_keys"] if optional not in key.split(".")):
+    # Only training reads that vector, and speech checkpoints often leave it out.
+    absent = [key for key in loading["missing_keys"] if not key.endswith("masked_spec_embed")]
+    if missing := sorted(key for key in absent if optional not in key.split(".")):
         raise StepError(
             f"{source.name} lacks {len(missing)} weights of {type(model).__name__}, such as "
             f"{missing[0]}, which would be random. Give a checkpoint trained for this task."
         )
-    model.is_whole = not loading["missing_keys"]
+    model.is_whole = not absent
     return model.eval().requires_grad_(False)
 
 

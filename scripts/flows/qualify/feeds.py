@@ -110,15 +110,14 @@ def _of_media(model: Pretrained, inputs: Path | None, fixed_length: int | None) 
 
     def feed(group: list[Any]) -> Feed:
         if medium == "image":
+            group = [image.resize(items[0].size) for image in group] if fixed_length else group
             given = processor(images=group, return_tensors="pt")
         else:  # Whisper's pads to its own 30 s
             own = hasattr(processor, "chunk_length") or hasattr(processor, "max_length")
-            fixed = {
-                "padding": "max_length",
-                "max_length": _FIXED_CLIP_S * rate,
-                "truncation": True,
-            }
-            padding = {} if own else fixed if fixed_length else {"padding": True}
+            if fixed_length and not own:
+                size = _FIXED_CLIP_S * rate
+                group = [np.pad(clip[:size], (0, max(size - len(clip), 0))) for clip in group]
+            padding = {} if own else {"padding": True}
             given = processor(group, sampling_rate=rate, return_tensors="pt", **padding)
         found = {name: x for name, x in given.items() if name in model.parameters}
         if captions:
@@ -126,12 +125,22 @@ def _of_media(model: Pretrained, inputs: Path | None, fixed_length: int | None) 
             found |= model.tokenized([next(captions).text for _ in group], None, length)
         return found
 
+    # A decoder graph takes no mask of the audio, so no clip may be padded beside another.
+    alone = fixed_length or (medium == "audio" and model.task is tasks.GENERATION)
+
     def cases(part: list[Any], prefix: str) -> dict[str, Feed]:
-        groups = _groups(part, [1] if fixed_length else [1, 2], full=False)
+        groups = _groups(part, [1] if alone else [1, 2], full=False)
         return {f"{prefix}{n:03d}": feed(group) for n, group in enumerate(groups)}
 
     cut = max(len(items) // 3, 1)
-    example = feed(items[:1] * (1 if fixed_length else 3))
+    # Of another size, so that each size that the processor lets vary is seen to.
+    first = items[0]
+    other = (
+        first[: len(first) * 7 // 8]
+        if medium == "audio"
+        else first.crop((0, 0, first.width, max(first.height * 2 // 3, 1)))
+    )
+    example = feed([first] if fixed_length else [other] * 3)
     return Feeds(
         cases(items[:cut], "search"), cases(items[cut:], "case"), example, len(items) - cut
     )

@@ -27,6 +27,7 @@ from flows.qualify import transcripts
 from flows.qualify.folder import Folder
 
 _SCRIPTS = Path(__file__).resolve().parents[2]
+_NO_BUG = ("too_coarse", "no_gain", "no_recipe")
 
 Entry = dict[str, Any]
 
@@ -48,7 +49,7 @@ def qualify(step: Step, flags: Namespace, folder: Folder) -> None:
         return "; ".join(f"{variants.label(entry)}: {entry['message']}" for entry in failed)
 
     unsound = [e for e in entries if e["precision"] == "fp32" and e["verdict"] != "pass"]
-    buggy = [e for e in entries if e["verdict"] != "pass" and e["finding"] != "too_coarse"]
+    buggy = [e for e in entries if e["verdict"] != "pass" and e["finding"] not in _NO_BUG]
     step.checks += [
         Check("fp32_graphs_that_fail", len(unsound), "==", 0, named(unsound)),
         Check("variants_with_a_bug", len(buggy), "==", 0, named(buggy)),
@@ -58,6 +59,16 @@ def qualify(step: Step, flags: Namespace, folder: Folder) -> None:
     write_bytes(card, variants.as_markdown(step.fields, step.notes).encode())
     bundled = [variants.label(entry) for entry in entries if entry["bundle"]]
     step.message_on_pass = f"bundled in {folder.own}: {', '.join(bundled)}"
+
+
+def why_nothing_held(trials: list[Entry]) -> str:
+    if any(trial["passed"] for trial in trials):
+        return "no_gain"
+    if not (ran := [trial["checks"] for trial in trials if "checks" in trial]):
+        return "no_recipe"
+    # Whether rounding explains the error shows in this gate, which a NaN keeps from being measured.
+    sound = any(check["name"] == "excess" and check["passed"] for checks in ran for check in checks)
+    return "too_coarse" if sound else "bug"
 
 
 def _what_does_not_pay(entries: list[Entry], goal: str) -> list[str]:
@@ -186,7 +197,7 @@ class _Run:
         tried = [trial for trial in search.get("trials", ()) if not trial["float_layers"]]
         shown = search if "recipe" in search else next(reversed(tried), {})
         if entry["verdict"] == "fail" and "recipe" not in search:
-            entry["finding"] = "too_coarse"
+            entry["finding"] = why_nothing_held(search.get("trials", []))
         return entry | {key: shown.get(key) for key in ("recipe", *GOALS.values())}
 
     def _halve(self, source: Path, path: Path) -> tuple[list[Path], None]:
@@ -260,6 +271,11 @@ class _Run:
         words += [f"--records={flags.inputs}"] if flags.inputs else []
         document = self._script("check_decode", report, *words)
         entry = self._entry("", precision, document, graph)
+        left = [f"Not checked in {precision}: {part}." for part in document.get("not_checked", ())]
+        self._step.notes += left
+        self._step.unchecked += [
+            p for p in document.get("not_checked", ()) if p not in self._step.unchecked
+        ]
         entry["bytes"] = sum(file["bytes"] for file in exported["edgeproof"]["outputs"])
         if speed := document.get("speed"):
             entry.update(

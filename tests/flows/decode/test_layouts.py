@@ -60,6 +60,7 @@ def export_with_positions(folder, path):
 
 @pytest.mark.slow
 def test_a_decoder_with_position_ids_passes_also_with_dynamic_quantization(chat_model, reference):
+    import onnxruntime
     from onnxruntime.quantization import quantize_dynamic
 
     export_with_positions(chat_model, "m.onnx")
@@ -70,6 +71,12 @@ def test_a_decoder_with_position_ids_passes_also_with_dynamic_quantization(chat_
         model, "q.onnx", op_types_to_quantize=["MatMul"], per_channel=True, reduce_range=True
     )
     assert check("q.onnx", reference, "--precision", "int8")[0] == 0
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = "fused.onnx"
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    onnxruntime.InferenceSession("q.onnx", options)
+    code, report = check("fused.onnx", reference, "--precision", "int8")
+    assert code == 0 and "DynamicQuantizeMatMul" in report["graph"]["operators"]
     shutil.rmtree("cache")
     assert check("q.onnx", reference, "--precision", "int8", fault="position")[0] == 1
 

@@ -66,6 +66,11 @@ def test_a_sound_graph_in_a_wrong_genai_folder_fails(exported, reference, damage
     assert (code, report["edgeproof"]["finding"], failed_checks("r.json")) == (1, "package", [gate])
 
 
+def test_prompts_that_do_not_fit_the_context_are_left_to_no_engine(exported, chat_model):
+    code, report = check(exported("onnx", "fp32"), chat_model, "--context", 32)
+    assert code == 0 and "as none fits the context" in report["not_checked"][0]
+
+
 def test_an_engine_that_cannot_read_the_models_own_tokenizer_is_named_as_not_checked(
     public_data, known_reference
 ):

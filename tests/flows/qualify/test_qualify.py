@@ -14,6 +14,7 @@ from flows.models import tasks
 from flows.models.hub import Source
 from flows.models.texts import read_texts
 from flows.qualify import samples, transcripts
+from flows.qualify.qualifying import why_nothing_held
 from support.steps import read_report, run_make
 
 WORDS = sorted({w for text in read_texts(samples.SENTENCES) for w in text.text.lower().split()})[
@@ -182,6 +183,19 @@ def test_each_pooling_leaves_the_padding_out(mode, expected):
     pool, _ = pooling(Source("m", Path(), None))
     hidden, mask = torch.tensor([1.0, 5, 3, 99]).reshape(1, 4, 1), torch.tensor([[1, 1, 1, 0]])
     assert pool(hidden, mask).item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("trial", "finding"),
+    [
+        ({"passed": True}, "no_gain"),
+        ({"passed": False, "error": "no product"}, "no_recipe"),
+        ({"passed": False, "checks": [{"name": "excess", "passed": True}]}, "too_coarse"),
+        ({"passed": False, "checks": [{"name": "excess", "passed": False}]}, "bug"),
+    ],
+)
+def test_a_search_that_found_nothing_says_why(trial, finding):
+    assert why_nothing_held([trial]) == finding
 
 
 def test_a_greedy_output_differs_once_another_token_that_is_allowed_leads():
