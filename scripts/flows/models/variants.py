@@ -82,7 +82,7 @@ def rows(entries: Sequence[Entry]) -> list[list[str]]:
             verdict(entry),
             figure(entry.get("bytes"), "{:.1f} MB", 1e6),
             figure(entry.get("peak_memory_bytes"), "{:.0f} MB", 1e6),
-            figure(entry.get("latency_ms"), "{:.3g} ms"),
+            figure(entry.get("latency_ms"), "{:.4g} ms"),
             figure(speed_up(entry, entries), "{:.2f}x"),
             figure(entry.get("snr_db"), "{:.0f} dB"),
             task(entry),

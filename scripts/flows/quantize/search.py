@@ -165,7 +165,7 @@ class Search:
         else:
             failed = [check for check in checks if not check.passed]
             trial.update(passed=not failed, checks=[check.describe() for check in checks])
-            cost = f"{trial['bytes'] / 1e6:.1f} MB, {trial['latency_ms']:.3g} ms"
+            cost = f"{trial['bytes'] / 1e6:.1f} MB, {trial['latency_ms']:.4g} ms"
             say(f"{label}, {cost}: {failed[0] if failed else 'holds'}")
         self.trials.append(trial)
         return bool(trial["passed"])
