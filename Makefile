@@ -50,7 +50,7 @@ MAKEOVERRIDES =
 .NOTPARALLEL:
 .SILENT:
 .PHONY: help qualify cpu-check decode-check check onnx-check encoder-check head npu-probe bundle verify fixtures \
-    locate report doctor test test-slow lint bench clean \
+    locate report doctor test test-slow lint bench trim clean \
     classifier classifier-fp32 classifier-fp16 classifier-int8 probe-head probe-graph \
     decode-export bundle-head bundle-onnx bundle-litert bundle-decoder
 
@@ -67,13 +67,15 @@ qualify: ## Take any transformers model to verified bundles: MODEL= [RUNTIME=onn
 	    $(call opt,--threads,THREADS) $(--variant) $(ARGS) >/dev/null
 
 prefill_graph = cache/graphs/$(name)/row_L$(length)_$(precision).tflite
+prefill_reference = references/$(name)/L$(length)
+the_prefill = --model=$(model) $(--length) $(--precision) --output=$(prefill_graph)
 cpu-check: ## Qualify a language model on LiteRT: [L=1024 MODEL= RECORDS= PRECISION= DEADLINE= PACK=0]
 	$(install) litert-export
-	$(here)/export_row.py --model=$(model) $(--length) $(--precision) --preflight
-	$(here)/record_rows.py --model=$(model) $(--length) $(--records)
-	$(here)/export_row.py --model=$(model) $(--length) $(--precision) --output=$(prefill_graph)
-	$(check_host)/check_row.py --tflite=$(prefill_graph) --model=$(model) $(--precision) $(--pack) \
-	    $(--deadline-s) $(--workers) $(ARGS)
+	$(here)/export_row.py $(the_prefill) --preflight $(--records) $(--checked-elsewhere)
+	$(here)/record_rows.py --model=$(model) $(--length) $(--records) --keep-in=$(prefill_reference)
+	$(here)/export_row.py $(the_prefill) --reference=$(prefill_reference)
+	$(check_host)/check_row.py --tflite=$(prefill_graph) --reference=$(prefill_reference) \
+	    --model=$(model) $(--precision) $(--pack) $(--deadline-s) $(--workers) $(ARGS)
 
 decode_folder = cache/graphs/$(name)/decode_$(decode_runtime)_$(decode_precision)
 decoder = $(or $(--graph),--graph=$(decode_folder)$(if $(filter litert,$(decode_runtime)),/model.litertlm))
@@ -190,6 +192,7 @@ report: ## Show every result on one page, as JUnit XML and as a Markdown table
 doctor: ## Show what can run on this machine and on each configured host
 	$(install)
 	$(here)/inspect_host.py $(--local-ep-dir) >/dev/null
+	$(here)/trim_cache.py --dry-run >/dev/null
 	$(inspect_each_host)
 
 test: ## Run the quick tests
@@ -210,5 +213,9 @@ bench: ## Measure each speed and memory target beside its peer
 	$(install) dev
 	$(python) tests/benchmarks/run.py $(ARGS)
 
-clean: ## Delete graphs, stored results and logs; results/ and ref/ stay
+trim: ## Remove from cache/ what no current report needs: [ARGS=--dry-run]
+	$(install)
+	$(here)/trim_cache.py $(ARGS) >/dev/null
+
+clean: ## Delete graphs, stored results and logs; reports and references stay
 	rm -rf cache logs

@@ -14,6 +14,7 @@ fetched = results$(if $(call get,$(1)_HOST),/$(call arg,$(1)_HOST))
 
 check_host = $(call on,$(CHECK_ON))
 check_results = $(call fetched,$(CHECK_ON))
+--checked-elsewhere = $(if $(call get,$(CHECK_ON)_HOST)$(filter-out local local:%,$(call get,CLUSTER)),--checked-elsewhere)
 --workers = $(call opt,--cluster,CLUSTER) $(call opt,--threads,THREADS) \
     $(if $(call get,$(CHECK_ON)_HOST),$(call opt,--threads,$(CHECK_ON)_THREADS))
 

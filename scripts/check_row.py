@@ -32,13 +32,14 @@ def main() -> int:
     parser.add_argument(
         "--precision", choices=flags.PRECISIONS, help="default: as in the file's name, or fp32"
     )
+    parser.add_argument("--reference", type=files.read, help="its folder (default: ROOT/ref)")
     parser.add_argument("--pack", choices=("0", "1"), default="1", help="0: one record a run")
     flags.add_schedule(parser)
     args = parser.parse(declare)
 
     graph = args.root / args.tflite
     with reports.MergedStep("check_row", args.root, reports.length_of(graph, args.root)) as step:
-        subject = Subject.open(step, graph, args.model, args.precision)
+        subject = Subject.open(step, graph, args.model, args.precision, args.reference)
         threads = args.threads or machine.default_threads(8)
         check_row(step, subject, threads, Schedule.from_flags(args), args.pack == "1")
     step.print_summary(*reports.SUMMARY_KEYS)

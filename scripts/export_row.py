@@ -10,7 +10,9 @@ from edgeproof import flags
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from flows.models.families import DEFAULT_MODEL
-from flows.row.exporting import EXPORTED, export_row, preflight
+from flows.models.hub import folder_name
+from flows.row.exporting import EXPORTED, default_output, export_row
+from flows.row.preflight import preflight
 
 
 def main() -> int:
@@ -21,16 +23,33 @@ def main() -> int:
     parser.add_argument("--length", type=flags.positive, default=1024, help="L, in tokens")
     parser.add_argument("--precision", choices=EXPORTED, default="fp32")
     parser.add_argument("--output", type=files.written, help="default: under ROOT/cache/graphs/")
-    parser.add_argument("--preflight", action="store_true", help="only say whether it can be done")
+    parser.add_argument("--reference", type=files.read, help="its folder (default: ROOT/ref)")
+    only = parser.add_argument_group("preflight")
+    only.add_argument("--preflight", action="store_true", help="only say what cpu-check will take")
+    only.add_argument("--records", type=files.read, help="the texts, for the time that it takes")
+    only.add_argument(
+        "--checked-elsewhere", action="store_true", help="leave out the check's needs"
+    )
     args = parser.parse()
 
     if args.preflight:
         with Step("preflight", None, args.root) as step:
-            preflight(step, args.model, args.length)
+            graph = args.output or default_output(
+                args.root, folder_name(args.model), args.length, args.precision
+            )
+            preflight(
+                step,
+                args.model,
+                args.length,
+                args.precision,
+                graph,
+                args.records,
+                not args.checked_elsewhere,
+            )
         return step.exit_code
     report = args.root / "results" / f"export_row_L{args.length}.json"
     with Step("export_row", report, args.root) as step:
-        export_row(step, args.model, args.length, args.precision, args.output)
+        export_row(step, args.model, args.length, args.precision, args.output, args.reference)
     step.print_summary("tflite", "tflite_bytes", "L", "precision")
     return step.exit_code
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Record the unmodified transformers model, in fp32, on a set of records.
 
-Writes ROOT/ref/ and ROOT/fixtures/red_arms.json.
+Writes ROOT/ref/ and ROOT/fixtures/red_arms.json, which the next recording replaces.
 """
 
 import sys
@@ -23,10 +23,13 @@ def main() -> int:
     )
     parser.add_argument("--length", type=flags.positive, default=1024, help="the graph's L")
     parser.add_argument("--records", type=files.read, help="texts: JSONL, CSV, or one a line")
+    parser.add_argument(
+        "--keep-in", type=files.written, help="a folder that also gets it, for --reference"
+    )
     args = parser.parse()
 
     with Step("record_rows", args.root / "results" / "record_rows.json", args.root) as step:
-        record_rows(step, args.model, args.records, args.length)
+        record_rows(step, args.model, args.records, args.length, args.keep_in)
     step.print_summary("model", "revision", "records")
     return step.exit_code
 

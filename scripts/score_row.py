@@ -39,10 +39,20 @@ def main() -> int:
     parser.add_argument(
         "--length", type=flags.positive, help="longer records are listed as skipped"
     )
+    parser.add_argument(
+        "--reference", type=files.read, help="its folder (default: the check's, or ROOT/ref)"
+    )
     args = parser.parse(declare)
 
     with Step("score_row", report_of(args), args.root) as step:
-        score_folder(step, args.root / args.hidden_dir, args.model, args.precision, args.length)
+        score_folder(
+            step,
+            args.root / args.hidden_dir,
+            args.model,
+            args.precision,
+            args.length,
+            args.reference,
+        )
     step.print_summary(*SUMMARY_KEYS)
     return step.exit_code
 

@@ -1,5 +1,8 @@
 """Tiny seeded language models of each supported family, saved as a user's folder would be."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 
 SIZES = {
@@ -31,7 +34,6 @@ FAMILIES = {
 
 
 def save_model(folder, family="llama", dtype="float32", shard_size="1GB", **changes):
-    import tokenizers
     import torch
     import transformers
 
@@ -46,6 +48,40 @@ def save_model(folder, family="llama", dtype="float32", shard_size="1GB", **chan
             else:
                 weight.copy_(noise * weight.shape[-1] ** -0.5)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
+    return save_tokenizer(folder)
+
+
+def save_large_model(folder, family, **sizes):
+    """In bfloat16, a tensor at a time. Each matrix is another stretch of one random sequence."""
+    import torch
+    import transformers
+    from safetensors.torch import save_file
+
+    config = transformers.AutoConfig.for_model(family, **sizes)
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        weights = dict(transformers.AutoModelForCausalLM.from_config(config).named_parameters())
+    random = np.random.default_rng(7)
+    pool = torch.from_numpy(random.standard_normal(1 << 26, np.float32))
+    gain, files = 0.0 if family.startswith(("gemma", "qwen3_5")) else 1.0, {}
+    for name, weight in weights.items():
+        values = torch.empty(weight.numel(), dtype=torch.bfloat16)
+        for part in values.split(1 << 24):
+            noise = pool[random.integers(len(pool) - len(part)) :][: len(part)]
+            if weight.ndim > 1:
+                part.copy_(noise * weight.shape[-1] ** -0.5)
+            else:
+                part.copy_(0.1 * noise + (1.0 if "linear_attn.norm" in name else gain))
+        files[name] = f"{len(files)}.safetensors"
+        save_file({name: values.view(weight.shape)}, Path(folder, files[name]), {"format": "pt"})
+    index = {"metadata": {}, "weight_map": files}
+    Path(folder, "model.safetensors.index.json").write_text(json.dumps(index))
+    return save_tokenizer(folder)
+
+
+def save_tokenizer(folder):
+    import tokenizers
+    import transformers
 
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     vocabulary = {symbol: number for number, symbol in enumerate(alphabet)}

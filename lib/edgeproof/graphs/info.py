@@ -1,13 +1,15 @@
 """One description for an ONNX or a LiteRT file."""
 
+import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from edgeproof.compare.precision import PRECISIONS
 
 DECODE_ADVICE = "This graph carries a KV cache, which `make decode-check GRAPH= MODEL=` proves."
+LARGE_BYTES = 2 << 30
 _RANDOM = {
     "Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
     "RandomUniformLike", "MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM",
@@ -68,6 +70,19 @@ class Graph:
     @property
     def files(self) -> tuple[Path, ...]:
         return self.path, *self.external_files
+
+    def copy_to(self, folder: Path) -> "Graph":
+        copies = [folder / file.relative_to(self.path.parent) for file in self.files]
+        for file, copy in zip(self.files, copies, strict=True):
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+        return replace(self, path=copies[0], external_files=tuple(copies[1:]))
+
+    @property
+    def is_large(self) -> bool:
+        """Whether its weights in fp32, as XNNPACK may pack them, are too many to keep in memory."""
+        widened = self.weights if "DEQUANTIZE" in self.operators else ["float32"]
+        return 4 * sum(self.weights.get(dtype, 0) for dtype in widened) > LARGE_BYTES
 
     def share(self, precision: str) -> float:
         """The share of the weights that the file stores at `precision`."""

@@ -6,8 +6,7 @@ every later rounding fall anew. What that does to the outputs is the graph's rou
 """
 
 import math
-import shutil
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -34,10 +33,11 @@ class Nudge:
     graph: Graph = field(compare=False)
     precision: str
     copy: int
+    inputs_only: bool = False  # the weights stay as they are, so no file is written
 
     @property
     def name(self) -> str:
-        return f"{_METHOD}-{self.precision}-{self.copy}"
+        return f"{_METHOD}-{self.precision}-{self.copy}" + "-inputs" * self.inputs_only
 
     @cached_property
     def constants(self) -> list[Constant]:
@@ -66,16 +66,13 @@ class Nudge:
 
     def write(self, folder: Path) -> Graph:
         """The copy, in `folder`; or the graph itself, if it has no weight to nudge."""
-        if not (self.copy and self.constants):
+        if self.inputs_only or not (self.copy and self.constants):
             return self.graph
-        copies = [folder / file.relative_to(self.graph.path.parent) for file in self.graph.files]
-        for file, copy in zip(self.graph.files, copies, strict=True):
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, copy)
+        copied = self.graph.copy_to(folder)
         picker = _Picker(np.random.default_rng(self.copy))
         for constant in self.constants:
             self._nudge_constant(constant, folder, picker)
-        return replace(self.graph, path=copies[0], external_files=tuple(copies[1:]))
+        return copied
 
     def _nudge_constant(self, constant: Constant, folder: Path, picker: "_Picker") -> None:
         if constant.quantizer and PRECISIONS[self.precision].quantizes:

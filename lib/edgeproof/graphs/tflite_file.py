@@ -15,7 +15,7 @@ from edgeproof.errors import StepError, require
 from edgeproof.graphs.ends import Dataflow, Node
 from edgeproof.graphs.info import DECODE_ADVICE, Constant, Graph, Tensor
 from edgeproof.graphs.litertlm import text_model_span
-from edgeproof.storage.files import existing_file
+from edgeproof.storage.files import existing_file, weight_file
 
 DEFAULT_SIGNATURE = "serving_default"
 _CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")
@@ -91,6 +91,24 @@ class _File:
             raise ValueError
         return range(start, start + size)
 
+    @cached_property
+    def _external(self) -> dict[int, tuple[str, range]]:
+        """By its id, the file and the place of each buffer that the runtime loads from outside."""
+        groups = [(g.Name() or b"").decode() for g in _items(self._model, "ExternalBufferGroups")]
+        found = {}
+        for buffer in _items(self._model, "ExternalBuffers"):
+            name, end = groups[buffer.Group()], buffer.Offset() + buffer.Length()
+            file = existing_file(weight_file(self._path, name), f"Copy it with {self._path}.")
+            if end > file.stat().st_size:
+                raise StepError(f"{file} is cut short. Export or copy it again, with its graph.")
+            found[buffer.Id()] = name, range(buffer.Offset(), end)
+        return found
+
+    def _stored_in(self, tensor: Any) -> tuple[str, range]:
+        if external := tensor.ExternalBuffer():
+            return self._external[external]
+        return self._path.name, self._spans[tensor.Buffer()]
+
     def signatures(self) -> dict[str, tuple[dict[str, Tensor], ...]]:
         def side(signature: Any, name: str) -> dict[str, Tensor]:
             tensor = self._model.Subgraphs(signature.SubgraphIndex()).Tensors
@@ -126,7 +144,7 @@ class _File:
             if i >= 0
         )
         weights: Counter[str] = Counter()
-        for stored in {t.Buffer(): t for t in read if self._spans[t.Buffer()]}.values():
+        for stored in {place: t for t in read if (place := self._stored_in(t))[1]}.values():
             weights[self._types[stored.Type()]] += math.prod(_items(stored, "Shape"))
         counts = Counter(name for name, _, _ in operators)
         return Graph(
@@ -136,13 +154,14 @@ class _File:
             {n: flow.output(i, self._tensor(tensors[i])) for n, i in side("Outputs").items()},
             dict(weights),
             dict(counts),
+            tuple(sorted({self._path.parent / name for name, _ in self._external.values()})),
             signature=key,
             other_signatures=tuple(name for name in signatures if name != key),
             stateful="VAR_HANDLE" in self._operator_names or any(t.IsVariable() for t in tensors),
             rounds_to=frozenset({"int8"} if "QUANTIZE" in counts else ()),
             quantizes_activations=flow.quantizes_activations,
             section=self._section,
-            constants=tuple({constant.span: constant for constant in self._constants()}.values()),
+            constants=tuple({(c.file, c.span): c for c in self._constants()}.values()),
         )
 
     def _tensor(self, stored: Any) -> Tensor:
@@ -172,11 +191,12 @@ class _File:
         """Of every subgraph, as one may call another. An integer with no scale is exact."""
         for subgraph in _items(self._model, "Subgraphs"):
             for stored in _items(subgraph, "Tensors"):
-                if span := self._spans[stored.Buffer()]:
+                file, span = self._stored_in(stored)
+                if span:
                     dtype, scales = self._types[stored.Type()], stored.Quantization()
                     scaled = scales and (scales.ScaleLength() or scales.DetailsType())
                     if scaled or "float" in dtype:
-                        yield Constant(self._path.name, span, dtype, tuple(_items(stored, "Shape")))
+                        yield Constant(file, span, dtype, tuple(_items(stored, "Shape")))
 
 
 def _signature(found: list[str], path: Path, wanted: str | None) -> str | None:

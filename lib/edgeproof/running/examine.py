@@ -65,7 +65,7 @@ def examine(
     missing = {key.id for key in loop.missing(list(work.keys.values()))}
     noise = noise and judge.limits.max_excess is not None
     if noise and len(missing) == len(work.keys):
-        loop.prepare(Nudge(work.graph, judge.limits.precision, 1))
+        loop.prepare(work.nudge(judge.limits.precision, 1))
     loop.run(work.runs([case for case, key in work.keys.items() if key.id in missing]), "cases")
     examiner = _Examiner(loop, judge, work)
     found = examiner.found
@@ -134,7 +134,7 @@ class _Examiner:
         return [worst, *cheap[:: max(len(cheap) // (_FIRST_SAMPLE - 1), 1)]][:_FIRST_SAMPLE]
 
     def _nudge(self, copy: int) -> Nudge:
-        return Nudge(self._work.graph, self._judge.limits.precision, copy)
+        return self._work.nudge(self._judge.limits.precision, copy)
 
     def _run_copy(self, copy: int, cases: Sequence[str]) -> None:
         loop, keys, nudge = self._loop, self._work.keys, self._nudge(copy)

@@ -107,6 +107,7 @@ class CheckLoop(StoredCases):
                 self.store = Store.under(self._step.root, self.key)
                 stack.enter_context(exclusive(self.store.folder))
                 self._step.key = self.key
+                self._step.stores.append(self.key)
             else:
                 self.store = Store(self._step.scratch())
             self.store.write_header({"key": self.key, **header})
@@ -121,7 +122,7 @@ class CheckLoop(StoredCases):
 
     def _start_workers(self) -> Workers:
         if not self._schedule.cluster:
-            return LocalWorker(self.graph, self._options, self._schedule)
+            return LocalWorker(self.graph, self._options, self._schedule, self._step.root / "cache")
         from edgeproof.hosts.cluster import ClusterWorkers
 
         return ClusterWorkers(self.graph, self._files, self._options, self._schedule)
@@ -136,9 +137,10 @@ class CheckLoop(StoredCases):
         """Run and commit until the deadline. A feed that the runtime refuses is an error."""
         if not runs or self._is_late():
             return
-        self._load(nudge)
+        copy = None if nudge and nudge.inputs_only else nudge
+        self._load(copy)
         store, saved = self.store_of(nudge), set()
-        outcomes = self._workers.compute(self._in_time(runs), lambda: self._begin(store, nudge))
+        outcomes = self._workers.compute(self._in_time(runs), lambda: self._begin(copy))
         with progress(label, len(runs)) as advance:
             for run, result, session in outcomes:
                 advance(1)
@@ -205,7 +207,8 @@ class CheckLoop(StoredCases):
             self._runs_started += 1
             yield run
 
-    def _begin(self, store: Store, nudge: Nudge | None) -> Session:
+    def _begin(self, nudge: Nudge | None) -> Session:
+        store = self.store_of(nudge)
         ours = (session.number for held, session in self._sessions if held.folder == store.folder)
         number = max([*store.session_numbers(), *ours], default=0) + 1
         name = f"{self._step.name}_{self.key[:8]}_nudged.log" if nudge else self._log_name(number)

@@ -71,11 +71,16 @@ class Runner:
         log: Path,
         time_limit_s: float = DEFAULT_TIME_LIMIT_S,
         profiled_runs: int = 1,
+        disk: Path | None = None,
     ) -> None:
         self._options, self._time_limit_s = options, time_limit_s
         self._profiled_runs = profiled_runs
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._temp = tempfile.TemporaryDirectory(prefix="edgeproof-", ignore_cleanup_errors=True)
+        # A large graph's packed weights go there, and the system's own folder may be in memory.
+        disk = (disk or log.parent).resolve() if graph.is_large else None
+        if disk:
+            disk.mkdir(parents=True, exist_ok=True)
+        self._temp = tempfile.TemporaryDirectory(".partial", "edgeproof-", disk, True)
         env = {**os.environ, **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), self._temp.name)}
         env["OPENBLAS_NUM_THREADS"] = "1"  # the child does no algebra, and idle threads spin
         env.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # page faults are most of a load

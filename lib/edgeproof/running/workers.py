@@ -76,9 +76,10 @@ class Workers(Protocol):
 
 
 class LocalWorker:
-    def __init__(self, graph: Graph, options: RunOptions, schedule: Schedule) -> None:
+    def __init__(self, graph: Graph, options: RunOptions, schedule: Schedule, disk: Path) -> None:
         self.identity = runtime_identity(graph.format, options)
         self._graph, self._options, self._schedule = graph, options, schedule
+        self._disk = disk
         self._runner: Runner | None = None
         self._session: Session | None = None
 
@@ -96,7 +97,7 @@ class LocalWorker:
             return self._runner
         self.close()
         limits = self._schedule.time_limit_s, self._schedule.profiled_runs
-        return Runner(self._graph, self._options, log, *limits)
+        return Runner(self._graph, self._options, log, *limits, disk=self._disk)
 
     def finish(self) -> None:
         session, self._session = self._session, None

@@ -5,6 +5,7 @@ from functools import cached_property, partial
 
 from edgeproof.compare.reference import Cases
 from edgeproof.graphs import Graph
+from edgeproof.graphs.nudge import Nudge
 from edgeproof.graphs.onnx_file import NO_TENSOR
 from edgeproof.running.feeds import feed_for, wrong_feeds
 from edgeproof.running.workers import Run
@@ -19,10 +20,16 @@ class Workload:
     """One run for each case. A flow whose graph takes its cases otherwise overrides the methods."""
 
     corrupts_outputs = True  # as a control; a flow may bring wrong outputs of its own instead
+    inputs_reach_every_sum = False  # if so, nudged inputs alone make all rounding fall anew
 
     def __init__(self, graph: Graph, reference: Cases, cases: Sequence[str] | None = None) -> None:
         self.graph, self.reference = graph, reference
         self.cases = list(reference.cases if cases is None else cases)
+
+    def nudge(self, precision: str, copy: int) -> Nudge:
+        """Most of fp32's noise is that of its sums, so a large graph can do without a copy."""
+        spared = self.inputs_reach_every_sum and self.graph.is_large and precision == "fp32"
+        return Nudge(self.graph, precision, copy, inputs_only=spared and copy > 0)
 
     def feed(self, case: str) -> Arrays:
         return feed_for(self.graph, self.reference, case)

@@ -1,7 +1,12 @@
 """LiteRT's CompiledModel on XNNPACK, inside the runner's child."""
 
 import math
+import os
+import shutil
 import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +23,6 @@ litert = require("ai_edge_litert.compiled_model", "litert")
 
 
 def _compile(graph: Graph, **options: Any) -> Any:
-    # No XNNPACK weight cache is named: a stale one makes a wrong graph give right numbers.
     settings = litert.Options(
         hardware_accelerators=litert.HardwareAccelerator.CPU,
         cpu_options=litert.CpuOptions(**options),
@@ -31,11 +35,39 @@ def _compile(graph: Graph, **options: Any) -> Any:
     return litert.CompiledModel.from_file(str(graph.path), options=settings)
 
 
+@contextmanager
+def _weight_cache(graph: Graph) -> Iterator[str]:
+    """A file into which XNNPACK packs a large graph's weights, in place of the heap.
+
+    XNNPACK does not check whose cache it is given, and a stale one makes a wrong graph give right
+    numbers. So each load builds its own, under a new name, and nothing else can open it later.
+    """
+    if not graph.is_large:
+        yield ""
+        return
+    folder = Path(os.environ["TMPDIR"])
+    needed, free = 4 * sum(graph.weights.values()), shutil.disk_usage(folder).free
+    if needed > free:
+        raise StepError(
+            f"its packed weights need {needed / 2**30:.1f} GiB of disk in {folder.parent}, which "
+            f"has {free / 2**30:.1f} GiB free. Free some space, as with `make trim`"
+        )
+    path = folder / f"{uuid.uuid4().hex}.xnnpack_cache"
+    try:
+        yield str(path)
+    finally:
+        with suppress(OSError):  # Windows keeps a mapped file, which then goes with its folder
+            path.unlink()
+
+
 class Model:
     def __init__(self, graph: Graph, options: RunOptions, log: Path) -> None:
         verbose = enable_verbose_logging()
         started = time.perf_counter()
-        self._model = _compile(graph, num_threads=options.threads)
+        with _weight_cache(graph) as cache:
+            self._model = _compile(
+                graph, num_threads=options.threads, xnnpack_weight_cache_path=cache
+            )
         seconds = time.perf_counter() - started
         compile_log = log.read_text(encoding="utf-8", errors="replace")
         self._graph = graph
@@ -47,6 +79,7 @@ class Model:
             "inputs": self._model.get_input_tensor_details(self._signature),
             "outputs": self._model.get_output_tensor_details(self._signature),
             "logger": verbose,
+            "weight_cache": Path(cache).name,
             "runtime_log_lines": len(compile_log.splitlines()),
             "placement": _placement(self._model, compile_log),
             "placement_control": self._placement_control(log, len(compile_log)),

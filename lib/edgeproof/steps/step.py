@@ -40,6 +40,7 @@ class Step:
         self.report = report  # None for a step that must write nothing
         self.root = root
         self.key: str | None = None
+        self.stores: list[str] = []  # the keys of all stored results that it used
         self.subject: dict[str, Any] = {}  # model, precision and the like: what was judged
         self.env: dict[str, Any] = {}  # overrides, where the work ran elsewhere or in a child
         self.fields: dict[str, Any] = {}  # the report's top-level keys
@@ -93,34 +94,41 @@ class Step:
         return self._inputs[path]
 
     def output(self, path: Path) -> HashedFile:
-        self._outputs[path] = HashedFile.of(path)
+        if not ((known := self._outputs.get(path)) and known.is_untouched()):
+            self._outputs[path] = HashedFile.of(path)
         return self._outputs[path]
 
-    def cached(self, key: str, build: Callable[[], tuple[Iterable[Path], Any]]) -> Any:
+    def cached(
+        self, key: str, build: Callable[[], tuple[Iterable[Path], Any]], quietly: bool = False
+    ) -> Any:
         """Call `build` for (files written, facts), unless this key's files are still intact.
 
         Returns the facts as JSON holds them. Keep verdicts out of them: judge afresh each time.
         `key` must cover the names of the outputs too, if the caller can choose them. Our own code
-        is covered here.
+        is covered here. A part of the step's work is done `quietly`: it does not give the key.
         """
         if self._entry_error:
             raise self._entry_error
-        self.key = content_key(work=key, code=code_key())
+        whole_key = content_key(work=key, code=code_key())
         stamp = self.root / "cache" / "steps" / f"{self.name}-{key[:32]}.json"
         with suppress(StepError, OSError, LookupError, TypeError):
             made = strict_json.read(stamp)
-            found = [HashedFile.of(self.root / name) for name in made["files"]]
-            if made["key"] == self.key and [f.sha256 for f in found] == list(
+            names = made["files"] if made["key"] == whole_key else ()
+            found = [HashedFile.of(self.root / name) for name in names]
+            if made["key"] == whole_key and [f.sha256 for f in found] == list(
                 made["files"].values()
             ):
                 facts = made["facts"]
                 self._outputs.update({file.path: file for file in found})
-                say(f"{self.name}: reusing the stored work whose inputs are unchanged")
+                if not quietly:
+                    self.key = whole_key
+                    say(f"{self.name}: reusing the stored work whose inputs are unchanged")
                 return facts
         paths, facts = build()
+        self.key = self.key if quietly else whole_key
         self.confirm_inputs()
         files = {relative(path, self.root): self.output(path).sha256 for path in paths}
-        strict_json.write(stamp, {"key": self.key, "files": files, "facts": facts})
+        strict_json.write(stamp, {"key": whole_key, "files": files, "facts": facts})
         return strict_json.plain(facts)
 
     def hold(self, resource: AbstractContextManager[T]) -> T:
@@ -152,6 +160,7 @@ class Step:
             "finding": self.finding,
             "conclusion": self.opening,
             "key": self.key,
+            "stores": self.stores,
             "subject": self.subject,
             "inputs": [file.describe(base) for file in self._inputs.values()],
             "outputs": [file.describe(base) for file in self._outputs.values()],

@@ -40,11 +40,14 @@ class HashedFile:
         before = _fingerprint(path)
         return cls(path, sha256_file(path), before[0], before)
 
+    def is_untouched(self) -> bool:
+        return _fingerprint(self.path) == self.fingerprint
+
     def unchanged(self) -> bool:
         """Whether the file still has these bytes. Hashes again only if it was touched."""
         if not self.path.is_file():
             return False
-        return _fingerprint(self.path) == self.fingerprint or sha256_file(self.path) == self.sha256
+        return self.is_untouched() or sha256_file(self.path) == self.sha256
 
     def describe(self, base: Path) -> dict[str, Any]:
         return {"path": relative(self.path, base), "sha256": self.sha256, "bytes": self.bytes}
@@ -78,26 +81,42 @@ def inside(folder: Path, name: str, named_by: Path) -> Path:
     )
 
 
+def weight_file(graph: Path, name: str) -> Path:
+    """The file that a graph names. In the hub's cache both are links, into one other folder."""
+    link = graph.parent / name
+    if graph.is_symlink() and link.name == name and link.resolve().parent == graph.resolve().parent:
+        return link
+    return inside(graph.parent, name, graph)
+
+
 def _sibling(path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     return path.with_name(f".{os.urandom(6).hex()}.partial{path.suffix}")
 
 
 @contextmanager
-def atomic_path(path: Path) -> Iterator[Path]:
-    """A temporary name for a library to write to; it becomes `path` if the block succeeds."""
+def temporary_sibling(path: Path) -> Iterator[Path]:
+    """A name beside `path`, whose file lasts until the block ends."""
     partial = _sibling(path)
     try:
         yield partial
-        with partial.open("r+b") as written:
-            os.fsync(written.fileno())
-        os.replace(partial, path)
-    except OSError as error:
-        if error.filename is None or str(error.filename) == str(partial):
-            raise OSError(error.errno, error.strerror or str(error), str(path)) from error
-        raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """A temporary name for a library to write to; it becomes `path` if the block succeeds."""
+    with temporary_sibling(path) as partial:
+        try:
+            yield partial
+            with partial.open("r+b") as written:
+                os.fsync(written.fileno())
+            os.replace(partial, path)
+        except OSError as error:
+            if error.filename is None or str(error.filename) == str(partial):
+                raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+            raise
 
 
 @contextmanager
@@ -142,7 +161,7 @@ def move_aside(path: Path, label: str) -> None:
 
 
 @contextmanager
-def exclusive(path: Path) -> Iterator[None]:
+def exclusive(path: Path, wait: bool = True) -> Iterator[None]:
     """Wait until no other run works on `path`. The system frees the lock if its holder dies.
 
     SQLite supplies the lock, as it does so on every system and a check host installs nothing.
@@ -160,6 +179,8 @@ def exclusive(path: Path) -> Iterator[None]:
             except sqlite3.Error as error:
                 if "locked" not in str(error):
                     raise StepError(f"cannot lock {lock}: {error}. Delete it.") from error
+                if not wait:
+                    raise StepError(f"another run works on {path}. Wait until it ends.") from error
                 if not announced:
                     say(f"waiting for another run that works on {path}")
                 announced = True

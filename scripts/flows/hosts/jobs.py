@@ -44,7 +44,7 @@ class Command:
             if path.is_dir():
                 job.inputs += sorted(file for file in path.rglob("[!.]*") if file.is_file())
                 continue
-            job.inputs += read_graph(path).files if path.suffix.lower() == ".onnx" else [path]
+            job.inputs += read_graph(path).files if path.suffix.lower() in _RUNTIMES else [path]
             if runtime := _RUNTIMES.get(path.suffix.lower()):
                 job.modules.append(runtime)
         return job

@@ -14,6 +14,14 @@ FINAL_NORMS = ("norm", "final_layernorm", "final_norm", "ln_f")
 FINAL_NORM_WEIGHTS = ("language_model.norm.weight", "model.norm.weight", "norm.weight")
 EMBEDDINGS = ("language_model.embed_tokens.weight", "embed_tokens.weight", "embedding.weight")
 _EPSILONS = ("rms_norm_eps", "norm_eps", "layer_norm_eps", "layer_norm_epsilon")
+_UNSUPPORTED = ("quantization_config", "use_bidirectional_attention")
+# The rope tables, the embeddings and the head stay outside the graph. Its tables' width does not.
+_NOT_OF_THE_STRUCTURE = {
+    "_name_or_path", "architectures", "attention_dropout", "dtype", "initializer_range",
+    "is_llama_config", "max_position_embeddings", "pretraining_tp", "rope_interleaved",
+    "rope_parameters", "rope_scaling", "rope_theta", "text_config", "tie_word_embeddings",
+    "torch_dtype", "transformers.js_config", "use_cache", "vision_config", "vocab_size",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -79,19 +87,28 @@ class Config:
                 f"{self.path}: the family {self.values['model_type']!r} is not supported "
                 f"(supported: {', '.join(supported)}). docs/architecture.md shows how to add one."
             )
-        for key in ("quantization_config", "use_bidirectional_attention"):
+        for key in _UNSUPPORTED:
             if self.values.get(key):
                 raise StepError(
                     f"{self.path} sets {key}, which is not supported. Give the causal, "
                     "unquantized model."
                 )
 
-    def parameters(self) -> int:
-        """About how many there are, known before any weight is downloaded."""
-        width, layers, inner = (
-            strict_json.field(self.values, key, int, self.path)
-            for key in ("hidden_size", "num_hidden_layers", "intermediate_size")
-        )
-        tables = 1 if self.values.get("tie_word_embeddings", True) else 2
-        vocabulary = self.values.get("vocab_size", 0)
-        return width * (layers * (3 * inner + 3 * width) + tables * vocabulary)
+    @property
+    def is_supported(self) -> bool:
+        return self.family.has_prefill_graph and not any(map(self.values.get, _UNSUPPORTED))
+
+    def structure(self) -> dict[str, Any]:
+        """All that may shape a prefill graph: what fine-tuning and saving change is left out."""
+        heads = self.values.get("num_attention_heads") or 1
+        implied = {"head_dim": self.values.get("hidden_size", 0) // heads}  # saving spells it out
+        implied = implied if self.values["model_type"] in ("llama", "qwen2") else {}
+        ropes = (self.values.get(key) or {} for key in ("rope_parameters", "rope_scaling"))
+        shares = [
+            rope["partial_rotary_factor"] for rope in ropes if "partial_rotary_factor" in rope
+        ]
+        return {
+            key: value
+            for key, value in {**implied, **self.values, "rotated_shares": shares}.items()
+            if key not in _NOT_OF_THE_STRUCTURE and not key.endswith(("_token_id", "_version"))
+        }

@@ -11,6 +11,7 @@ from edgeproof.errors import StepError, first_line, require
 
 TOKENIZER_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.spm", "*.codes")
 MODEL_FILES = (*TOKENIZER_FILES, "*.safetensors")
+WEIGHT_FILES = ("config.json", "*.safetensors", "*.safetensors.index.json")
 MODULE_FILES = ("[0-9]_*/*.json", "[0-9]_*/*.safetensors")  # of sentence-transformers
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?")
 

@@ -39,6 +39,27 @@ def load_model(source: Source, auto_class: str, optional: str | None = None) -> 
     return model.eval().requires_grad_(False)
 
 
+def load_structure(source: Source) -> Any:
+    """A language model's decoder as `load_model` builds it, with no memory behind its weights."""
+    torch, transformers = require("torch", "torch"), require("transformers", "torch")
+    try:
+        config = transformers.AutoConfig.from_pretrained(source.folder, **SAFELY).get_text_config()
+        with torch.device("meta"):
+            decoder = transformers.AutoModel.from_config(
+                config, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
+            )
+    except Exception as error:  # a config's validators share no base class
+        raise StepError(
+            f"transformers cannot build {source.name} from its config.json ({first_line(error)}). "
+            "Fix that file."
+        ) from error
+    # These hold values that follow from the config, and that no checkpoint has.
+    decoder.rotary_emb = type(decoder.rotary_emb)(decoder.config)
+    if scale := getattr(decoder.embed_tokens, "scalar_embed_scale", None):
+        decoder.embed_tokens.embed_scale = torch.tensor(scale)
+    return decoder.eval().requires_grad_(False)
+
+
 def load_tokenizer(source: Source) -> Any:
     loader = require("transformers", "torch").AutoTokenizer
     source.fetch_unless(["tokenizer*", "vocab.*", "*.model"])

@@ -15,6 +15,7 @@ from edgeproof.steps.report import JUDGING_STEPS, ListedFile, Report
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import sha256_file
 
+Hasher = Callable[[Path], str] | None
 _PART = "check_row_part"
 _EARLIER = "earlier"
 # Worst first. `located` is a proven fault; `done`, a step that went well and judges no graph.
@@ -40,10 +41,18 @@ class Run:
     files: list[File] = field(default_factory=list)
     document: dict[str, Any] = field(default_factory=dict)
     superseded: bool = False
+    folder: Path = Path()  # from which its files' paths count
 
     @property
     def block(self) -> dict[str, Any]:
         return mapping(self.document.get("edgeproof"))
+
+    @property
+    def keys(self) -> list[str]:
+        """Of the stored results that it was judged from."""
+        return [
+            str(key) for key in (self.block.get("key"), *listing(self.block.get("stores"))) if key
+        ]
 
     @property
     def counts(self) -> bool:
@@ -79,9 +88,9 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def read_runs(results: Path) -> list[Run]:
-    """Worst first."""
-    hashed = cache(sha256_file)  # many reports name one large graph
+def read_runs(results: Path, by_size: bool = False) -> list[Run]:
+    """Worst first. `by_size` takes a file of the right size for unchanged: no verdict may."""
+    hashed = None if by_size else cache(sha256_file)  # many reports name one large graph
     newest_first = sorted(_json_files(results), key=lambda path: -path.lstat().st_mtime_ns)
     runs = [run for path in newest_first if (run := _read_run(path, results, hashed))]
     _mark_superseded(runs)
@@ -102,15 +111,16 @@ def read_runs(results: Path) -> list[Run]:
 
 def _mark_superseded(runs: list[Run]) -> None:
     """Prefill checks of one length share a report's name. One in earlier/ still stands if it is
-    the newest of its precision, and a check at another precision has taken its place."""
+    the newest of its model and precision, and a check of another has taken its place."""
     by_name, seen = {run.name: run for run in runs}, set()
     for run in runs:
         path = PurePosixPath(run.name)
         moved = _EARLIER in path.parts[:-1]
         place = path.parent.parent / f"{path.name.partition('.')[0]}.json" if moved else path
         in_place = by_name.get(str(place), run)
-        gave_way = in_place.model == run.model and in_place.precision != run.precision
-        newest = (subject := (str(place), run.precision)) not in seen
+        others = (in_place.model, in_place.precision) != (run.model, run.precision)
+        gave_way = others and in_place.model != Run.model
+        newest = (subject := (str(place), run.model, run.precision)) not in seen
         run.superseded = moved and not (gave_way and newest and run.step in JUDGING_STEPS)
         seen.add(subject)
 
@@ -131,7 +141,7 @@ def _is_bundle(folder: Path) -> bool:
     return False
 
 
-def _read_run(path: Path, results: Path, hashed: Callable[[Path], str]) -> Run | None:
+def _read_run(path: Path, results: Path, hashed: Hasher) -> Run | None:
     name = path.relative_to(results).as_posix()
     try:
         document = strict_json.read(path)
@@ -142,7 +152,7 @@ def _read_run(path: Path, results: Path, hashed: Callable[[Path], str]) -> Run |
         return Run(name, "unreadable", str(error))
 
 
-def _parsed(name: str, path: Path, document: dict[str, Any], hashed: Callable[[Path], str]) -> Run:
+def _parsed(name: str, path: Path, document: dict[str, Any], hashed: Hasher) -> Run:
     report = Report(document, path)
     block, run = report.block, Run(name, *report.judged_again(), report.step)
     run.document = document
@@ -151,17 +161,18 @@ def _parsed(name: str, path: Path, document: dict[str, Any], hashed: Callable[[P
     run.precision = str(subject.get("precision") or run.precision)
     run.host = str(mapping(block.get("env")).get("host") or run.host)
     run.checks, run.controls = report.checks, report.controls
-    written_in = path.parent.parent if path.parent.name == _EARLIER else path.parent
-    run.files = [File(**vars(f), problem=_problem(written_in, f, hashed)) for f in report.files]
+    run.folder = path.parent.parent if path.parent.name == _EARLIER else path.parent
+    run.files = [File(**vars(f), problem=_problem(run.folder, f, hashed)) for f in report.files]
     return run
 
 
-def _problem(folder: Path, file: ListedFile, hashed: Callable[[Path], str]) -> str:
+def _problem(folder: Path, file: ListedFile, hashed: Hasher) -> str:
     path = folder / file.path
     try:
         if not path.is_file():
             return "missing"
-        same = path.stat().st_size == file.bytes and hashed(path.resolve()) == file.sha256
+        same = path.stat().st_size == file.bytes
+        same = same and (not hashed or hashed(path.resolve()) == file.sha256)
         return "" if same else "changed"
     except (OSError, ValueError):
         return "missing"

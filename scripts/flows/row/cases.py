@@ -13,21 +13,22 @@ from edgeproof.compare.judge import Judge
 from edgeproof.compare.noise import Rounding
 from edgeproof.compare.precision import PREFILL
 from edgeproof.compare.reference import Cases, stored_rounding
-from edgeproof.console import chatter_to, say
+from edgeproof.console import say
 from edgeproof.errors import StepError
 from edgeproof.graphs import Tensor
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.keys import code_key, content_key
 from flows.models.hub import Source
-from flows.row.records import FLOAT64_RUNS, RECORDS, Record, Records
+from flows.row.records import FLOAT64_RUNS, Record, Records
+from flows.row.torch_model import TorchModel
 
 HIDDEN = {"hidden": Tensor("float32", None)}
 
 
 class RecordCases(Cases):
     def __init__(self, step: Step, records: Records, model: Source) -> None:
-        self.path, self.output_names = step.root / RECORDS, list(HIDDEN)
+        self.path, self.output_names = records.folder.listing, list(HIDDEN)
         self.cases = [record.id for record in records.fitting]
         self.records = {r.id: r for r in [*records.fitting, *(a.base for a in records.red_arms)]}
         # Only a model that we recorded from is known to be whole, and to load.
@@ -59,12 +60,9 @@ class RecordCases(Cases):
     def run_in_float64(self, case: str) -> bool:
         if self.rounding(case, "hidden") or not self._model:
             return False
-        from flows.row import torch_model
-
         record = self.records[case]
         say(f"running {case} in float64, to see how far PyTorch's own rounding moves it")
-        with chatter_to(self._step.log()):
-            (found,) = torch_model.own_rounding(self._model, [record.ids]) or [Rounding()]
+        (found,) = self._model.own_rounding([record.ids]) or [Rounding()]
         strict_json.write(self._kept_in(record), {"rounding": astuple(found)})
         self._rounding[case] = found
         return True
@@ -74,12 +72,11 @@ class RecordCases(Cases):
         return self._step.root / FLOAT64_RUNS / f"{key[:32]}.json"
 
     @cached_property
-    def _model(self) -> Any:
+    def _model(self) -> TorchModel | None:
         if self._source and find_spec("torch") and find_spec("transformers"):
-            with suppress(StepError, OSError), chatter_to(self._step.log()):
-                from flows.row import torch_model
-
-                return torch_model.load_decoder(self._source)
+            with suppress(StepError, OSError):
+                if (model := TorchModel(self._step, self._source)).decoder:
+                    return model
         if self._source:
             self._step.notes.append(
                 "PyTorch is not here to show its own rounding on the failing records. If they "

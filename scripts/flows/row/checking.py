@@ -21,7 +21,7 @@ from edgeproof.storage.store import Store, file_stem
 from edgeproof.storage.strict_json import field
 from flows.row import parts, reports
 from flows.row.cases import RecordCases
-from flows.row.records import Record, read_records
+from flows.row.records import Folder, Record, read_records, reference_in
 from flows.row.running import run_records
 from flows.row.scoring import score_records
 from flows.row.subject import Subject, open_model
@@ -60,11 +60,14 @@ def _opened_with(step: Step, subject: Subject) -> dict[str, Any]:
         "tflite": relative(subject.graph.path, step.root),
         "model": hub_id if source.revision else relative(source.folder, step.root),
         "precision": subject.precision,
+        "reference": relative(subject.records.folder.listing, step.root),
         "noise": True,
     }
 
 
-def reopen(step: Step, store: Store, model: str | None, precision: str | None) -> Subject:
+def reopen(
+    step: Step, store: Store, model: str | None, precision: str | None, reference: Path | None
+) -> Subject:
     """The subject of an earlier check, whose graph must still be the one that gave the results."""
     header = store.header()
     opened = field(header, "opened_with", dict, store.folder / "store.json")
@@ -73,7 +76,13 @@ def reopen(step: Step, store: Store, model: str | None, precision: str | None) -
     model = model or (str(recorded) if recorded.is_dir() else None)
     model = model or (opened["model"] if "@" in opened["model"] else None)
     path = step.root / opened["tflite"]
-    subject = Subject.open(step, path, model, precision or opened["precision"])
+    subject = Subject.open(
+        step,
+        path,
+        model,
+        precision or opened["precision"],
+        reference or reference_in(step.root, opened),
+    )
     if [step.input(path).sha256] != header["graph_sha256"]:
         raise GateFailure(
             f"{path} is not the graph that gave these results. Run check_row.py again."
@@ -88,21 +97,32 @@ def store_of(root: Path, found: list[dict[str, Any]]) -> Store:
     return Store((root / found[0]["hidden_dir"]).parent)
 
 
-def judge_again(step: Step, store: Store, model: str | None, precision: str | None) -> None:
-    subject = reopen(step, store, model, precision)
+def judge_again(
+    step: Step,
+    store: Store,
+    model: str | None,
+    precision: str | None,
+    reference: Path | None = None,
+) -> None:
+    subject = reopen(step, store, model, precision, reference)
     step.hold(exclusive(store.folder))
     reports.move_other_parts_aside(step.root, subject.shape.length, store)
     judge_store(step, subject, store)
 
 
 def score_folder(
-    step: Step, folder: Path, model: str | None, precision: str | None, length: int | None
+    step: Step,
+    folder: Path,
+    model: str | None,
+    precision: str | None,
+    length: int | None,
+    reference: Path | None,
 ) -> None:
     """Hidden states that check_row stored get its whole verdict; any others, that on numbers."""
     if folder.name == "rows" and (folder.parent / "store.json").exists():
-        judge_again(step, Store(folder.parent), model, precision)
+        judge_again(step, Store(folder.parent), model, precision, reference)
         return
-    records = read_records(step, length or sys.maxsize)
+    records = read_records(step, length or sys.maxsize, Folder.of(step.root, reference))
     source, io = open_model(step, model, records)
     step.subject = {"model": source.name, "precision": precision or "fp32", "length": length}
 

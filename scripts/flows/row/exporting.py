@@ -1,6 +1,7 @@
-"""Export a prefill graph with litert-torch, at one precision."""
+"""Export a prefill graph: litert-torch converts its structure, and the weights are written in."""
 
-import gc
+from collections.abc import Callable
+from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,79 +13,73 @@ from edgeproof.compare import metrics
 from edgeproof.compare.gates import Check, worst_of
 from edgeproof.compare.precision import PREFILL
 from edgeproof.console import chatter_to, say
-from edgeproof.errors import StepError, missing_extra, require
+from edgeproof.errors import require
 from edgeproof.graphs import read_graph
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import read_npy
-from edgeproof.storage.files import atomic_file, atomic_folder, atomic_path, relative
-from edgeproof.storage.keys import content_key
+from edgeproof.storage.files import atomic_file, atomic_folder, relative, temporary_sibling
+from edgeproof.storage.keys import code_key, content_key
 from flows.models import hub
-from flows.models.families import Config
-from flows.row import gates, records
+from flows.models.weights import DecoderWeights
+from flows.row import gates, records, structure
 from flows.row.model_io import ModelIO, PrefillShape
-from flows.row.rope import rope_parameters
+from flows.row.preflight import CONVERTERS, refuse_unless_exportable, refuse_without_room
+from flows.row.torch_model import weights_key
 
 EXPORTED = ("fp32", "fp16", "int8")
-_CONVERTERS = ("torch", "transformers", "litert-torch", "litert-converter", "ai-edge-quantizer")
-_CONVERTER_GIB = 1.5
+STRUCTURES = "cache/structures"
 _TORCH_CHECK_ROWS = 2
+_TORCH_CHECK_PADDING = 8
 
 
-def preflight(step: Step, model: str, length: int) -> None:
-    """Refuse from the config alone, before any download, recording or conversion."""
-    folder = hub.resolve(model, weights=False).folder
-    step.input(folder / "config.json", "Give a transformers model.")
-    config = Config.read(folder)
-    config.refuse_unsupported()
-    rope_parameters(config)
-    if missing := [name for name in _CONVERTERS if not machine.package_version(name)]:
-        raise missing_extra(missing[0], "litert-export")
-    # The weights are held twice, by the converter and by the runtime; scores are held thrice.
-    weights = 4 * config.parameters() / 2**30
-    scores = 4 * config.values.get("num_attention_heads", 1) * length**2 / 2**30
-    needed = 2 * weights + 3 * scores + _CONVERTER_GIB
-    memory = require("psutil", "litert-export").virtual_memory().total / 2**30
-    if needed > memory:
-        raise StepError(
-            f"{model} ({weights:.1f} GiB of fp32 weights) needs about {needed:.0f} GiB of memory "
-            f"at L={length}, and this machine has {memory:.0f} GiB. Export on a larger one."
-        )
-    step.checks.append(Check("memory_needed_gib", needed, "<=", memory))
+def default_output(root: Path, model: str, length: int, precision: str) -> Path:
+    return (
+        root / "cache" / "graphs" / model.rpartition("/")[2] / f"row_L{length}_{precision}.tflite"
+    )
 
 
-def export_row(step: Step, model: str, length: int, precision: str, output: Path | None) -> None:
-    preflight(step, model, length)
+def export_row(
+    step: Step, model: str, length: int, precision: str, output: Path | None, reference: Path | None
+) -> None:
+    refuse_unless_exportable(step, model)
     source = hub.resolve(model)
-    name = source.name.rpartition("/")[2]
-    output = output or step.root / f"cache/graphs/{name}/row_L{length}_{precision}.tflite"
-    io = ModelIO(source.folder)
-    made_from = {
-        "model": [step.input(path) for path in source.files(["config.json", "*.safetensors"])],
-        "versions": [machine.package_version(name) for name in _CONVERTERS],
-        "length": length,
-        "cpu": machine.cpu(),
-    }
+    output = output or default_output(step.root, source.name, length, precision)
+    io, folder = ModelIO(source.folder), records.Folder.of(step.root, reference)
+    versions = [machine.package_version(name) for name in CONVERTERS]
+    converted_with = {"versions": versions, "length": length, "cpu": machine.cpu()}
+    made_from = {**converted_with, "model": weights_key(step, source)}
     step.subject = {"model": source.name, "precision": precision, "length": length}
+    recorded = (
+        records.read_records(step, length, folder) if reference or folder.listing.exists() else None
+    )
 
     @cache
-    def module() -> Any:
-        require("torch", "litert-export")
-        from flows.row.wrapper import PrefillModule
+    def check_wrapper() -> None:
+        if recorded:
+            _torch_check(step, source, io, recorded, length, made_from)
 
-        return PrefillModule(source, length, two_ropes=len(io.ropes) > 1).eval()
+    key = content_key(**converted_with, config=io.config.structure())
+    bare = step.root / STRUCTURES / f"{code_key()[:8]}-{key[:32]}.tflite"
+
+    def convert_structure() -> tuple[list[Path], Any]:
+        check_wrapper()
+        say(f"exporting {source.name} at L={length}; the converter's output is in {step.log()}")
+        with chatter_to(step.log()), temporary_sibling(output) as converted:
+            given = _convert_placeholders(source, length, len(io.ropes) > 1, converted)
+            return [bare], list(map(asdict, structure.strip(converted, given, bare)))
 
     def build() -> tuple[list[Path], None]:
-        say(f"exporting {source.name} at L={length}; the converter's output is in {step.log()}")
-        with chatter_to(step.log()), atomic_path(output) as partial:
-            _convert(module(), partial)
-            module.cache_clear()
-            gc.collect()
-            if precision != "fp32":
-                _quantize(partial, precision)
+        refuse_without_room(step, io.config, length, precision, output)
+        slots = [
+            structure.Slot(**slot) for slot in step.cached(key, convert_structure, quietly=True)
+        ]
+        say(f"writing the weights of {source.name} into the graph")
+        structure.fill(bare, slots, DecoderWeights(source.folder), precision, output)
         return [output], None
 
-    if (step.root / records.RECORDS).exists():
-        _torch_check(step, module, io, length, made_from)
+    # With its structure stored, a model that the reference was recorded from needs no PyTorch.
+    if recorded and (recorded.weights_key != made_from["model"] or folder.torch_check.exists()):
+        check_wrapper()
     step.cached(
         content_key(**made_from, precision=precision, to=relative(output, step.root)), build
     )
@@ -104,21 +99,33 @@ def export_row(step: Step, model: str, length: int, precision: str, output: Path
 
 
 def _torch_check(
-    step: Step, module: Any, io: ModelIO, length: int, made_from: dict[str, Any]
+    step: Step,
+    source: hub.Source,
+    io: ModelIO,
+    recorded: records.Records,
+    length: int,
+    made_from: dict[str, Any],
 ) -> None:
     """Run the wrapper in PyTorch, which tells a fault of ours from one of the converter."""
-    fitting = records.read_records(step, length).fitting
-    chosen = sorted(fitting, key=lambda r: not 8 <= len(r.ids) <= 128)[:_TORCH_CHECK_ROWS]
+    chosen = sorted(recorded.fitting, key=lambda r: not 8 <= len(r.ids) <= 128)[:_TORCH_CHECK_ROWS]
 
     def build() -> tuple[list[Path], None]:
-        with chatter_to(step.log()), atomic_folder(step.root / records.TORCH_CHECK) as folder:
+        with chatter_to(step.log()), atomic_folder(recorded.folder.torch_check) as folder:
+            from flows.row.layerwise import Layerwise
+            from flows.row.wrapper import PrefillModule, rewritten_layers
+
+            decoder = Layerwise(source)
             for record in chosen:
-                feed = _tensors(io.feed(module().shape, [record.ids]))
+                padded = min(len(record.ids) + _TORCH_CHECK_PADDING, length)
+                parts = rewritten_layers(decoder), decoder.filled("norm")
+                module = PrefillModule(decoder.module, *parts, padded, len(io.ropes) > 1)
+                hidden = module(**_tensors(io.feed(module.shape, [record.ids])))["hidden"]
                 with atomic_file(folder / record.torch_check_path.name) as stream:
-                    np.save(stream, module()(**feed)["hidden"][0, : len(record.ids)].numpy())
+                    np.save(stream, hidden[0, : len(record.ids)].numpy())
         return [record.torch_check_path for record in chosen], None
 
-    step.cached(content_key(**made_from, rows=[(r.name, r.ids) for r in chosen]), build)
+    rows = [(relative(record.torch_check_path, step.root), record.ids) for record in chosen]
+    step.cached(content_key(**made_from, rows=rows), build)
     checks = []
     for record in chosen:
         expected, got = record.hidden(), read_npy(record.torch_check_path)
@@ -137,23 +144,31 @@ def _tensors(arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
-def _convert(module: Any, path: Path) -> None:
+def _convert_placeholders(
+    source: hub.Source, length: int, two_ropes: bool, path: Path
+) -> dict[str, np.ndarray]:
+    from flows.row.layerwise import Layerwise, torch
+
+    decoder = Layerwise(source)
+    weights = decoder.module.named_parameters()
+    given = structure.placeholders(
+        {name: tuple(x.shape) for name, x in weights if not name.startswith("embed_tokens.")}
+    )
+    convert(decoder, length, two_ropes, path, lambda name, _: torch.from_numpy(given[name]))
+    return given
+
+
+def convert(
+    decoder: Any, length: int, two_ropes: bool, path: Path, read: Callable[..., Any] | None = None
+) -> None:
+    """With no `read`, this is the ordinary export, which holds the real weights in memory."""
+    from flows.row.wrapper import PrefillModule, rewritten_layers, torch
+
     litert_torch = require("litert_torch", "litert-export")
+    layers = torch.nn.ModuleList(rewritten_layers(decoder, read))
+    module = PrefillModule(decoder.module, layers, decoder.filled("norm", read), length, two_ropes)
     sample = {name: np.ones(shape, np.float32) for name, shape in module.shape.inputs.items()}
     converted = litert_torch.convert(
-        module, sample_kwargs=_tensors(sample), lightweight_conversion=True
+        module.eval(), sample_kwargs=_tensors(sample), lightweight_conversion=True
     )
     converted.export(str(path))
-
-
-def _quantize(path: Path, precision: str) -> None:
-    """Weights only. Quantized activations cost 7 dB more, and mix the records of a packed run."""
-    quantizer = require("ai_edge_quantizer.quantizer", "litert-export")
-    job = quantizer.Quantizer(path.read_bytes())
-    half = {"num_bits": 16, "algorithm_key": "float_casting"}
-    job.add_weight_only_config(
-        ".*",
-        quantizer.qtyping.TFLOperationName.FULLY_CONNECTED,
-        **(half if precision == "fp16" else {"num_bits": 8}),
-    )
-    path.write_bytes(job.quantize().quantized_model)

@@ -12,7 +12,6 @@ from edgeproof.compare.gates import Check
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.precision import PREFILL, Limits
 from edgeproof.compare.reference import Cases
-from edgeproof.console import chatter_to
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph, read_graph
 from edgeproof.running.examine import examine
@@ -25,9 +24,10 @@ from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.files import relative
 from flows.row import reports
 from flows.row.cases import HIDDEN
-from flows.row.records import Record
+from flows.row.records import Record, reference_in
 from flows.row.subject import Subject
 from flows.row.taps import tap_residual_stream
+from flows.row.torch_model import TorchModel, Wanted
 
 _FINAL_NORM = "final norm"
 
@@ -48,6 +48,8 @@ class _Layers(Cases):
 
 
 class _TappedWork(Workload):
+    inputs_reach_every_sum = True
+
     def __init__(
         self, graph: Graph, layers: _Layers, taps: list[str], feed: Arrays, tokens: int
     ) -> None:
@@ -68,7 +70,9 @@ class _TappedWork(Workload):
 def locate_layer(step: Step, graph: Path | None, model: str | None, precision: str | None) -> None:
     checked = _checked(step, graph)
     path = step.root / checked["tflite"]
-    subject = Subject.open(step, path, model, precision or checked["precision"])
+    subject = Subject.open(
+        step, path, model, precision or checked["precision"], reference_in(step.root, checked)
+    )
     limits = PREFILL[subject.precision]
     by_id = {record.id: record for record in subject.records.fitting}
     results = [result for result in checked["rows"] if result["id"] in by_id]
@@ -153,20 +157,16 @@ def _checked(step: Step, graph: Path | None) -> dict[str, Any]:
 
 
 def _torch_layers(step: Step, subject: Subject, record: Record) -> np.ndarray:
-    with chatter_to(step.log()):
-        from flows.row import torch_model
-
-        model = torch_model.load_decoder(subject.source)
-        layers = torch_model.compute(model, record.ids, with_layers=True).layers
-    assert layers is not None
-    return layers
+    return TorchModel(step, subject.source)[Wanted(tuple(record.ids), frozenset(["layers"]))][
+        "layers"
+    ]
 
 
 def _measure_layers(
     step: Step, subject: Subject, record: Record, expected: np.ndarray
 ) -> dict[str, dict[str, Any]]:
-    path, count = step.scratch() / "layers.tflite", len(expected) - 1
-    taps = tap_residual_stream(subject.graph, "embeds", path)
+    path, taps = step.hold(tap_residual_stream(subject.graph, "embeds", step.scratch()))
+    count = len(expected) - 1
     if len(taps) != 2 * count:
         raise StepError(
             f"{subject.graph.path} has {len(taps)} residual additions where {count} layers "

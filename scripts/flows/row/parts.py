@@ -27,18 +27,23 @@ def stem(length: int | str) -> str:
 
 
 def _about(step: Step, subject: Subject, store: Store) -> dict[str, Any]:
+    caches = [session.get("weight_cache", "") for session in store.sessions().values()]
     header = store.header()
     threads = header["options"]["threads"]
     return {
         "what": WHAT,
         "tflite": relative(subject.graph.path, step.root),
         "tflite_bytes": step.input(subject.graph.path).bytes,
+        "reference": relative(subject.records.folder.listing, step.root),
         "L": subject.shape.length,
         "precision": subject.precision,
         "revision": subject.source.revision,
         "threads": threads,
         "ai_edge_litert": header["identity"]["version"],
-        "cpu_options": {"num_threads": threads, "xnnpack_weight_cache_path": ""},
+        "cpu_options": {
+            "num_threads": threads,
+            "xnnpack_weight_cache_path": max(caches, default=""),
+        },
         "hidden_dir": relative(store.outputs_folder, step.root),
         "runs_total": len(subject.records.fitting),
         "runs_skipped_longer_than_L": subject.records.skipped,

@@ -15,14 +15,33 @@ from edgeproof.storage.arrays import ArrayFile
 from edgeproof.storage.store import file_stem, refuse_repeated_ids
 from edgeproof.storage.strict_json import field
 
-RECORDS = "ref/records_ref.json"
-RED_RECORDS = "ref/records_ref_red.json"
-RED_ARMS = "fixtures/red_arms.json"
-ARRAYS = "ref/npz"
-TORCH_CHECK = "cache/r1/torch"
+RECORDS = "records_ref.json"
+RED_RECORDS = "records_ref_red.json"
 FLOAT64_RUNS = "cache/float64"
-MADE_FOR_A_CHECK = "ref", RED_ARMS, TORCH_CHECK, FLOAT64_RUNS
 _AGAIN = "Record it again with record_rows.py."
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Where a reference's files lie. ROOT/ref keeps two of them outside, and any other inside."""
+
+    path: Path
+    red_arms: Path
+    torch_check: Path
+
+    @classmethod
+    def of(cls, root: Path, path: Path | None = None) -> "Folder":
+        if path is None or path.resolve() == (root / "ref").resolve():
+            return cls(root / "ref", root / "fixtures/red_arms.json", root / "cache/r1/torch")
+        return cls(path, path / "red_arms.json", path / "torch")
+
+    @property
+    def listing(self) -> Path:
+        return self.path / RECORDS
+
+    @property
+    def arrays(self) -> Path:
+        return self.path / "npz"
 
 
 @dataclass(frozen=True)
@@ -40,7 +59,7 @@ class Record:
     ids: list[int]
     questions: list[Question]
     red: bool
-    root: Path
+    folder: Folder
 
     @property
     def name(self) -> str:
@@ -48,11 +67,11 @@ class Record:
 
     @property
     def path(self) -> Path:
-        return self.root / ARRAYS / f"{file_stem(self.name)}.npz"
+        return self.folder.arrays / f"{file_stem(self.name)}.npz"
 
     @property
     def torch_check_path(self) -> Path:
-        return self.root / TORCH_CHECK / f"{file_stem(self.name)}.npy"
+        return self.folder.torch_check / f"{file_stem(self.name)}.npy"
 
     def hidden(self) -> np.ndarray:
         with ArrayFile(self.path, _AGAIN) as arrays:
@@ -87,24 +106,26 @@ class Records:
     too_long: list[Record]
     red_arms: list[RedArm]  # those whose perturbed record fits
     model: str | None  # as given to record_rows.py, if it made this folder
+    weights_key: str | None  # of that model's files
+    folder: Folder
 
     @property
     def skipped(self) -> list[str]:
         return [f"{record.id}/{record.arm} {len(record.ids)}" for record in self.too_long]
 
 
-def read_records(step: Step, length: int) -> Records:
+def read_records(step: Step, length: int, folder: Folder) -> Records:
     """Refuses a folder with any fault, before a record is run."""
-    path, red_path = step.root / RECORDS, step.root / RED_RECORDS
+    path, red_path = folder.listing, folder.path / RED_RECORDS
     document = _document(step, path)
-    listed = _entries(document, path, step.root, red=False)
-    if red_path.exists() or (step.root / RED_ARMS).exists():
-        listed += _entries(_document(step, red_path), red_path, step.root, red=True)
+    listed = _entries(document, path, folder, red=False)
+    if red_path.exists() or folder.red_arms.exists():
+        listed += _entries(_document(step, red_path), red_path, folder, red=True)
     refuse_repeated_ids((record.id for record in listed), path)
     known = {record.path.name for record in listed}
-    if unlisted := {file.name for file in (step.root / ARRAYS).glob("[!.]*__text.npz")} - known:
+    if unlisted := {file.name for file in folder.arrays.glob("[!.]*__text.npz")} - known:
         raise StepError(
-            f"{step.root / ARRAYS / min(unlisted)} is not listed in {path}, so it would go "
+            f"{folder.arrays / min(unlisted)} is not listed in {path}, so it would go "
             "unchecked. List it there, or take it away."
         )
     fitting = [record for record in listed if len(record.ids) <= length]
@@ -112,12 +133,19 @@ def read_records(step: Step, length: int) -> Records:
         raise StepError(
             f"{path} has no text record of at most {length} tokens. Add shorter records."
         )
-    arms = [arm for arm in _red_arms(step, listed) if len(arm.red.ids) <= length]
+    arms = [arm for arm in _red_arms(step, folder.red_arms, listed) if len(arm.red.ids) <= length]
     for record in [*fitting, *(arm.base for arm in arms)]:
         step.input(record.path, _AGAIN)
         record.hidden()
     too_long = [record for record in listed if len(record.ids) > length]
-    return Records(fitting, too_long, arms, recorded_model(step.root, document))
+    model = recorded_model(step.root, document)
+    weights_key = document["edgeproof_model"].get("weights_key") if model else None
+    return Records(fitting, too_long, arms, model, weights_key, folder)
+
+
+def reference_in(root: Path, check: dict[str, Any]) -> Path | None:
+    """The folder that a check's report or store names. Format 1 names none, and means ref/."""
+    return (root / str(check["reference"])).parent if check.get("reference") else None
 
 
 def recorded_model(root: Path, document: Any) -> str | None:
@@ -131,7 +159,7 @@ def recorded_model(root: Path, document: Any) -> str | None:
 
 
 def _document(step: Step, path: Path) -> dict[str, Any]:
-    step.input(path, "Make it with record_rows.py, or give its folder with --root.")
+    step.input(path, "Make it with record_rows.py, or give its folder with --root or --reference.")
     document = strict_json.read(path)
     count = len(field(document, "rows", list, path))
     if document.get("complete", True) is not True or document.get("n_runs", count) != count:
@@ -139,7 +167,7 @@ def _document(step: Step, path: Path) -> dict[str, Any]:
     return document
 
 
-def _entries(document: dict[str, Any], path: Path, root: Path, red: bool) -> list[Record]:
+def _entries(document: dict[str, Any], path: Path, folder: Folder, red: bool) -> list[Record]:
     records = []
     for place, entry in enumerate(document["rows"], start=1):
         where = f"{path}, record {place}"
@@ -151,7 +179,7 @@ def _entries(document: dict[str, Any], path: Path, root: Path, red: bool) -> lis
             raise StepError(f"{where} has {len(ids)} ids, but `tokens` differs. {_AGAIN}")
         asked = field(entry, "questions", list, where) if "questions" in entry else []
         questions = [_question(question, where) for question in asked]
-        records.append(Record(name, arm, str(entry.get("source")), ids, questions, red, root))
+        records.append(Record(name, arm, str(entry.get("source")), ids, questions, red, folder))
     return records
 
 
@@ -175,8 +203,8 @@ def _question(question: Any, where: str) -> Question:
     return Question(name, tokens, np.array(stated, np.float64))
 
 
-def _red_arms(step: Step, records: list[Record]) -> list[RedArm]:
-    path, by_id = step.root / RED_ARMS, {record.id: record for record in records}
+def _red_arms(step: Step, path: Path, records: list[Record]) -> list[RedArm]:
+    by_id = {record.id: record for record in records}
     if not any(record.red for record in records):
         return []
     step.input(path, "It says which record each perturbed record was changed from.")

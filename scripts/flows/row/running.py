@@ -26,6 +26,7 @@ class PrefillWork(Workload):
     """Further runs, such as those of nudged copies, are packed if the stored ones were."""
 
     corrupts_outputs = False  # the perturbed records do that
+    inputs_reach_every_sum = True
 
     def __init__(self, subject: Subject, cases: RecordCases, store: Store) -> None:
         super().__init__(subject.graph, cases)

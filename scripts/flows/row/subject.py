@@ -17,8 +17,8 @@ from flows.models import hub
 from flows.models.families import DEFAULT_MODEL
 from flows.row.model_io import ModelIO, PrefillShape
 from flows.row.records import (
-    MADE_FOR_A_CHECK,
-    RECORDS,
+    FLOAT64_RUNS,
+    Folder,
     Record,
     Records,
     read_records,
@@ -42,10 +42,17 @@ class Subject:
     precision: str
 
     @classmethod
-    def open(cls, step: Step, path: Path, model: str | None, precision: str | None) -> "Subject":
+    def open(
+        cls,
+        step: Step,
+        path: Path,
+        model: str | None,
+        precision: str | None,
+        reference: Path | None,
+    ) -> "Subject":
         graph = open_graph(step, path)
         shape = PrefillShape.of(graph)
-        records = read_records(step, shape.length)
+        records = read_records(step, shape.length, Folder.of(step.root, reference))
         source, io = open_model(step, model, records)
         io.refuse_misfit(shape, path)
         precision = precision or precision_in_name(path)
@@ -84,7 +91,7 @@ def open_model(step: Step, model: str | None, records: Records) -> tuple[hub.Sou
         options = [token for question in record.questions for token in question.token_ids or ()]
         if max(record.ids + options) >= io.vocabulary:
             raise StepError(
-                f"{step.root / RECORDS}: record {record.id!r} has tokens that {source.name} lacks. "
+                f"{records.folder.listing}: record {record.id!r} has tokens that {source.name} lacks. "
                 "Give the model of this reference with --model."
             )
     return source, io
@@ -92,10 +99,11 @@ def open_model(step: Step, model: str | None, records: Records) -> tuple[hub.Sou
 
 def declare_records(args: Namespace, files: Files, flag: str, judged: Path) -> None:
     """Of the model, a check reads only the config and the shards with the embeddings and head."""
-    listing = strict_json.read(args.root / RECORDS, "Make it with record_rows.py.")
+    folder = Folder.of(args.root, args.reference)
+    listing = strict_json.read(folder.listing, "Make it with record_rows.py.")
     source = hub.resolve(args.model or recorded_model(args.root, listing) or DEFAULT_MODEL)
-    made = [args.root / name for name in MADE_FOR_A_CHECK]
+    made = [folder.path, folder.red_arms, folder.torch_check, args.root / FLOAT64_RUNS]
     files.reads += [judged, *ModelIO(source.folder).files, *filter(Path.exists, made)]
     files.flags["--model"], files.model = source.folder, source.name
     files.flags_from_root[flag] = judged
-    files.keys_from_root += ["tflite", "hidden_dir", "runtime_log"]
+    files.keys_from_root += ["tflite", "hidden_dir", "runtime_log", "reference"]

@@ -1,16 +1,18 @@
 """A copy of a .tflite in which the residual stream's tensors are outputs too."""
 
-import shutil
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from edgeproof.errors import require
 from edgeproof.graphs.info import Graph
-from edgeproof.storage.files import atomic_file
+from edgeproof.storage.files import temporary_sibling
+from flows.row import tflite_writer
+from flows.row.tflite_writer import Bulk
 
-_ALIGNMENT = 64
 _SMALL_BYTES = 1024
 
 
@@ -36,12 +38,20 @@ def _residual_stream(schema: Any, model: Any, subgraph: Any, start: int) -> list
     return stream[1:]
 
 
-def tap_residual_stream(graph: Graph, start: str, target: Path) -> list[str]:
-    """Write the copy. Returns the new outputs' names, in order from the input `start`."""
-    schema = require("ai_edge_litert.schema_py_generated", "litert")
-    flatbuffers = require("flatbuffers", "litert")
-    data = np.memmap(graph.path, np.uint8, mode="r")
-    model = schema.ModelT.InitFromPackedBuf(data.data, 0)
+@contextmanager
+def tap_residual_stream(
+    graph: Graph, start: str, scratch: Path
+) -> Iterator[tuple[Path, list[str]]]:
+    """The copy, and its new outputs' names in order from the input `start`.
+
+    It lies beside the graph, and names that file for its weights, so it takes next to no disk.
+    """
+    schema = tflite_writer.schema()
+    original = graph.path.resolve()
+    if not os.access(original.parent, os.W_OK) or graph.external_files:
+        original = graph.copy_to(scratch).path
+    data = np.memmap(original, np.uint8, mode="r")
+    model, spans = tflite_writer.unpack(data)
     signature = next(s for s in model.signatureDefs if s.signatureKey.decode() == graph.signature)
     subgraph = model.subgraphs[signature.subgraphIndex]
     first = next(item.tensorIndex for item in signature.inputs if item.name.decode() == start)
@@ -53,22 +63,33 @@ def tap_residual_stream(graph: Graph, start: str, target: Path) -> list[str]:
             subgraph.outputs = [*subgraph.outputs, tensor]
             signature.outputs.append(schema.TensorMapT(name=named[tensor], tensorIndex=tensor))
 
-    # The weights stay where they are: the new flatbuffer is followed by the whole old file, and
-    # points into it. So nothing large is in memory, and files over 2 GB need no other path.
-    for buffer in model.buffers:
-        if buffer.data is not None and len(buffer.data) > _SMALL_BYTES:
-            buffer.offset = buffer.data.ctypes.data - data.ctypes.data
-            buffer.size, buffer.data = len(buffer.data), None
+    large = {n: span for n, span in enumerate(spans) if len(span) > _SMALL_BYTES}
+    # LiteRT maps only aligned ones, which an export of ours has.
+    aligned = {n: span for n, span in large.items() if not span.start % tflite_writer.ALIGNMENT}
+    _make_external(schema, model, aligned, original.name)
 
-    def packed() -> bytes:
-        builder = flatbuffers.Builder()
-        builder.Finish(model.Pack(builder), b"TFL3")
-        return builder.Output()
+    def copied(span: range) -> Bulk:
+        return Bulk(len(span), lambda _: [data[span.start : span.stop]])
 
-    shift = -(-len(packed()) // _ALIGNMENT) * _ALIGNMENT
-    for buffer in model.buffers:
-        buffer.offset += shift if buffer.size else 0
-    with atomic_file(target) as copy, graph.path.open("rb") as original:
-        copy.write(packed().ljust(shift, b"\0"))
-        shutil.copyfileobj(original, copy)
-    return [named[tensor] for tensor in stream]
+    with temporary_sibling(original) as path:
+        with path.open("wb") as copy:
+            bulk = {n: copied(span) for n, span in large.items() if n not in aligned}
+            tflite_writer.write(model, bulk, copy)
+        yield path, [named[tensor] for tensor in stream]
+
+
+def _make_external(schema: Any, model: Any, spans: dict[int, range], file: str) -> None:
+    if not spans:
+        return
+    groups = model.externalBufferGroups or [schema.ExternalBufferGroupT(name="")]
+    model.externalBufferGroups = [*groups, schema.ExternalBufferGroupT(name=file)]
+    model.externalBuffers = model.externalBuffers or []
+    first = max((buffer.id for buffer in model.externalBuffers), default=1 << 31) + 1
+    for tensor in (tensor for subgraph in model.subgraphs for tensor in subgraph.tensors):
+        if tensor.buffer in spans:
+            tensor.externalBuffer, tensor.buffer = first + tensor.buffer, 0
+    for index, span in spans.items():
+        model.buffers[index] = schema.BufferT()
+        model.externalBuffers.append(
+            schema.ExternalBufferT(first + index, len(groups), span.start, len(span), "unpacked")
+        )

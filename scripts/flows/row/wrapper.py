@@ -1,14 +1,14 @@
 """A transformers decoder with a prefill graph's tensors, in operators that XNNPACK takes."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 import transformers
 
-from flows.models.hub import Source
 from flows.row.delta_net import DeltaNet
+from flows.row.layerwise import Layerwise, Read
 from flows.row.model_io import PrefillShape
-from flows.row.torch_model import load_decoder
 
 _MASKED = -1e9  # not -inf, which a product with 0 would turn into NaN
 _ATTENTION = "edgeproof_row"
@@ -29,19 +29,32 @@ def _grouped_attention(
     return mixed.reshape(1, heads, length, -1).transpose(1, 2), None
 
 
+def rewritten_layers(decoder: Layerwise, read: Read | None = None) -> Iterator[Any]:
+    """Each is read as it is asked for."""
+
+    def rewritten(layer: Any) -> Any:
+        if hasattr(layer, "linear_attn"):
+            layer.linear_attn = DeltaNet(layer.linear_attn)
+        return layer
+
+    transformers.AttentionInterface.register(_ATTENTION, _grouped_attention)
+    decoder.module.config._attn_implementation = _ATTENTION
+    return (
+        rewritten(decoder.filled(f"layers.{n}", read)) for n in range(len(decoder.module.layers))
+    )
+
+
 class PrefillModule(torch.nn.Module):
-    def __init__(self, source: Source, length: int, two_ropes: bool) -> None:
+    def __init__(
+        self, decoder: Any, layers: Iterable[Any], norm: Any, length: int, two_ropes: bool
+    ) -> None:
         super().__init__()
-        transformers.AttentionInterface.register(_ATTENTION, _grouped_attention)
-        decoder = load_decoder(source).get_decoder()
         config = decoder.config
-        config._attn_implementation = _ATTENTION
-        self.layers, self.norm = decoder.layers, decoder.norm
-        self.kinds = getattr(config, "layer_types", None) or ["full_attention"] * len(self.layers)
+        self.layers, self.norm = layers, norm
+        self.kinds = getattr(config, "layer_types", None) or ["full_attention"] * len(
+            decoder.layers
+        )
         self.embed_scale = float(getattr(decoder.embed_tokens, "embed_scale", 1.0))
-        for layer in self.layers:
-            if hasattr(layer, "linear_attn"):
-                layer.linear_attn = DeltaNet(layer.linear_attn)
 
         frequencies = next(b for n, b in decoder.rotary_emb.named_buffers() if "inv_freq" in n)
         ropes = dict.fromkeys(["", "_local"] if two_ropes else [""], 2 * len(frequencies))
@@ -65,8 +78,9 @@ class PrefillModule(torch.nn.Module):
         apart = (valid.reshape(1, 1, -1, 1) - valid.reshape(1, 1, 1, -1)).abs() * _MASKED
         masks = {kind: apart + getattr(self, kind) for kind in sorted(set(self.kinds))}
         hidden = embeds if self.embed_scale == 1 else embeds * self.embed_scale
-        for layer, kind in zip(self.layers, self.kinds, strict=True):
+        layers = iter(self.layers)
+        for kind in self.kinds:
             local = kind == "sliding_attention" and cos_local is not None
             rope = (cos_local, sin_local) if local else (cos, sin)
-            hidden = layer(hidden, attention_mask=masks[kind], position_embeddings=rope)
+            hidden = next(layers)(hidden, attention_mask=masks[kind], position_embeddings=rope)
         return {"hidden": self.norm(hidden)}

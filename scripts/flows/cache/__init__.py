@@ -1,0 +1,1 @@
+"""What cache/ holds, and what of it can go."""
