@@ -69,7 +69,8 @@ def save_large_model(folder, family, **sizes):
         for part in values.split(1 << 24):
             noise = pool[random.integers(len(pool) - len(part)) :][: len(part)]
             if weight.ndim > 1:
-                part.copy_(noise * weight.shape[-1] ** -0.5)
+                sharp = 4 if name.startswith("lm_head") else 1  # as a trained model's answers are
+                part.copy_(noise * sharp * weight.shape[-1] ** -0.5)
             else:
                 part.copy_(0.1 * noise + (1.0 if "linear_attn.norm" in name else gain))
         files[name] = f"{len(files)}.safetensors"

@@ -180,6 +180,10 @@ class _Examiner:
         found, judge = self.found, self._judge
         if found.whole.passed or judge.limits.precision != "fp32":
             return False
+        for case in found.copies:  # each run may take minutes, and none can save this case
+            known = all(judge.reference.rounding(case, name) for name in judge.meanings)
+            if known and found.cases[case].doubt > _BEYOND_DOUBT[2] and found.copies[case] > 1:
+                return False
         pooled = found.whole.doubt > 1 or any(
             check.name == "rounding_snr_db" and not check.passed for check in found.whole.checks
         )

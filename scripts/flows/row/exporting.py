@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof import machine
 from edgeproof.compare import metrics
 from edgeproof.compare.gates import Check, worst_of
 from edgeproof.compare.precision import PREFILL
@@ -18,16 +17,15 @@ from edgeproof.graphs import read_graph
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import read_npy
 from edgeproof.storage.files import atomic_file, atomic_folder, relative, temporary_sibling
-from edgeproof.storage.keys import code_key, content_key
+from edgeproof.storage.keys import content_key
 from flows.models import hub
 from flows.models.weights import DecoderWeights
 from flows.row import gates, records, structure
 from flows.row.model_io import ModelIO, PrefillShape
-from flows.row.preflight import CONVERTERS, refuse_unless_exportable, refuse_without_room
+from flows.row.preflight import refuse_unless_exportable, refuse_without_room
 from flows.row.torch_model import weights_key
 
 EXPORTED = ("fp32", "fp16", "int8")
-STRUCTURES = "cache/structures"
 _TORCH_CHECK_ROWS = 2
 _TORCH_CHECK_PADDING = 8
 
@@ -45,9 +43,8 @@ def export_row(
     source = hub.resolve(model)
     output = output or default_output(step.root, source.name, length, precision)
     io, folder = ModelIO(source.folder), records.Folder.of(step.root, reference)
-    versions = [machine.package_version(name) for name in CONVERTERS]
-    converted_with = {"versions": versions, "length": length, "cpu": machine.cpu()}
-    made_from = {**converted_with, "model": weights_key(step, source)}
+    bare = structure.stored_at(step.root, io.config, length)
+    made_from = {"structure": bare.name.partition("-")[2], "model": weights_key(step, source)}
     step.subject = {"model": source.name, "precision": precision, "length": length}
     recorded = (
         records.read_records(step, length, folder) if reference or folder.listing.exists() else None
@@ -58,9 +55,6 @@ def export_row(
         if recorded:
             _torch_check(step, source, io, recorded, length, made_from)
 
-    key = content_key(**converted_with, config=io.config.structure())
-    bare = step.root / STRUCTURES / f"{code_key()[:8]}-{key[:32]}.tflite"
-
     def convert_structure() -> tuple[list[Path], Any]:
         check_wrapper()
         say(f"exporting {source.name} at L={length}; the converter's output is in {step.log()}")
@@ -70,6 +64,7 @@ def export_row(
 
     def build() -> tuple[list[Path], None]:
         refuse_without_room(step, io.config, length, precision, output)
+        key = content_key(structure=made_from["structure"])
         slots = [
             structure.Slot(**slot) for slot in step.cached(key, convert_structure, quietly=True)
         ]

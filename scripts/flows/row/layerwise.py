@@ -5,6 +5,7 @@ results have the bits of the whole model's.
 """
 
 import copy
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -37,7 +38,7 @@ class Layerwise:
         self._weights.refuse_unless(shapes)
         self.vocabulary, self._width = self._weights.shape("embed_tokens.weight")
         self.is_whole = self._weights.has_head or self.module.config.tie_word_embeddings
-        self.is_resident = 4 * sum(map(np.prod, shapes.values())) <= RESIDENT_BYTES
+        self.is_resident = 4 * sum(map(math.prod, shapes.values())) <= RESIDENT_BYTES
         self._kept: dict[Any, Any] = {}
 
     def filled(self, name: str, read: Read | None = None) -> Any:
@@ -66,7 +67,7 @@ class Layerwise:
     def compute(
         self, records: Sequence[Sequence[int]], with_layers: Sequence[bool], saved: Path | None
     ) -> list[dict[str, np.ndarray]]:
-        """`hidden`, `logits` and perhaps `layers` of each. After a kill, it goes on from `saved`."""
+        """`hidden`, `logits` and perhaps `layers` of each. A killed run goes on from `saved`."""
         states = self._states(records, torch.float32, with_layers, saved)
         norm = self.filled("norm")
         hidden = [norm(kept[-1]) for kept in states]
@@ -126,7 +127,8 @@ class Layerwise:
 
     def _begin(self, ids: Sequence[int], dtype: Any) -> tuple[Any, list[Callable[[Any, Any], Any]]]:
         """A record's embeddings, and how the model calls each layer: with its masks and rope."""
-        table, calls = self.module.embed_tokens, []
+        table = self.module.embed_tokens
+        calls: list[Callable[[Any, Any], Any]] = []
         rows = torch.from_numpy(self._weights.read("embed_tokens.weight", list(ids))).to(dtype)
         table.weight, table.padding_idx = torch.nn.Parameter(rows, requires_grad=False), None
         embeds = table(torch.arange(len(ids))[None])
@@ -161,11 +163,13 @@ class Layerwise:
 
 
 def _tensor(blocks: Iterator[np.ndarray], shape: tuple[int, ...]) -> Any:
-    """In PyTorch's own memory, whose alignment its kernels follow."""
-    whole, at = torch.empty(shape), 0
+    """In NumPy's memory, whose huge pages fill three times as fast, aligned as PyTorch's own."""
+    count, at = math.prod(shape), 0
+    room = np.empty(count + 16, np.float32)
+    whole = room[-room.ctypes.data % 64 // 4 :][:count].reshape(shape)
     for block in blocks:
-        whole.numpy()[at : (at := at + len(block))] = block
-    return whole
+        whole[at : (at := at + len(block))] = block
+    return torch.from_numpy(whole)
 
 
 def _wide_linear(weight: Any, bias: Any, values: Any) -> Any:

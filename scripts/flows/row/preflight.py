@@ -25,8 +25,8 @@ from flows.models.texts import read_texts
 from flows.row.recording import SAMPLES
 from flows.row.rope import rope_parameters
 from flows.row.sizes import HEAD_BLOCK_BYTES, RESIDENT_BYTES, Sizes, longest_recorded
+from flows.row.structure import CONVERTERS, stored_at
 
-CONVERTERS = ("torch", "transformers", "litert-torch", "litert-converter")
 _MIB, _GIB = 1 << 20, 1 << 30
 _WIDTHS = {"fp32": 4, "fp16": 2, "int8": 1}
 
@@ -150,17 +150,18 @@ def preflight(
     # A rerun may have nothing to write. If it has, each step looks at the disk again.
     is_first = not graph.exists()
     _refuse_over(step, config, needs, memory, disk * is_first, graph)
-    step.fields.update(memory_bytes=memory, disk_bytes=disk)
+    seconds = 0.0
     if is_first:
         tokens = _token_counts(source, texts, length)
-        step.fields["disk_bytes"] += 4 * 4 * needs.sizes.width * sum(tokens)
+        disk += 3 * 4 * needs.sizes.width * sum(tokens)
+        converts = not stored_at(step.root, config, length).exists()
         speeds = _Speeds.measured(graph if needs.is_large else None)
-        seconds = _export_seconds(needs, tokens, speeds)
-        step.fields["seconds"] = seconds + (_check_seconds(needs, tokens, speeds) * with_check)
-    seconds = step.fields.get("seconds", 0)
+        seconds = _export_seconds(needs, tokens, speeds, converts)
+        seconds += _check_seconds(needs, tokens, speeds) if with_check else 0
+    step.fields.update(memory_bytes=memory, disk_bytes=disk, seconds=seconds)
     lasting = f"{seconds:.0f} s" if seconds < 200 else f"{seconds / 60:.0f} min"
     step.message_on_pass = (
-        f"about {memory / _GIB:.2f} GiB of memory and {step.fields['disk_bytes'] / _GIB:.2f} GiB of disk"
+        f"about {memory / _GIB:.2f} GiB of memory and {disk / _GIB:.2f} GiB of disk"
         + (f", for roughly {lasting}" if is_first else "")
     )
 
@@ -197,7 +198,7 @@ class _Speeds:
 
         def write(path: Path) -> None:
             with temporary_sibling(path) as partial, partial.open("wb") as stream:
-                stream.write(bytes(128 * _MIB))
+                stream.writelines([square.data] * 32)
                 os.fsync(stream.fileno())
 
         square = np.ones((1024, 1024), np.float32)
@@ -208,33 +209,35 @@ class _Speeds:
         )
 
 
-def _products(needs: Needs, tokens: int) -> float:
+def _products(needs: Needs, tokens: int, score_cost: int) -> float:
     sizes = needs.sizes
-    scores = 2 * sizes.heads * sizes.head_width * tokens * len(sizes.layers)
+    attending = len(sizes.layers) - sizes.recurrent_layers
+    scores = sizes.heads * (2 * sizes.head_width + score_cost) * tokens * attending
     return tokens * (sizes.weights + scores)
 
 
-def _export_seconds(needs: Needs, tokens: list[int], speeds: _Speeds) -> float:
+def _export_seconds(needs: Needs, tokens: list[int], speeds: _Speeds, converts: bool) -> float:
     sizes = needs.sizes
     # Perturbed records, the float64 runs and the wrapper's, on records of the usual size.
-    extra = [min(int(np.median(tokens)), 128)] * (15 if needs.is_resident else 24)
-    products = sum(_products(needs, count + 24) for count in [*tokens, *extra])
+    extra = [min(int(np.median(tokens)), 128)] * (20 if needs.is_resident else 30)
+    # For each record PyTorch packs each matrix, which costs what 65 tokens do.
+    products = sum(_products(needs, n, 600) + 65 * sizes.weights for n in [*tokens, *extra])
     chunks = sizes.recurrent_layers * (1 + needs.length / 512)
-    python = 5000 + 200 * (len(sizes.layers) + chunks)
+    python = 500 + converts * (1300 + 40 * (len(sizes.layers) + chunks))
     passes = 1 if needs.is_resident else 5
-    read = 0.4e-9 * passes * (needs.weights + needs.table)
-    written = speeds.disk * (needs.weights + needs.graph) + 2e-9 * needs.weights
+    read = 0.7e-9 * passes * (needs.weights + needs.table)
+    written = speeds.disk * (converts * needs.weights + needs.graph) + 2e-9 * needs.weights
     return 1.3 * products * speeds.product + python * speeds.python + read + written
 
 
 def _check_seconds(needs: Needs, tokens: list[int], speeds: _Speeds) -> float:
     fitting = [count for count in tokens if count <= needs.length]
     # Beside the records: the perturbed ones, the single ones, the probe, the control and the noise.
-    runs = sum(fitting) / needs.length + 8
+    runs = sum(fitting) / needs.length + 7
     if needs.sizes.recurrent_layers:  # nothing is packed
         runs = len(fitting) + 9
     loads = 1 if needs.is_large and needs.precision == "fp32" else 2
     paging = needs.weights * speeds.disk if needs.weights > 0.9 * _total_memory() else 0
-    computing = runs * (1.2 * _products(needs, needs.length) * speeds.product + paging)
-    loading = loads * needs.weights * (1.5e-9 + speeds.disk * needs.is_large) + 2 * paging
-    return 300 * speeds.python + computing + loading
+    computing = runs * max(_products(needs, needs.length, 0) * speeds.product, paging)
+    loading = loads * needs.weights * (2.5e-9 + speeds.disk * needs.is_large) + 2 * paging
+    return 100 * speeds.python + computing + loading

@@ -35,7 +35,8 @@ class Sizes:
         heads = max(get("num_attention_heads", 1), 1)
         head_width = get("head_dim", width // heads)
         queries, keys = heads * head_width, get("num_key_value_heads", heads) * head_width
-        attention, recurrent, kinds = [queries, keys, keys, queries], [], []
+        attention, recurrent = [queries, keys, keys, queries], []
+        kinds: list[str] = []
         if "linear_num_value_heads" in config.values:  # Qwen3.5, whose queries also bring a gate
             attention[0] *= 2
             values = get("linear_num_value_heads") * get("linear_value_head_dim", 128)

@@ -14,12 +14,16 @@ from typing import Any
 
 import numpy as np
 
+from edgeproof import machine
 from edgeproof.errors import StepError, require
 from edgeproof.storage.files import atomic_file
+from edgeproof.storage.keys import code_key, content_key
+from flows.models.families import Config
 from flows.models.weights import DecoderWeights
 from flows.row import tflite_writer
 from flows.row.tflite_writer import Bulk, schema
 
+CONVERTERS = ("torch", "transformers", "litert-torch", "litert-converter")
 _MARK = 16  # the values at each end by which a placeholder is known
 
 
@@ -31,6 +35,12 @@ class Slot:
     weight: str
     shape: Sequence[int]  # as stored in the checkpoint
     form: str
+
+
+def stored_at(root: Path, config: Config, length: int) -> Path:
+    versions = list(map(machine.package_version, CONVERTERS))
+    key = content_key(config=config.structure(), length=length, by=[versions, machine.cpu()])
+    return root / "cache" / "structures" / f"{code_key()[:8]}-{key[:32]}.tflite"
 
 
 def _in_form(form: str, values: np.ndarray) -> np.ndarray:

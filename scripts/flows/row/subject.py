@@ -91,8 +91,8 @@ def open_model(step: Step, model: str | None, records: Records) -> tuple[hub.Sou
         options = [token for question in record.questions for token in question.token_ids or ()]
         if max(record.ids + options) >= io.vocabulary:
             raise StepError(
-                f"{records.folder.listing}: record {record.id!r} has tokens that {source.name} lacks. "
-                "Give the model of this reference with --model."
+                f"{records.folder.listing}: record {record.id!r} has tokens that "
+                f"{source.name} lacks. Give the model of this reference with --model."
             )
     return source, io
 
