@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -42,6 +43,43 @@ for row in json.load(open("ref/records_ref.json"))["rows"]:
 """
 
 
+# With the model loaded and its first call made, the seconds for each record in turn.
+BARE_PASS = """
+import json, sys, time, torch, transformers
+model = transformers.AutoModelForCausalLM.from_pretrained(
+    sys.argv[1], dtype=torch.float32, attn_implementation="eager")
+transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+rows = json.load(open("ref/records_ref.json"))["rows"]
+started = time.perf_counter()
+with torch.no_grad():
+    for row in rows:
+        model(torch.tensor([row["ids"]]), use_cache=False, logits_to_keep=1)
+open("seconds", "w").write(str(time.perf_counter() - started))
+"""
+
+
+def recording(folder, model):
+    """Start-up is what the bare program takes outside its loop."""
+    folder.mkdir()
+    ours = cost(command("record_rows.py", f"--length={LENGTH}"), folder)
+    bare = cost([sys.executable, "-c", BARE_PASS, model], folder)
+    loop = float((folder / "seconds").read_text())
+    name = "Recording, time / bare PyTorch pass"
+    return Result(name, ours.wall_s - (bare.wall_s - loop), loop, "s", "<=", 1.5)
+
+
+def second_checkpoint(folder, model):
+    first = cost(command("export_row.py", f"--length={LENGTH}"), folder)
+    tuned = Path(shutil.copytree(model, folder / "tuned"))
+    with (tuned / "model.safetensors").open("r+b") as weights:
+        weights.seek(-2, os.SEEK_END)
+        weights.write(b"\x80\x3f")
+    cost(command("record_rows.py", f"--length={LENGTH}", "--model=tuned"), folder)
+    second = cost(command("export_row.py", f"--length={LENGTH}", "--model=tuned"), folder)
+    name = "Export of a second checkpoint, speed-up on the first"
+    return Result(name, second.wall_s, first.wall_s, "s", ">=", 5)
+
+
 def check(folder, graph, *flags):
     shutil.rmtree(folder / "cache" / "rows", ignore_errors=True)
     return cost(command("check_row.py", "--tflite", graph, *flags), folder)
@@ -50,11 +88,9 @@ def check(folder, graph, *flags):
 def run(folder):
     model = hub.resolve(DEFAULT_MODEL).folder  # a download is no part of the first run
     target = make_command("cpu-check", f"L={LENGTH}")
-    first, *reruns = (cost(target, folder) for _ in range(4))
-    again = sorted(reruns, key=lambda rerun: rerun.wall_s)[1]
-    yield Result(
-        "cpu-check, unchanged rerun / first run", again.wall_s, first.wall_s, "s", "<=", 0.03
-    )
+    yield recording(folder / "checkpoints", model)
+    yield second_checkpoint(folder / "checkpoints", model)
+    first = cost(target, folder)
     # The export is the target's largest step, so the target's peak is its own.
     weights = Weights(model)
     weights_mb = sum(4 * math.prod(weights.shape(name)) for name in weights.names) / 1e6

@@ -59,7 +59,7 @@ def export_row(
         check_wrapper()
         say(f"exporting {source.name} at L={length}; the converter's output is in {step.log()}")
         with chatter_to(step.log()), temporary_sibling(output) as converted:
-            given = _convert_placeholders(source, length, len(io.ropes) > 1, converted)
+            given = convert_placeholders(source, length, len(io.ropes) > 1, converted)
             return [bare], list(map(asdict, structure.strip(converted, given, bare)))
 
     def build() -> tuple[list[Path], None]:
@@ -139,7 +139,7 @@ def _tensors(arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
-def _convert_placeholders(
+def convert_placeholders(
     source: hub.Source, length: int, two_ropes: bool, path: Path
 ) -> dict[str, np.ndarray]:
     from flows.row.layerwise import Layerwise, torch
