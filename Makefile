@@ -23,17 +23,24 @@ GRAPH =
 REFERENCE =
 BASELINE =
 PROVIDER =
+PROVIDER_OPTIONS =
+SESSION_OPTIONS =
+FP16_ON_CPU =
 TARGET =
 VARIANT = fp32 fp16 int8
 TEXTS =
 ENCODER_SOURCE =
 RECIPE =
 BUNDLE =
+SIGN_KEY =
+PUBLIC_KEY =
 TRACE =
 FORMAT =
 TOKENIZER =
 ARGS =
 PYTHON =
+on_windows = $(filter Windows_NT,$(OS))
+SETUP_PYTHON = $(if $(on_windows),py,python3)
 CLUSTER =
 SSH_CONFIG =
 # The prefixes of the hosts that run the checks and the placement probes.
@@ -56,6 +63,8 @@ MAKEOVERRIDES =
 
 default_model = HuggingFaceTB/SmolLM2-135M-Instruct
 out = results/$(name)
+on_provider = $(--provider) $(--check-ep-dir) $(--options) $(--fp16-on-cpu)
+on_target = $(--target) $(--ep-dir) $(--options) $(--fp16-on-cpu)
 
 help: ## List the targets
 	awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "%-14s %s\n", $$1, $$2}' $(scripts)/../Makefile
@@ -64,7 +73,7 @@ qualify: default_model = sentence-transformers/all-MiniLM-L6-v2
 qualify: ## Take any transformers model to verified bundles: MODEL= [RUNTIME=onnx|litert VARIANT= INPUTS= GOAL=speed|memory|size]
 	$(install) qualify $(if $(filter litert,$(call get,RUNTIME)),litert-decode)
 	$(here)/qualify_model.py --model=$(model) $(--runtime) $(--inputs) $(--goal) $(--length-if-given) \
-	    $(call opt,--threads,THREADS) $(--variant) $(ARGS) >/dev/null
+	    $(call opt,--threads,THREADS) $(--variant) $(--fp16-on-cpu) $(ARGS) >/dev/null
 
 prefill_graph = cache/graphs/$(name)/row_L$(length)_$(precision).tflite
 prefill_reference = references/$(name)/L$(length)
@@ -83,7 +92,7 @@ the_reference = $(decoder) --model=$(model) $(--records) $(--context) $(--steps)
 decode-check: $(if $(has_graph),,decode-export) ## Qualify a language model with its KV cache: [MODEL= RUNTIME=litert|onnx PRECISION=int8 GRAPH= RECORDS=]
 	$(install) $(decode_runtime)-decode
 	$(here)/record_decode.py $(the_reference)
-	$(check_host)/check_decode.py $(the_reference) $(--provider) $(--deadline-s) $(--workers) \
+	$(check_host)/check_decode.py $(the_reference) $(on_provider) $(--deadline-s) $(--workers) \
 	    $(if $(has_graph),$(--precision-if-given),--precision=$(decode_precision)) $(ARGS)
 decode-export:
 	$(refuse_bad_runtime)
@@ -91,9 +100,9 @@ decode-export:
 	$(here)/export_decode.py --model=$(model) --runtime=$(decode_runtime) $(--length) \
 	    --precision=$(decode_precision) --output-dir=$(decode_folder)
 
-check: ## Compare any graph with its reference: GRAPH= REFERENCE= [PRECISION= PROVIDER=]
-	$(install) $(runtime)
-	$(check_host)/check_graph.py $(--graph) $(--reference) $(--precision) $(--provider) \
+check: ## Compare any graph with its reference: GRAPH= REFERENCE= [PRECISION= PROVIDER= PROVIDER_OPTIONS=]
+	$(install) $(runtime_extra)
+	$(check_host)/check_graph.py $(--graph) $(--reference) $(--precision) $(on_provider) \
 	    --report=results/check_$(precision).json $(--deadline-s) $(--workers) $(ARGS)
 
 onnx-check: default_model = distilbert/distilbert-base-uncased-finetuned-sst-2-english
@@ -101,9 +110,9 @@ onnx-check: classifier $(addprefix classifier-,$(filter $(VARIANT),fp32 fp16 int
 classifier:
 	$(refuse_bad_variant)
 	$(install) onnx-export
-	$(here)/export_classifier.py --model=$(model) --root=$(out) $(--texts)
+	$(here)/export_classifier.py --model=$(model) --root=$(out) $(--texts) $(--fp16-on-cpu)
 classifier-fp32 classifier-fp16: classifier-%:
-	$(check_host)/check_variant.py $* --root=$(out) $(--workers)
+	$(check_host)/check_variant.py $* --root=$(out) $(--fp16-on-cpu) $(--workers)
 classifier-int8:
 	$(here)/quantize_graph.py --root=$(out) --graph=$(out)/onnx/model.onnx \
 	    --search=$(out)/validation/search.npz --held-out=$(out)/validation/reference.npz \
@@ -117,8 +126,8 @@ encoder-check: ## Export a fixed-shape image encoder and check it: [MODEL= ENCOD
 	$(here)/export_encoder.py --encoder=$(model) $(--source) --output=$(out)/encoder.onnx \
 	    --fixtures=$(out)/encoder_fixtures.npz --report=$(out)/encoder_report.json
 ifneq ($(accelerator_asked),)
-	$(probe_host)/probe_placement.py --graph=$(out)/encoder.onnx $(--target) $(--ep-dir) \
-	    --reference=$(out)/encoder_fixtures.npz --report=$(out)/encoder_placement.json $(ARGS)
+	$(probe_host)/probe_placement.py --graph=$(out)/encoder.onnx $(on_target) \
+	    $(--precision-if-given) --reference=$(out)/encoder_fixtures.npz --report=$(out)/encoder_placement.json $(ARGS)
 endif
 
 the_head = --graph=$(out)/head/head.onnx --activations=$(out)/head/held_out.npz
@@ -130,45 +139,46 @@ head: ## Export an A16W8 output head, and no more: [MODEL= RECIPE= TEXTS=]
 
 npu-probe: probe-$(if $(has_graph),graph,head) ## Prove where the head, or GRAPH= with REFERENCE=, runs: [PROVIDER= PRECISION= NPU_EP_DIR=]
 probe-head: head
-	$(probe_host)/probe_placement.py $(the_head) $(--target) $(--ep-dir) \
+	$(probe_host)/probe_placement.py $(the_head) $(on_target) \
 	    --report=$(out)/head/placement.json $(ARGS)
 probe-graph:
-	$(install) onnx
+	$(install) onnx-tools
 	$(probe_host)/probe_placement.py $(--graph) $(--reference) $(--precision-if-given) \
-	    $(--target) $(--ep-dir) --report=results/placement.json $(ARGS)
+	    $(on_target) --report=results/placement.json $(ARGS)
 
-bundle: bundle-$(if $(has_graph),$(if $(--reference),$(runtime),decoder),head) ## Validate and bundle an A16W8 output head, GRAPH= with REFERENCE=, or a language model's GRAPH=: [MODEL= RECIPE= TARGET= PRECISION=]
+bundle: bundle-$(if $(has_graph),$(if $(--reference),$(runtime),decoder),head) ## Validate and bundle an A16W8 output head, GRAPH= with REFERENCE=, or a language model's GRAPH=: [MODEL= RECIPE= TARGET= PRECISION= SIGN_KEY=]
 bundle-head: head
-	$(probe_host)/probe_placement.py $(the_head) $(--target) $(--ep-dir) $(--cpu-if-no-npu) \
+	$(install) $(sign_extra)
+	$(probe_host)/probe_placement.py $(the_head) $(on_target) $(--cpu-if-no-npu) \
 	    --report=$(out)/head/validation.json $(ARGS)
 	$(here)/bundle_head.py $(the_head) $(--target) $(--cpu-if-no-npu) --output-dir=$(out)/bundle \
-	    --validation-report=$(probe_results)/$(name)/head/validation.json
+	    --validation-report=$(probe_results)/$(name)/head/validation.json $(--sign-key)
 bundle-onnx:
-	$(install) onnx
+	$(install) onnx-tools $(sign_extra)
 	$(probe_host)/probe_placement.py $(--graph) $(--reference) $(--precision-if-given) \
-	    $(--target) $(--ep-dir) $(--cpu-if-no-npu) --report=results/$(graph_name)/validation.json $(ARGS)
+	    $(on_target) $(--cpu-if-no-npu) --report=results/$(graph_name)/validation.json $(ARGS)
 	$(here)/bundle_head.py $(--graph) --activations=$(reference) $(--target) $(--cpu-if-no-npu) \
 	    --validation-report=$(probe_results)/$(graph_name)/validation.json \
-	    --output-dir=results/$(graph_name)/bundle
+	    --output-dir=results/$(graph_name)/bundle $(--sign-key)
 bundle-litert:
-	$(install) litert
-	$(check_host)/check_graph.py $(--graph) $(--reference) $(--precision) $(--provider) \
+	$(install) litert $(sign_extra)
+	$(check_host)/check_graph.py $(--graph) $(--reference) $(--precision) $(on_provider) \
 	    --report=results/$(graph_name)/validation.json $(--workers) $(ARGS)
 	$(here)/bundle_head.py $(--graph) --activations=$(reference) $(or $(--target),--provider=cpu) \
 	    --validation-report=$(check_results)/$(graph_name)/validation.json \
-	    --output-dir=results/$(graph_name)/bundle
+	    --output-dir=results/$(graph_name)/bundle $(--sign-key)
 bundle-decoder:
-	$(install) $(decode_runtime)-decode
+	$(install) $(decode_runtime)-decode $(sign_extra)
 	$(here)/record_decode.py $(the_reference)
-	$(check_host)/check_decode.py $(the_reference) $(--precision-if-given) $(--provider) \
+	$(check_host)/check_decode.py $(the_reference) $(--precision-if-given) $(on_provider) \
 	    --report=results/$(graph_name)/validation.json $(--workers) $(ARGS)
 	$(here)/bundle_head.py $(--graph) $(or $(--provider),--provider=cpu) \
 	    --validation-report=$(check_results)/$(graph_name)/validation.json \
-	    --output-dir=results/$(graph_name)/bundle
+	    --output-dir=results/$(graph_name)/bundle $(--sign-key)
 
-verify: ## Verify a bundle against its manifest: [BUNDLE= or GRAPH=] [ARGS=--run]
-	$(install)
-	$(here)/verify_bundle.py $(bundle) $(ARGS)
+verify: ## Verify a bundle against its manifest: [BUNDLE= or GRAPH=] [PUBLIC_KEY= ARGS=--run PROVIDER=]
+	$(install) $(sign_extra) $(replay_extra)
+	$(here)/verify_bundle.py $(bundle) $(--public-key) $(--provider) $(--options) $(ARGS)
 
 private = cache/frontier
 fixtures: ## Prepare prompt-free Frontier fixtures in results/frontier: [TRACE= FORMAT= TOKENIZER=]

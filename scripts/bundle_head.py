@@ -12,7 +12,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
-from edgeproof.runtimes.onnx_profile import CPU, NPU, short_name
+from edgeproof.runtimes.onnx_profile import CPU, NPU
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from flows.bundle.bundling import Request, make_bundle
@@ -30,6 +30,9 @@ def main() -> int:
     parser.add_argument("--component", help="the bundle's name (default: from the report)")
     parser.add_argument("--provider", help="the report's target, if it is not vitisai")
     parser.add_argument("--cpu-if-no-npu", action="store_true", help="take a CPU report too")
+    parser.add_argument(
+        "--sign-key", type=files.written, help="an elliptic-curve private key, for OUTPUT_DIR.sig"
+    )
     args = parser.parse()
 
     targets = [NPU, CPU] if args.cpu_if_no_npu else [NPU]
@@ -38,9 +41,11 @@ def main() -> int:
         args.validation_report,
         args.activations,
         args.output_dir,
-        [short_name(args.provider)] if args.provider else targets,
+        targets,
+        args.provider,
         args.checkpoint_revision,
         (args.component or "").strip(),
+        args.sign_key,
     )
     folder = args.output_dir.resolve() if args.output_dir.name in ("", "..") else args.output_dir
     manifest = None

@@ -18,7 +18,6 @@ from edgeproof.compare.precision import BUDGET_FLAGS, FLAGS
 from edgeproof.errors import StepError
 from edgeproof.graphs import LITERT_SUFFIXES
 from edgeproof.graphs.kv_cache import read_decoder
-from edgeproof.runtimes.options import CPU_PROVIDER
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from edgeproof.storage.files import existing_file
@@ -57,8 +56,8 @@ def main() -> int:
         help="default: results/<model>/decode_<runtime>_<precision>.json",
     )
     parser.add_argument("--precision", choices=flags.PRECISIONS, help="default: the graph's own")
-    parser.add_argument("--provider", default=CPU_PROVIDER, help="an ONNX execution provider")
-    parser.add_argument("--ep-dir", help="the provider's plugin library, or its folder")
+    flags.add_provider(parser)
+    flags.add_fp16(parser)
     parser.add_argument("--reference", type=files.read, help="from record_decode.py, in place of:")
     add_reference_flags(parser)
     flags.add_limits(parser, {"max_excess": FLAGS["max_excess"], **BUDGET_FLAGS})

@@ -15,7 +15,7 @@ from edgeproof.compare.precision import Limits
 from edgeproof.compare.reference import OutputOptions
 from edgeproof.running.graph_check import run_check
 from edgeproof.running.workers import Schedule
-from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
+from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
 
@@ -26,9 +26,9 @@ def main() -> int:
     parser.add_argument("--reference", type=files.read, required=True)
     parser.add_argument("--report", type=files.written, required=True)
     parser.add_argument("--precision", choices=flags.PRECISIONS, default="fp32")
-    parser.add_argument("--provider", default=CPU_PROVIDER, help="an ONNX execution provider")
-    parser.add_argument("--ep-dir", help="the provider's plugin library, or its folder")
     parser.add_argument("--signature", help="of a .tflite that has several")
+    flags.add_provider(parser)
+    flags.add_fp16(parser)
     flags.add_gates(parser)
     flags.add_schedule(parser)
     args = parser.parse()
@@ -39,10 +39,11 @@ def main() -> int:
             args.graph,
             args.reference,
             Limits.from_flags(args.precision, args),
-            RunOptions(args.threads or machine.default_threads(4), args.provider, args.ep_dir),
+            RunOptions.from_flags(args, args.threads or machine.default_threads(4)),
             Schedule.from_flags(args),
             OutputOptions.from_flags(args),
             args.signature,
+            args.fp16_on_cpu,
         )
     return step.exit_code
 

@@ -29,12 +29,15 @@ def declare(args: Namespace, declared: Files) -> None:
 def main() -> int:
     parser = flags.parser(__doc__)
     parser.add_argument("variant", choices=list(GRAPH_NAMES), help="the graph to check")
+    flags.add_fp16(parser)
     flags.add_schedule(parser)
     args = parser.parse(declare)
 
     folder, options = Folder(args.root), RunOptions(args.threads or THREADS)
     with Step("check_variant", folder.report(args.variant), args.root) as step:
-        check_variant(step, folder, args.variant, options, Schedule.from_flags(args))
+        check_variant(
+            step, folder, args.variant, options, Schedule.from_flags(args), args.fp16_on_cpu
+        )
     return step.exit_code
 
 

@@ -36,6 +36,7 @@ def main() -> int:
     parser.add_argument(
         "--texts", type=files.read, default=SAMPLE_TEXTS, help=".txt, .csv, .tsv, .json or .jsonl"
     )
+    flags.add_fp16(parser)
     args = parser.parse()
 
     folder = Folder(args.root)
@@ -55,8 +56,7 @@ def main() -> int:
             lambda: export.record(classifier, texts, args.texts, folder),
         )
         step.cached(
-            content_key(made_from=made_from, converter=machine.package_version("onnxruntime")),
-            lambda: export.write_graphs(classifier, folder),
+            content_key(made_from=made_from), lambda: export.write_graph(classifier, folder)
         )
         step.fields.update(revision=source.revision, texts=counts)
         step.notes += describe(counts)
@@ -65,6 +65,11 @@ def main() -> int:
         search = open_reference(step, folder.search, graph)
         options = RunOptions(machine.default_threads(4))
         graph_check.check_graph(step, graph, search, CLASSIFIER["fp32"], options)
+        ranged = [] if args.fp16_on_cpu else [folder.search, folder.reference]
+        key = content_key(fp32=graph.files, inputs=ranged, converter=machine.onnxruntime_build())
+        step.fields |= step.cached(
+            key, lambda: export.write_halved(step, folder, ranged, options), quietly=True
+        )
     return step.exit_code
 
 

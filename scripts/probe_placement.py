@@ -15,7 +15,6 @@ from edgeproof.compare.reference import OutputOptions
 from edgeproof.errors import StepError
 from edgeproof.running.loop import open_graph
 from edgeproof.runtimes.onnx_profile import NPU
-from edgeproof.runtimes.onnx_providers import DEVICE_TYPES
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
@@ -30,9 +29,8 @@ def main() -> int:
     rows.add_argument("--activations", type=files.read, help="for an output head")
     rows.add_argument("--reference", type=files.read, help="for any graph, or encoder fixtures")
     parser.add_argument("--report", type=files.written, required=True)
-    parser.add_argument("--provider", help="vitisai (the default), cpu, or any other by name")
-    parser.add_argument("--ep-dir", help="the provider's plugin library, or its folder")
-    parser.add_argument("--device-type", type=str.upper, choices=DEVICE_TYPES, help="of a plugin")
+    flags.add_provider(parser, NPU)
+    flags.add_fp16(parser)
     parser.add_argument(
         "--cpu-if-no-npu", action="store_true", help="if no provider is named, and none is there"
     )
@@ -58,9 +56,9 @@ def main() -> int:
             work = ReferenceCases(
                 step, graph, args.reference, args.precision, OutputOptions.from_flags(args)
             )
-        asked = RunOptions(args.threads, args.provider or NPU, args.ep_dir, args.device_type)
+        asked = RunOptions.from_flags(args, args.threads, NPU).fitted_to(graph.format)
         target = choose_target(asked, args.cpu_if_no_npu and not args.provider)
-        probe(step, graph, work, target, args.time_limit_s)
+        probe(step, graph, work, target, args.time_limit_s, args.fp16_on_cpu)
     return step.exit_code
 
 

@@ -32,6 +32,7 @@ def main() -> int:
         "--goal", choices=flags.GOALS, default="speed", help="of a quantized variant"
     )
     parser.add_argument("--threads", type=flags.positive, help="threads for the runtime")
+    flags.add_fp16(parser)
     args = parser.parse()
 
     folder = folder_of(args)

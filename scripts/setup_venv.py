@@ -1,7 +1,12 @@
 #!/usr/bin/env python3
 """Build the checkout's .venv from pinned versions, with the extras that a target needs."""
 
+from __future__ import annotations  # the system's python3 starts this script
+
 import argparse
+import platform
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,17 +14,12 @@ from pathlib import Path
 KIT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(KIT / "lib"))
 
-if sys.version_info < (3, 10):  # noqa: UP036 - the system's python3 starts this script
-    sys.exit("error: edgeproof needs Python 3.10 or newer as `python3`, or PYTHON=<interpreter>.")
-
-from edgeproof.console import say
-from edgeproof.storage.files import exclusive
-from edgeproof.storage.keys import content_key
-
 VENV = KIT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
 PINS = KIT / "constraints.txt"
 LOG = KIT / "logs" / "setup_venv.log"
+MINORS = (11, 12, 13, 10)  # some pinned packages have no wheel for a later Python
+CONVERTER_EXTRAS = {"litert-export", "litert-decode", "all", "dev"}
 TORCH_EXTRAS = {
     "torch",
     "litert-export",
@@ -33,6 +33,33 @@ TORCH_EXTRAS = {
 TORCH_CPU_BUILDS = "https://download.pytorch.org/whl/cpu"
 
 
+def run_with_another_python() -> int:
+    """macOS ships 3.9 as `python3`, and others 3.14, with a fitting one often beside it."""
+    names = [str(PYTHON), *(f"python3.{minor}" for minor in MINORS)]
+    for found in filter(None, map(shutil.which, names)):
+        fits = f"import sys; sys.exit(sys.version_info[1] not in {MINORS})"
+        if subprocess.run([found, "-c", fits], capture_output=True).returncode == 0:
+            return subprocess.run([found, *sys.argv]).returncode
+    print(
+        f"error: this is Python {platform.python_version()}, and Make's own environment needs 3.10 "
+        "to 3.13. Install one, and give it as SETUP_PYTHON=<interpreter>.",
+        file=sys.stderr,
+    )
+    return 2
+
+
+def lacks_wheels(extras: list[str], system: str, machine: str, macos: str) -> str:
+    if system == "Darwin" and extras and (machine != "arm64" or int(macos.split(".")[0]) < 14):
+        return "the pinned packages need macOS 14 on Apple silicon. Give your own, with PYTHON="
+    converts = system == "Darwin" or (system, machine) == ("Linux", "x86_64")
+    if CONVERTER_EXTRAS.intersection(extras) and not converts:
+        return (
+            f"LiteRT's converter has no build for {system} on {machine}. Export on Linux x86-64 or "
+            "a Mac, and check here as its lab host, or with `make check`"
+        )
+    return ""
+
+
 def run(*command: str | Path) -> bool:
     with LOG.open("ab") as log:
         return subprocess.run(command, stdout=log, stderr=log, cwd=KIT).returncode == 0
@@ -40,6 +67,14 @@ def run(*command: str | Path) -> bool:
 
 def pip_install(*arguments: str) -> bool:
     return run(PYTHON, "-m", "pip", "install", "--constraint", PINS.name, *arguments)
+
+
+def included(extras: set[str]) -> set[str]:
+    """With those that they bring, so that no later target runs pip for one of them."""
+    project = (KIT / "pyproject.toml").read_text(encoding="utf-8")
+    brings = dict(re.findall(r'^([\w-]+) = \[\s*"edgeproof\[(.*?)\]"', project, re.MULTILINE))
+    more = {name for extra in extras & brings.keys() for name in brings[extra].split(",")}
+    return extras if more <= extras else included(extras | more)
 
 
 def install(extras: list[str]) -> bool:
@@ -58,9 +93,17 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("extras", nargs="*", help="extras of pyproject.toml")
     extras = parser.parse_args().extras
+    if sys.version_info[1] not in MINORS:
+        return run_with_another_python()
+    from edgeproof.console import say
+    from edgeproof.storage.files import exclusive
+    from edgeproof.storage.keys import content_key
 
+    if lack := lacks_wheels(extras, platform.system(), platform.machine(), platform.mac_ver()[0]):
+        say(f"error: {lack}.")
+        return 2
     key = content_key(pins=PINS, project=KIT / "pyproject.toml")[:12]
-    stamps = [VENV / f"installed-{extra}-{key}" for extra in ["base", *extras]]
+    stamps = [VENV / f"installed-{extra}-{key}" for extra in sorted(included({"base", *extras}))]
     with exclusive(VENV / "setup"):
         if PYTHON.exists() and all(stamp.exists() for stamp in stamps):
             return 0

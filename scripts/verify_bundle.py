@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Verify a bundle: hash its files, and judge its gates again from the evidence in it.
 
-Nothing is written into the bundle. Without --run it needs only Python.
+Nothing is written into the bundle. Without --run and --public-key it needs only Python.
 """
 
 import sys
@@ -9,7 +9,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
-from edgeproof import flags
+from edgeproof import flags, machine
+from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from flows.bundle.verifying import verify
@@ -18,11 +19,15 @@ from flows.bundle.verifying import verify
 def main() -> int:
     parser = flags.parser(__doc__)
     parser.add_argument("bundle", type=files.read, metavar="DIR")
-    parser.add_argument("--run", action="store_true", help="replay the example on this host's CPU")
+    parser.add_argument("--run", action="store_true", help="replay the example on this host")
+    parser.add_argument("--public-key", type=files.read, help="demand its signature, in DIR.sig")
+    flags.add_provider(parser)
     args = parser.parse()
 
     with Step("verify_bundle", None, args.root) as step:
-        verify(step, args.bundle, args.run)
+        options = RunOptions.from_flags(args, machine.default_threads(4))
+        run = args.run or options != RunOptions(options.threads)
+        verify(step, args.bundle, options if run else None, args.public_key)
     return step.exit_code
 
 

@@ -52,6 +52,9 @@ def assert_graph_matches(
     root: StrPath = ".",
     meanings: Mapping[str, Any] | None = None,
     rename: Mapping[str, str] | None = None,
+    provider_options: Mapping[str, object] | None = None,
+    session_options: Mapping[str, object] | None = None,
+    fp16_on_cpu: bool = False,
     **limits: float,
 ) -> dict[str, Any]:
     """What `check_graph.py` does. Returns the report on a pass; otherwise raises AssertionError.
@@ -60,11 +63,23 @@ def assert_graph_matches(
     """
     __tracebackhide__ = True  # pytest shows the caller's line
     gates = Limits.of(precision, **limits)
-    options = RunOptions(machine.default_threads(4), provider)
+    own, session = (
+        {k: str(v) for k, v in (x or {}).items()} for x in (provider_options, session_options)
+    )
+    threads = machine.default_threads(4)
+    options = RunOptions(threads, provider, session_config=session, provider_options=own)
     outputs = OutputOptions(logits, exclude, meanings or {}, rename or {})
     report = Path(root, "results", f"check_{Path(graph).stem}_{precision}.json")
     with Step("check_graph", report, Path(root)) as step:
-        run_check(step, Path(graph), Path(reference), gates, options, outputs=outputs)
+        run_check(
+            step,
+            Path(graph),
+            Path(reference),
+            gates,
+            options,
+            outputs=outputs,
+            fp16_on_cpu=fp16_on_cpu,
+        )
     if step.verdict == "incomplete":  # with no deadline, that is Ctrl-C
         raise KeyboardInterrupt
     if step.verdict != "pass":

@@ -1,10 +1,11 @@
 """Standard error is for people; standard output stays free for programs."""
 
+import io
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -54,15 +55,14 @@ def chatter_to(log: Path) -> Iterator[None]:
     log.parent.mkdir(parents=True, exist_ok=True)
     sys.stdout.flush()
     sys.stderr.flush()
-    saved = os.dup(1), os.dup(2)
-    with log.open("ab") as stream:
-        os.dup2(stream.fileno(), 1)
-        os.dup2(stream.fileno(), 2)
-        try:
-            yield
-        finally:
-            sys.stdout.flush()
-            sys.stderr.flush()
-            for descriptor, original in enumerate(saved, start=1):
-                os.dup2(original, descriptor)
-                os.close(original)
+    with ExitStack() as undo, log.open("ab") as stream:
+        for descriptor, redirect in ((1, redirect_stdout), (2, redirect_stderr)):
+            undo.callback(os.close, original := os.dup(descriptor))
+            undo.callback(os.dup2, original, descriptor)
+            os.dup2(stream.fileno(), descriptor)
+            # Python's own stream may be a Windows console's, which cannot write to a file, or have
+            # a narrow code page. This one stays open, as a library's logger may keep it.
+            raw = io.FileIO(descriptor, "w", closefd=False)
+            text = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
+            undo.enter_context(redirect(text))
+        yield

@@ -3,6 +3,8 @@
 import importlib
 from types import ModuleType
 
+from edgeproof import machine
+
 
 class StepError(Exception):
     """Bad input, or the step could not run: verdict `error`."""
@@ -16,10 +18,17 @@ class Incomplete(Exception):
     """Work remains, and another run will go on with it: verdict `incomplete`."""
 
 
+def install_advice(package: str, extra: str) -> str:
+    """No extra goes over a vendor's onnxruntime: pip would put the plain one in its place."""
+    if machine.onnxruntime_build()[0] == "onnxruntime":
+        return f'In a clone of edgeproof, run `python -m pip install ".[{extra}]"`.'
+    kept = f"numpy=={machine.package_version('numpy')}"
+    return f"Run `python -m pip install {package} {kept}`, which leaves this onnxruntime as it is."
+
+
 def missing_extra(package: str, extra: str) -> StepError:
     return StepError(
-        f"{package} is not installed for this Python. In a clone of edgeproof, run "
-        f'`python -m pip install ".[{extra}]"`.'
+        f"{package} is not installed for this Python. {install_advice(package, extra)}"
     )
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from edgeproof.compare import precision
 from edgeproof.steps.files import Parser, read, written
 
 PRECISIONS = tuple(precision.PRECISIONS)
+DEVICE_TYPES = ("NPU", "GPU", "CPU")  # in order of preference
 GOALS = ("speed", "memory", "size")
 
 
@@ -37,6 +39,11 @@ def pair(text: str) -> tuple[str, str]:
     return name, value
 
 
+def pairs(text: str) -> list[tuple[str, str]]:
+    """A value may hold spaces, as paths do: the next pair starts at the next `word=`."""
+    return [pair(part) for part in re.split(r"\s+(?=[\w.]+=)", text.strip())]
+
+
 def parser(description: str | None) -> Parser:
     """A script's parser, with the --root that nearly every step has."""
     made = Parser(description)
@@ -56,6 +63,34 @@ def add_schedule(to: argparse.ArgumentParser) -> None:
     group.add_argument("--stall-s", type=seconds, help="for a cluster's next result (default: 300)")
 
 
+def add_provider(to: argparse.ArgumentParser, default: str = "cpu") -> None:
+    """The flags of `RunOptions.from_flags`."""
+    group = to.add_argument_group("the processor")
+    group.add_argument(
+        "--provider",
+        help=f"an ONNX execution provider, or LiteRT's gpu or npu (default: {default})",
+    )
+    group.add_argument("--ep-dir", help="the provider's plugin library, or its folder")
+    group.add_argument("--device-type", type=str.upper, choices=DEVICE_TYPES, help="of a provider")
+    for kind in ("provider", "session"):
+        one = group.add_argument(
+            f"--{kind}-option", type=pair, action="append", default=[], metavar="KEY=VALUE"
+        )
+        group.add_argument(
+            f"--{kind}-options",
+            type=pairs,
+            action="extend",
+            dest=one.dest,
+            metavar="'KEY=VALUE ...'",
+        )
+
+
+def add_fp16(to: argparse.ArgumentParser) -> None:
+    to.add_argument(
+        "--fp16-on-cpu", action="store_true", help="it ships to a CPU: do not look for overflow"
+    )
+
+
 def add_host(to: argparse.ArgumentParser, required: bool) -> None:
     """The flags of `hosts.ssh.Host.from_flags`."""
     to.add_argument("--host", required=required, help="a name that ssh knows")
@@ -63,6 +98,7 @@ def add_host(to: argparse.ArgumentParser, required: bool) -> None:
     to.add_argument(
         "--dir", default="edgeproof-host", help="our folder there, from the home folder"
     )
+    to.add_argument("--setup", help="a command for its shell, such as `conda activate npu`")
     to.add_argument("--ssh-config", type=read, help="instead of ~/.ssh/config")
 
 
@@ -80,10 +116,10 @@ def add_gates(to: argparse.ArgumentParser) -> None:
 
 def add_outputs(to: argparse.ArgumentParser) -> None:
     group = to.add_argument_group("outputs")
-    pairs: dict[str, Any] = {"type": pair, "action": "append", "default": []}
+    named: dict[str, Any] = {"type": pair, "action": "append", "default": []}
     group.add_argument(
         "--meaning",
-        **pairs,
+        **named,
         metavar="OUTPUT=KIND",
         help="such as y=logits,axis=1,valid=attention_mask",
     )
@@ -97,5 +133,5 @@ def add_outputs(to: argparse.ArgumentParser) -> None:
         help="or a pattern: 'present.*'",
     )
     group.add_argument(
-        "--rename", **pairs, metavar="GRAPH=STORED", help="a tensor's name in the reference"
+        "--rename", **named, metavar="GRAPH=STORED", help="a tensor's name in the reference"
     )

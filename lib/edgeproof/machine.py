@@ -30,6 +30,18 @@ def package_version(name: str) -> str | None:
         return None
 
 
+@cache
+def onnxruntime_build() -> tuple[str, str | None]:
+    """The distribution and version that an import would load. Builds share one folder, and pip
+    goes on listing one that another has overwritten, so the folder itself is asked."""
+    spec, said = find_spec("onnxruntime"), dict[str, str]()
+    for name in ("capi/build_and_package_info.py", "__init__.py") if spec and spec.origin else ():
+        assert spec and spec.origin
+        if (path := Path(spec.origin).parent / name).is_file():
+            said |= dict(re.findall(r"^(\w+) = ['\"](.+)['\"]", path.read_text("utf-8"), re.M))
+    return said.get("package_name", "onnxruntime"), said.get("__version__")
+
+
 def cpu() -> dict[str, Any]:
     from numpy._core._multiarray_umath import __cpu_features__ as present
 
@@ -47,6 +59,8 @@ def default_threads(most: int) -> int:
 def environment() -> dict[str, Any]:
     """The `env` of a report. It names the packages that this process has used."""
     used = {name: package_version(name) for name in _REPORTED_PACKAGES if name in sys.modules}
+    if "onnxruntime" in used:
+        used["onnxruntime"] = onnxruntime_build()[1]
     return {
         "os": f"{platform.system()} {platform.release()}",
         "cpu": cpu(),
@@ -65,7 +79,9 @@ def memory() -> dict[str, int | None]:
         own = psutil.Process().memory_info()
         usage.update(rss=own.rss, peak_rss=getattr(own, "peak_wset", None))
     if sys.platform == "linux" and (
-        peak := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+        peak := re.search(
+            r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text("utf-8", "replace")
+        )
     ):
         usage["peak_rss"] = 1024 * int(peak[1])
     if sys.platform == "darwin":

@@ -11,7 +11,9 @@ from typing import Any
 from edgeproof.errors import StepError
 
 _FLOATS = ("float64", "float32", "float16", "bfloat16")
-_BYTES = (*_FLOATS, "int16", "uint16", "int8", "uint8")
+_EIGHT_BITS = ("int8", "uint8", "float8e4m3fn", "float8e4m3fnuz", "float8e5m2", "float8e5m2fnuz")
+_FOUR_BITS = ("int4", "uint4", "float4e2m1")
+_BYTES = (*_FLOATS, "int16", "uint16", *_EIGHT_BITS)
 
 
 @dataclass(frozen=True)
@@ -134,13 +136,13 @@ PRECISIONS = {
         Limits("bf16", 4.0, 20.0, 0.05, 0.01, 0.98, 10.0, 20.0, 0.3), 0.01,
     ),
     "int8": Precision(
-        ("int8", "uint8"), _BYTES, 23, _HALF_MAX,
+        _EIGHT_BITS, _BYTES, 23, _HALF_MAX,
         "quantize per channel or the weights only, check the calibrated ranges, or keep the most "
         "harmful layers in float, as quantize_graph.py does",
         Limits("int8", 3.0, 15.0, 0.05, 0.02, 0.98, 10.0, 15.0, 0.5), 0.05,
     ),
     "int4": Precision(
-        ("int4", "uint4"), (*_BYTES, "int4", "uint4", "int2", "uint2"), 23, _HALF_MAX,
+        _FOUR_BITS, (*_BYTES, *_FOUR_BITS, "int2", "uint2"), 23, _HALF_MAX,
         "use smaller blocks, keep the most harmful layers in 8 bits, or use int8",
         Limits("int4", 3.0, 8.0, 0.25, 0.2, 0.85, 3.0, 6.0, 1.5), 0.6,
     ),

@@ -107,6 +107,11 @@ class Graph:
         )
 
     @property
+    def is_compiled(self) -> bool:
+        """Whether only the provider that compiled it can load it."""
+        return "EPContext" in self.operators
+
+    @property
     def may_draw_random_numbers(self) -> bool:
         return not _RANDOM.isdisjoint(self.operators)
 

@@ -62,7 +62,7 @@ class Nudge:
         claimed = PRECISIONS[self.precision]
         if not claimed.quantizes or PRECISIONS[self.graph.inferred_precision].quantizes:
             return 0
-        return 2 ** (_integer_bits(claimed.weight_types[0]) - 1) - 1
+        return 2 ** (_bits(claimed.weight_types[0]) - 1) - 1
 
     def write(self, folder: Path) -> Graph:
         """The copy, in `folder`; or the graph itself, if it has no weight to nudge."""
@@ -78,7 +78,7 @@ class Nudge:
         if constant.quantizer and PRECISIONS[self.precision].quantizes:
             _nudge_before_quantizer(constant, folder, picker.random)
             return
-        bits = _FLOAT_BITS.get(constant.dtype) or _integer_bits(constant.dtype)
+        bits = _FLOAT_BITS.get(constant.dtype) or _bits(constant.dtype)
         width = 1 if constant.varints else max(bits // 8, 1)
         size = len(constant.span)
         if bits >= 8 and not constant.varints:  # a weight file need not state the length
@@ -95,6 +95,8 @@ class Nudge:
                 elif constant.dtype in _FLOAT_BITS:
                     coarse = constant.dtype == "float32" and len(constant.shape) > 1
                     _nudge_floats(raw, constant.dtype, self._float32_step if coarse else 1, picker)
+                elif constant.dtype.startswith("float"):
+                    _nudge_small_floats(raw, bits, picker)
                 elif raw.size and not np.isin(raw[:4096], (0, 1)).all():  # else it is a mask
                     _nudge_integers(raw, bits, constant.dtype.startswith("int"), picker)
                 stream.seek(start)
@@ -171,8 +173,8 @@ def _is_weight(constant: Constant) -> bool:
     return len(constant.shape) > 1 or long_vector
 
 
-def _integer_bits(dtype: str) -> int:
-    return int(dtype.partition("int")[2])
+def _bits(dtype: str) -> int:
+    return int(dtype[5] if dtype.startswith("float") else dtype.partition("int")[2])
 
 
 def _add_quantization_noise(values: np.ndarray, levels: int, random: np.random.Generator) -> None:
@@ -201,6 +203,16 @@ def _nudge_integers(raw: np.ndarray, bits: int, signed: bool, picker: _Picker) -
         # Within the levels in use: they may index a table, and int8 kernels may shun -128.
         moved = np.clip(level + signs, level.min(initial=top), level.max(initial=0))
         raw[places] = stored ^ (level ^ moved) << shift
+
+
+def _nudge_small_floats(raw: np.ndarray, bits: int, picker: _Picker) -> None:
+    """Zeros stay, and magnitudes within those in use: the highest codes may be NaN."""
+    for shift in range(0, 8, bits):
+        places, signs = picker.pick(len(raw))
+        stored = raw[places].astype(np.int32)
+        size = stored >> shift & (1 << bits - 1) - 1
+        moved = np.where(size, np.clip(size + signs, 1, size.max(initial=1)), 0)
+        raw[places] = stored ^ (size ^ moved) << shift
 
 
 def _nudge_varints(raw: np.ndarray, picker: _Picker) -> None:

@@ -16,15 +16,17 @@ from edgeproof.errors import StepError
 from edgeproof.graphs.ends import Dataflow, Node
 from edgeproof.graphs.info import Constant, Graph, Tensor
 from edgeproof.graphs.protobuf import MALFORMED, Message, ProtobufReader
-from edgeproof.storage.files import existing_file, inside
+from edgeproof.storage.files import existing_file, weight_file
 
 MAX_SUBGRAPH_DEPTH = 32
 TYPES = {
     1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64",
     8: "str", 9: "bool", 10: "float16", 11: "float64", 12: "uint32", 13: "uint64",
-    16: "bfloat16", 21: "uint4", 22: "int4", 25: "uint2", 26: "int2",
+    16: "bfloat16", 17: "float8e4m3fn", 18: "float8e4m3fnuz", 19: "float8e5m2",
+    20: "float8e5m2fnuz", 21: "uint4", 22: "int4", 23: "float4e2m1", 24: "float8e8m0",
+    25: "uint2", 26: "int2",
 }  # fmt: skip
-NO_TENSOR = "not a tensor"  # a sequence, a map or an optional
+NO_TENSOR = "not a tensor"  # a sequence, a map, or an optional output
 _DYNAMIC = {"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul"}
 _QUANTIZED = {*_DYNAMIC, "DequantizeLinear", "MatMulInteger", "MatMulNBits", "QuantizeLinear"}
 # The inputs that hold zero points or indices: exact integers, which stand beside the weights.
@@ -56,6 +58,9 @@ class _Scanner(ProtobufReader):
             inputs, outputs = ([self.text([span]) for span in node[side]] for side in (1, 2))
             attributes = self.scan_attributes(node[5], depth, "".join(outputs[:1]))
             self.operators.append((Node(self.text(node[4]), inputs, outputs), attributes))
+            if self.text(node[4]) == "EPContext" and self.numbers(attributes, "embed_mode") == [0]:
+                compiled = attributes.get("ep_cache_context", {4: []})[4]  # only a main one has it
+                self.locations.update(filter(None, [self.text(compiled)]))
 
     def scan_attributes(self, spans: list[range], depth: int, name: str = "") -> dict[str, Message]:
         attributes = {}
@@ -140,17 +145,24 @@ class _Scanner(ProtobufReader):
         quantized = any(node.operator in _QUANTIZED for node, _ in self.operators)
         return frozenset(halves | ({"int8"} if quantized else set()))
 
-    def tensors(self, values: list[range], defaults: set[str]) -> dict[str, Tensor]:
+    def tensors(self, values: list[range], defaults: set[str] | None) -> dict[str, Tensor]:
+        """Inputs have `defaults`. An optional one is fed as the tensor that it holds, or not."""
         described = {}
         for value in self.messages(values):
             name = self.text(value[1])
             dtype, shape = NO_TENSOR, None
-            for kind in self.messages(value[2]):
+            kinds = list(self.messages(value[2]))
+            held = [
+                t for kind in kinds for o in self.messages(kind[9]) for t in self.messages(o[1])
+            ]
+            for kind in held if held and defaults is not None else kinds:
                 for tensor in self.messages(kind[1]):
                     dtype = _type_name(tensor[1])
                     for axes in self.messages(tensor[2]):
                         shape = tuple(self._size(axis) for axis in self.messages(axes[1]))
-            described[name] = Tensor(dtype, shape, optional=name in defaults)
+            described[name] = Tensor(
+                dtype, shape, optional=defaults is not None and (name in defaults or bool(held))
+            )
         return described
 
     def _size(self, axis: Message) -> int | str:
@@ -173,7 +185,7 @@ def parse_onnx(data: Any, path: Path) -> Graph:
             reader.scan(defaultdict(list), function[7])
             reader.scan_attributes(function[11], 0)
         defaults = {reader.text(tensor[8]) for tensor in reader.messages(graph[5])}
-        inputs, outputs = reader.tensors(graph[11], defaults), reader.tensors(graph[12], set())
+        inputs, outputs = reader.tensors(graph[11], defaults), reader.tensors(graph[12], None)
         opset = {reader.text(o[1]) or "ai.onnx": int(o[2][-1]) for o in reader.messages(model[8])}
         (weights, constants), rounds_to = reader.weights(), reader.rounds_to()
     except MALFORMED as error:
@@ -181,10 +193,9 @@ def parse_onnx(data: Any, path: Path) -> Graph:
         raise StepError(
             f"{path} is cut short or is not an ONNX graph{cause}. Export or copy it again."
         ) from None
-    remedy = f"{path.name} keeps weights in it: copy it beside the graph."
+    remedy = f"{path.name} keeps its weights or its compiled form in it: copy it beside the graph."
     external = [
-        existing_file(inside(path.parent, location, path), remedy)
-        for location in sorted(reader.locations)
+        existing_file(weight_file(path, location), remedy) for location in sorted(reader.locations)
     ]
     return Graph(
         path,

@@ -46,7 +46,11 @@ def _sha256(path: Path) -> str:
 
 
 def pip_command(packages: list[str]) -> str:
-    words = [sys.executable, "-m", "pip", "install", *packages]
+    """It keeps a numpy 1, which AMD's onnxruntime needs."""
+    from importlib import metadata
+
+    old = [d.version for d in metadata.distributions(name="numpy") if d.version.startswith("1.")]
+    words = [sys.executable, "-m", "pip", "install", *packages, *(f"numpy=={v}" for v in old[:1])]
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 

@@ -18,8 +18,9 @@ import numpy as np
 from edgeproof import machine
 from edgeproof.errors import require
 from edgeproof.graphs import read_graph
-from edgeproof.running.runner import Runner, RunRefused, runtime_identity
+from edgeproof.running.runner import Runner, RunRefused
 from edgeproof.running.workers import run_once
+from edgeproof.runtimes.identity import runtime_identity
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage import strict_json
 from edgeproof.storage.arrays import Arrays

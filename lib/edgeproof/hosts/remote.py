@@ -65,7 +65,7 @@ def run_on(step: RemoteStep, host: Host, job: Job, scripts: Path) -> None:
     def on_line(stream: str, text: str) -> None:
         verdict, _, message = text.partition(": ")
         if stream == "out":
-            print(text, flush=True)
+            print(text.encode("ascii", "backslashreplace").decode(), flush=True)
         elif verdict in EXIT_CODES:  # kept for the last line
             verdicts[verdict] = message.removeprefix(f"{step.name}: ").rsplit(" [", 1)[0]
         else:

@@ -32,10 +32,11 @@ class Host:
     python: str
     folder: str  # relative to the home folder there, unless absolute
     ssh_config: Path | None = None
+    setup: str | None = None  # a command for its login shell, which runs before the interpreter
 
     @classmethod
     def from_flags(cls, flags: Namespace) -> "Host":
-        return cls(flags.host, flags.python, flags.dir, flags.ssh_config)
+        return cls(flags.host, flags.python, flags.dir, flags.ssh_config, flags.setup)
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\w[\w.@+-]*", self.name):
@@ -54,7 +55,7 @@ class Host:
     def failure(self, what: str, output: bytes) -> StepError:
         text = output.decode(errors="replace")
         lines = [line.strip() for line in text.splitlines() if line.strip()]
-        remedy = "Check `ssh {name}` and its Python's path, then run it again to go on."
+        remedy = "Check `ssh {name}` with its Python's path and set-up, then run it again to go on."
         remedy = next((fix for sign, fix in _REMEDIES.items() if sign in text), remedy)
         said = " ".join(lines[-2:])[-300:].rstrip(".") or "no message"
         return StepError(f"the host {self.name}: {what} ({said}). {remedy.format(name=self.name)}")
@@ -69,9 +70,23 @@ def quoted_python(python: str, shell: str) -> str:
     return "~/" + shlex.quote(python[2:]) if python.startswith("~/") else shlex.quote(python)
 
 
-def _python_command(host: Host) -> str:
-    if re.fullmatch(r"[\w~./:\\+-]+", host.python, re.ASCII):
-        return host.python
+def after_setup(setup: str | None, command: str, shell: str) -> str:
+    """`command` runs only if `setup` succeeds, which must not read the input meant for it."""
+    if not setup:
+        return command
+    if "PowerShell" in shell:  # 5.1, which Windows ships, has no &&
+        return f"{setup}; if ($?) {{ {command} }} else {{ exit 1 }}"
+    return (
+        f"{setup} && {command}"
+        if "Windows_NT" in shell
+        else f"{{ {setup}\n}} </dev/null && {command}"
+    )
+
+
+def _agent_command(host: Host) -> str:
+    start = '-c "exec(input())"'  # these words mean the same to sh, cmd and PowerShell
+    if not host.setup and re.fullmatch(r"[\w~./:\\+-]+", host.python, re.ASCII):
+        return f"{host.python} {start}"
     asked = subprocess.run(
         [*host.command("ssh", "-T"), "echo %OS% $ShellId"],
         stdin=subprocess.DEVNULL,
@@ -79,7 +94,8 @@ def _python_command(host: Host) -> str:
     )
     if asked.returncode:
         raise host.failure("ssh failed", asked.stderr)
-    return quoted_python(host.python, asked.stdout.decode(errors="replace"))
+    shell = asked.stdout.decode(errors="replace")
+    return after_setup(host.setup, f"{quoted_python(host.python, shell)} {start}", shell)
 
 
 def _sftp_word(text: object) -> str:
@@ -91,8 +107,7 @@ def _sftp_word(text: object) -> str:
 class Connection:
     def __init__(self, host: Host, on_line: Callable[[str, str], None]) -> None:
         self._host, self._on_line = host, on_line
-        # These words mean the same to sh, cmd and PowerShell.
-        command = [*host.command("ssh", "-T"), f'{_python_command(host)} -c "exec(input())"']
+        command = [*host.command("ssh", "-T"), _agent_command(host)]
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - closed in close()
         self._ssh = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors

@@ -10,6 +10,7 @@ from edgeproof.compare.precision import PRECISIONS
 from edgeproof.errors import Incomplete
 from edgeproof.graphs import Graph
 from edgeproof.running.examine import Examination
+from edgeproof.runtimes.provider_traits import traits_of
 from edgeproof.steps.step import Step
 
 _SHOWN_MEANINGS = 6
@@ -27,7 +28,9 @@ def name_precision(step: Step, graph: Graph, claimed: str | None) -> str:
     return precision
 
 
-def conclude(step: Step, graph: Graph | None, judge: Judge, found: Examination) -> None:
+def conclude(
+    step: Step, graph: Graph | None, judge: Judge, found: Examination, target: str = "cpu"
+) -> None:
     """Raises `Incomplete` if runs remain and nothing has failed yet."""
     step.checks += found.whole.checks
     step.controls += found.controls
@@ -40,7 +43,10 @@ def conclude(step: Step, graph: Graph | None, judge: Judge, found: Examination) 
     }
     if found.unfinished and found.whole.passed:
         raise Incomplete(f"{found.unfinished} Run it again to go on.")
-    step.finding, step.conclusion = _finding(graph, judge, found, step.env.get("cpu"))
+    finding = found.finding or _finding(graph, judge, found, step.env.get("cpu"))
+    if finding[0] in ("bug", "too_coarse", "over_limit"):
+        finding = _coarser_arithmetic(target, judge, found) or finding
+    step.finding, step.conclusion = finding
     if inferred := [f"{name}={judge.meanings[name]}" for name in judge.inferred]:
         more = " and more" if len(inferred) > _SHOWN_MEANINGS else ""
         listed = "; ".join(inferred[:_SHOWN_MEANINGS])
@@ -89,6 +95,22 @@ def _finding(graph: Graph | None, judge: Judge, found: Examination, cpu: Any) ->
         return "over_limit", f"The graph misses {whose}{figures}"
     sound = f"Sound, but too coarse: rounding explains the difference{figures}, yet it matters"
     return "too_coarse", f"{sound}; {PRECISIONS[claim].if_too_coarse}"
+
+
+def _coarser_arithmetic(target: str, judge: Judge, found: Examination) -> tuple[str, str] | None:
+    """If the provider may compute below the claimed precision, and the error is of that size."""
+    traits, claim, order = traits_of(target), judge.limits.precision, list(PRECISIONS)
+    own, outputs = traits.computes_in, found.whole.outputs.values()
+    if not own or order.index(own) <= order.index(claim) or len(outputs) < len(judge.meanings):
+        return None
+    snr = min(measures["snr_db"] for measures in outputs)
+    if not snr >= PRECISIONS[own].limits.min_rounding_snr_db:
+        return None
+    way = f"PROVIDER_OPTIONS='{traits.exact_with}' turns that off" if traits.exact_with else ""
+    return "other_precision", (
+        f"Not as exact as {claim} ({snr:.0f} dB), and the likely cause is that {target} computes "
+        f"in {own}: {way or 'no option turns that off'}; if it is meant, claim PRECISION={own}"
+    )
 
 
 def _may_saturate(graph: Graph, cpu: dict[str, Any]) -> bool:

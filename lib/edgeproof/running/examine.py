@@ -35,6 +35,7 @@ class Examination:
     copies: dict[str, int] = field(default_factory=dict)  # the nudged ones that ran each case
     controls: list[Control] = field(default_factory=list)
     unfinished: str = ""  # what is still to be run
+    finding: tuple[str, str] | None = None  # of a further check that failed: a word and a sentence
 
     def take(self, judge: Judge, compared: Iterable[tuple[str, Comparison]]) -> "Examination":
         pool = judge.pool()

@@ -9,21 +9,20 @@ from edgeproof.compare.gates import Check
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.precision import PRECISIONS, Limits
 from edgeproof.compare.reference import OutputOptions, Reference
-from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
 from edgeproof.running import placement
 from edgeproof.running.conclusion import conclude
 from edgeproof.running.examine import Examination, examine
+from edgeproof.running.fp16_check import check_in_fp16
 from edgeproof.running.loop import CheckLoop, open_graph
 from edgeproof.running.references import open_reference
 from edgeproof.running.replay import describe_example
 from edgeproof.running.workers import Schedule
 from edgeproof.running.workload import Workload
-from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
+from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step
 
-FP16_LEFT_OPEN = "A CPU computes most of fp16 in fp32: overflow on fp16 hardware is still open."
 _NO_LOCATE = (
     "`make locate` takes ONNX graphs: check an ONNX export against the same reference, to tell a "
     "fault of the converter from one of the model's wrapper"
@@ -44,10 +43,10 @@ def check_graph(
     options: RunOptions,
     schedule: Schedule | None = None,
     outputs: OutputOptions | None = None,
+    fp16_on_cpu: bool = False,
 ) -> Checked:
     """Run what is missing, then judge every case afresh. The evidence goes into `step`."""
-    if graph.format != "onnx" and options.provider != CPU_PROVIDER:
-        raise StepError(f"{graph.path} runs on XNNPACK; providers are ONNX's. Leave PROVIDER out.")
+    options = options.fitted_to(graph.format)
     judge, work = Judge(graph.outputs, reference, limits, outputs), Workload(graph, reference)
     step.subject.setdefault("model", graph.path.name)
     step.subject["precision"] = limits.precision
@@ -57,8 +56,11 @@ def check_graph(
 
     with CheckLoop(step, graph, options, schedule) as loop:
         found = examine(loop, judge, work)
+        if options.on_cpu:
+            check_in_fp16(step, loop, judge, work, found, fp16_on_cpu)
         if first := loop.store.read(work.keys[case := work.cases[0]]):
-            step.fields["example"] = describe_example(case, first, limits.min_row_snr_db, {})
+            config = options.session_config if options.on_cpu else {}
+            step.fields["example"] = describe_example(case, first, limits.min_row_snr_db, config)
     numbers = sorted({entry["session"] for entry in found.entries.values()})
     checked = Checked(case_fields(found), [loop.store.session(number) for number in numbers])
     step.fields.update(gates=judge.describe(found.whole.checks))
@@ -67,11 +69,10 @@ def check_graph(
     unmatched = reference.unmatched
     detail = f"{', '.join(unmatched[:8])}; --exclude leaves one out" if unmatched else ""
     step.checks.append(Check("reference_tensors_not_in_graph", len(unmatched), "==", 0, detail))
-    conclude(step, graph, judge, found)
-    if graph.format == "onnx":
-        placement.judge_onnx(step, checked.sessions)
-    else:
-        placement.judge_litert(step, checked.sessions, required=False)
+    conclude(step, graph, judge, found, options.target(graph.format))
+    placement.judge(step, graph, options, checked.sessions)
+    if found.finding:  # locate computes as this CPU does, and would find nothing
+        step.next_on_failure = ""
     return checked
 
 
@@ -92,9 +93,7 @@ def _left_open(graph: Graph, judge: Judge, options: RunOptions) -> list[str]:
     precision, reference, notes = judge.limits.precision, judge.reference, []
     if graph.precision != precision:
         notes.append(f"The gates are {precision}'s, but the file's weights are {graph.precision}.")
-    if options.provider == CPU_PROVIDER and "fp16" in (precision, graph.precision):
-        notes.append(FP16_LEFT_OPEN)
-    if options.provider == CPU_PROVIDER and PRECISIONS[graph.precision].quantizes:
+    if options.on_cpu and PRECISIONS[graph.precision].quantizes:
         notes.append("int8 kernels differ between processors: check on the one that you ship to.")
     if left_out := [name for name in graph.outputs if name not in judge.meanings]:
         notes.append(f"Left out by name, and not compared: {', '.join(left_out)}.")
@@ -118,16 +117,17 @@ def run_check(
     schedule: Schedule | None = None,
     outputs: OutputOptions | None = None,
     signature: str | None = None,
+    fp16_on_cpu: bool = False,
 ) -> None:
     """The whole of the `check_graph` step, from two paths."""
     graph = open_graph(step, graph_path, signature)
     reference = open_reference(step, reference_path, graph, outputs)
     step.fields["cases"] = []
-    checked = check_graph(step, graph, reference, limits, options, schedule, outputs)
-    step.fields["cases"] = checked.cases
     step.next_on_failure = _NO_LOCATE
     if graph.format == "onnx":
         step.next_on_failure = locate_command(graph_path, reference_path, limits.precision, outputs)
+    checked = check_graph(step, graph, reference, limits, options, schedule, outputs, fp16_on_cpu)
+    step.fields["cases"] = checked.cases
 
 
 def locate_command(

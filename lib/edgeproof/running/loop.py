@@ -12,6 +12,7 @@ from typing import Any
 from edgeproof.console import progress
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph, read_graph
+from edgeproof.graphs.fp16_copy import RoundedCopy
 from edgeproof.graphs.info import DECODE_ADVICE
 from edgeproof.graphs.kv_cache import has_cache
 from edgeproof.graphs.nudge import Nudge
@@ -22,6 +23,8 @@ from edgeproof.steps.step import Step
 from edgeproof.storage.files import exclusive
 from edgeproof.storage.keys import content_key
 from edgeproof.storage.store import CaseKey, Store
+
+Copy = Nudge | RoundedCopy
 
 
 def open_graph(step: Step, path: Path, signature: str | None = None) -> Graph:
@@ -46,10 +49,10 @@ class StoredCases:
     def __init__(self, graph: Graph, store: Store) -> None:
         self.graph, self.store = graph, store
 
-    def store_of(self, nudge: Nudge | None) -> Store:
+    def store_of(self, nudge: Copy | None) -> Store:
         return Store(self.store.folder / "noise" / nudge.name) if nudge else self.store
 
-    def missing(self, keys: Sequence[CaseKey], nudge: Nudge | None = None) -> list[CaseKey]:
+    def missing(self, keys: Sequence[CaseKey], nudge: Copy | None = None) -> list[CaseKey]:
         store = self.store_of(nudge)
         return [key for key in keys if store.entry(key) is None]
 
@@ -58,11 +61,11 @@ class StoredCases:
         runs: Sequence[Run],
         label: str = "cases",
         skip_refused: bool = False,
-        nudge: Nudge | None = None,
+        nudge: Copy | None = None,
     ) -> None:
         pass
 
-    def prepare(self, nudge: Nudge) -> None:
+    def prepare(self, nudge: Copy) -> None:
         """Say which copy will run next, so that it can be written meanwhile."""
 
 
@@ -87,8 +90,8 @@ class CheckLoop(StoredCases):
         self._log_name = log_name or (lambda n: f"{step.name}_{self.key[:8]}_{n}.runtime.log")
         self._files = [step.input(path) for path in graph.files] if keep else []
         self._sessions: list[tuple[Store, Session]] = []
-        self._loaded: Nudge | None = None
-        self._copy: tuple[Nudge, Path, Future[Graph]] | None = None  # the one that is on disk
+        self._loaded: Copy | None = None
+        self._copy: tuple[Copy, Path, Future[Graph]] | None = None  # the one that is on disk
         self._runs_started = 0
 
     def __enter__(self) -> "CheckLoop":
@@ -132,7 +135,7 @@ class CheckLoop(StoredCases):
         runs: Sequence[Run],
         label: str = "cases",
         skip_refused: bool = False,
-        nudge: Nudge | None = None,
+        nudge: Copy | None = None,
     ) -> None:
         """Run and commit until the deadline. A feed that the runtime refuses is an error."""
         if not runs or self._is_late():
@@ -164,7 +167,7 @@ class CheckLoop(StoredCases):
                 for key, arrays in zip(run.keys, outputs, strict=True):
                     store.commit(key, arrays, facts)
 
-    def _load(self, nudge: Nudge | None) -> None:
+    def _load(self, nudge: Copy | None) -> None:
         """One graph is in memory, and one copy on disk, at a time."""
         if nudge == self._loaded:
             return
@@ -175,7 +178,7 @@ class CheckLoop(StoredCases):
         self._workers.switch_to(self._copy[2].result() if nudge and self._copy else self.graph)
         self._loaded = nudge
 
-    def prepare(self, nudge: Nudge) -> None:
+    def prepare(self, nudge: Copy) -> None:
         if not self._copy or self._copy[0] != nudge:
             self._remove_copy()
             folder = self._step.scratch()
@@ -207,7 +210,7 @@ class CheckLoop(StoredCases):
             self._runs_started += 1
             yield run
 
-    def _begin(self, nudge: Nudge | None) -> Session:
+    def _begin(self, nudge: Copy | None) -> Session:
         store = self.store_of(nudge)
         ours = (session.number for held, session in self._sessions if held.folder == store.folder)
         number = max([*store.session_numbers(), *ours], default=0) + 1

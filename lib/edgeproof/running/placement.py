@@ -3,14 +3,46 @@
 from collections.abc import Sequence
 from typing import Any
 
-from edgeproof.compare.gates import Check, Control, worst_of
+from edgeproof.compare.gates import Control, worst_of
+from edgeproof.graphs import Graph
+from edgeproof.runtimes import litert_log
 from edgeproof.runtimes.litert_log import delegated_share, delegation_checks
-from edgeproof.runtimes.onnx_profile import placement_checks
-from edgeproof.runtimes.options import CPU_PROVIDER
+from edgeproof.runtimes.onnx_profile import NPU, placement_checks, short_name
+from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
 from edgeproof.steps.step import Step
 
+Sessions = Sequence[dict[str, Any]]
 
-def judge_litert(step: Step, sessions: Sequence[dict[str, Any]], required: bool = True) -> None:
+
+def judge(step: Step, graph: Graph, options: RunOptions, sessions: Sessions) -> None:
+    if graph.format == "onnx":
+        _judge_onnx(step, sessions)
+    elif options.on_cpu:
+        judge_litert(step, sessions, required=False)
+    else:
+        _judge_accelerator(step, options.target(graph.format), sessions)
+    name_device(step, options, sessions[-1])
+
+
+def name_device(step: Step, options: RunOptions, facts: dict[str, Any]) -> None:
+    """Add to the step's placement the device, and the options that the user gave."""
+    assert step.placement is not None
+    device = "CPU" if options.on_cpu else facts.get("device")
+    given = {
+        "provider_options": options.provider_options,
+        "session_options": options.session_config,
+    }
+    step.placement |= {"device": device, **{key: value for key, value in given.items() if value}}
+    if not options.on_cpu:
+        where = f"on this device: {device}" if device else "on a device that it does not name"
+        told = f"The target was {step.placement['target']}, {where}."
+        step.notes += [] if told in step.notes else [told]
+    summary = step.placement.get("provider_log", {})
+    if short_name(options.provider) == NPU and "profile" in facts and "operators" not in summary:
+        step.notes.append("VitisAI logged no summary, so its own CPU nodes count as the NPU's.")
+
+
+def judge_litert(step: Step, sessions: Sessions, required: bool = True) -> None:
     """With `required`, XNNPACK must have run every node; otherwise the report only says so."""
     evidence = [session["placement"] for session in sessions]
     shares = [delegated_share(placement) for placement in evidence]
@@ -31,11 +63,25 @@ def judge_litert(step: Step, sessions: Sequence[dict[str, Any]], required: bool 
         step.notes.append("XNNPACK did not run every node; LiteRT's own kernels ran the rest.")
 
 
-def judge_onnx(step: Step, sessions: Sequence[dict[str, Any]]) -> None:
+def _judge_accelerator(step: Step, target: str, sessions: Sessions) -> None:
+    evidence = [session["placement"] for session in sessions]
+    worst = min(evidence, key=lambda logged: litert_log.accelerated_share(logged, target))
+    step.placement = {
+        "target": target,
+        "node_share": litert_log.accelerated_share(worst, target),
+        "delegation": worst["replacing"],
+        "partitioned": worst["partitioned"],
+        "left_to_cpu": worst["unsupported_operators"],
+    }
+    step.checks[:0] = litert_log.accelerator_checks(worst, target)  # it explains any other failure
+    control = litert_log.accelerator_checks(sessions[-1]["placement_control"], target)
+    step.controls.append(Control.judged("accelerator switched off", control))
+
+
+def _judge_onnx(step: Step, sessions: Sessions) -> None:
     target = sessions[-1]["provider"]
     step.placement = {"target": target, **sessions[-1].get("profile", {})}
     if target != CPU_PROVIDER:
-        checks: list[Check] = []
-        for session in sessions:
-            checks += placement_checks(session["profile"], target)
-        step.checks += worst_of(checks)
+        step.checks += worst_of(
+            check for session in sessions for check in placement_checks(session["profile"], target)
+        )

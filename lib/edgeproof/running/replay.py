@@ -1,20 +1,22 @@
 """A sample of the outputs for the first case, by which a bundle can be replayed anywhere."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from edgeproof import machine
 from edgeproof.compare import metrics
 from edgeproof.compare.gates import Check
 from edgeproof.compare.reference import ONLY_CASE, Reference
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
+from edgeproof.running import placement
 from edgeproof.running.feeds import feed_for
 from edgeproof.running.runner import Runner
 from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import ArrayFile, Arrays
 from edgeproof.storage.strict_json import field
 
@@ -51,23 +53,31 @@ def describe_example(
 
 
 def replay(
+    step: Step,
     graph: Graph,
     inputs: Path,
     example: Any,
     source: Path,
     log: Path,
-    decoder: Mapping[str, Any] | None = None,
-) -> list[Check]:
-    """Run `inputs` on this host's CPU. With no `example`, the outputs need only be numbers.
+    options: RunOptions,
+) -> None:
+    """Run `inputs` on this host. With no `example`, the outputs need only be numbers.
 
-    With a KV cache's layout as `decoder`, the inputs are a list of calls.
+    With a KV cache's layout among the options, the inputs are a list of calls.
     """
-    config = field(example, "session_config", dict, source) if example else {}
+    if example and options.on_cpu:
+        config = field(example, "session_config", dict, source)
+        options = replace(options, session_config={**config, **options.session_config})
     with ArrayFile(inputs) as arrays:
-        feed = {name: arrays[name] for name in arrays.names} if decoder else _feed(graph, arrays)
-    options = RunOptions(machine.default_threads(4), session_config=config, decoder=decoder or {})
+        feed = {n: arrays[n] for n in arrays.names} if options.decoder else _feed(graph, arrays)
     with Runner(graph, options, log) as runner:
         outputs = runner.run(feed).outputs
+    if not options.on_cpu:
+        placement.judge(step, graph, options, [runner.facts])
+    step.checks += _compared(outputs, example, source)
+
+
+def _compared(outputs: Arrays, example: Any, source: Path) -> list[Check]:
     known = field(example, "outputs", dict, source) if example else {}
     # The probe may have found some to be right: a cost of +inf, or anything in the padding.
     floats = {name: values for name, values in outputs.items() if values.dtype.kind == "f"}

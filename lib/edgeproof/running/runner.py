@@ -15,16 +15,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgeproof import machine
-from edgeproof.errors import StepError, missing_extra
+from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
-from edgeproof.runtimes.onnx_providers import find_plugin
-from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
+from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.arrays import Arrays
-from edgeproof.storage.files import sha256_file
 
 DEFAULT_TIME_LIMIT_S = 1800.0
-_ONNX_BUILDS = ("", "-vitisai", "-openvino", "-gpu", "-directml", "-qnn", "-rocm", "-migraphx")
 _FATAL_LINE = re.compile(r"Assertion failed|Check failed|Fatal|FATAL|terminate called")
 
 
@@ -37,24 +33,6 @@ class Result:
     outputs: Arrays
     seconds: float  # inside the runtime's own call
     seconds_with_copies: float
-
-
-def runtime_identity(graph_format: str, options: RunOptions | None = None) -> dict[str, Any]:
-    """The runtime and processor of this machine. Results of unlike identities never merge."""
-    onnx = graph_format == "onnx"
-    names = [f"onnxruntime{build}" for build in _ONNX_BUILDS] if onnx else ["ai-edge-litert"]
-    for name in names:
-        if version := machine.package_version(name):
-            identity = {"runtime": name, "version": version, "cpu": machine.cpu()}
-            return {**identity, **_plugin_identity(options or RunOptions())}
-    raise missing_extra(names[0], "onnx" if onnx else "litert")
-
-
-def _plugin_identity(options: RunOptions) -> dict[str, str]:
-    if options.provider == CPU_PROVIDER:
-        return {}
-    plugin = find_plugin(options.provider, options.provider_library)
-    return {"plugin_sha256": sha256_file(plugin)} if plugin else {}
 
 
 class Runner:
@@ -82,6 +60,7 @@ class Runner:
             disk.mkdir(parents=True, exist_ok=True)
         self._temp = tempfile.TemporaryDirectory(".partial", "edgeproof-", disk, True)
         env = {**os.environ, **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), self._temp.name)}
+        env["PYTHONIOENCODING"] = "utf-8:backslashreplace"  # the log's, under any code page
         env["OPENBLAS_NUM_THREADS"] = "1"  # the child does no algebra, and idle threads spin
         env.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # page faults are most of a load
         log.parent.mkdir(parents=True, exist_ok=True)

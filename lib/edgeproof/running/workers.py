@@ -13,8 +13,8 @@ from edgeproof.running.runner import (
     Result,
     Runner,
     RunRefused,
-    runtime_identity,
 )
+from edgeproof.runtimes.identity import runtime_identity
 from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.store import CaseKey

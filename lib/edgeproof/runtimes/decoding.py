@@ -101,6 +101,7 @@ class Model:
             outputs |= self._generate(logits, filled, int(feed["generate"]))
         if "sketch" in feed:
             outputs["cache"] = np.stack([_sketch(x, filled) for x in self._stepper.cache(filled)])
+        outputs |= getattr(self._stepper, "take_ranges", dict)()
         return outputs, time.perf_counter() - started
 
     def _scored_logits(self, feed: Arrays) -> Iterator[np.ndarray]:

@@ -1,4 +1,4 @@
-"""LiteRT's CompiledModel on XNNPACK, inside the runner's child."""
+"""LiteRT's CompiledModel on XNNPACK or an accelerator, inside the runner's child."""
 
 import math
 import os
@@ -6,7 +6,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +14,20 @@ import numpy as np
 
 from edgeproof.errors import StepError, require
 from edgeproof.graphs import Graph
-from edgeproof.runtimes.litert_log import parse_log
+from edgeproof.runtimes.litert_log import accelerated_share, parse_log
+from edgeproof.runtimes.litert_options import on_accelerator
 from edgeproof.runtimes.litert_verbose import enable_verbose_logging
 from edgeproof.runtimes.options import RunOptions
+from edgeproof.runtimes.provider_traits import traits_of
 from edgeproof.storage.arrays import Arrays
 
 litert = require("ai_edge_litert.compiled_model", "litert")
 
 
-def _compile(graph: Graph, **options: Any) -> Any:
-    settings = litert.Options(
-        hardware_accelerators=litert.HardwareAccelerator.CPU,
-        cpu_options=litert.CpuOptions(**options),
-    )
+def _compile(graph: Graph, settings: Any = None, **cpu_options: Any) -> Any:
+    settings = settings or litert.Options(litert.HardwareAccelerator.CPU)
+    for name, value in cpu_options.items():
+        setattr(settings.cpu_options, name, value)
     if graph.section:
         content = graph.read_section()
         model = litert.CompiledModel.from_buffer(content, options=settings)
@@ -64,9 +65,11 @@ class Model:
     def __init__(self, graph: Graph, options: RunOptions, log: Path) -> None:
         verbose = enable_verbose_logging()
         started = time.perf_counter()
-        with _weight_cache(graph) as cache:
+        target = options.target(graph.format)
+        settings = None if options.on_cpu else on_accelerator(target, options.provider_options)
+        with _weight_cache(graph) if options.on_cpu else nullcontext("") as cache:
             self._model = _compile(
-                graph, num_threads=options.threads, xnnpack_weight_cache_path=cache
+                graph, settings, num_threads=options.threads, xnnpack_weight_cache_path=cache
             )
         seconds = time.perf_counter() - started
         compile_log = log.read_text(encoding="utf-8", errors="replace")
@@ -74,7 +77,7 @@ class Model:
         self._signature = graph.signature or next(iter(self._model.get_signature_list()))
         self._buffers: tuple[dict[str, Any], dict[str, Any]] = {}, {}
         self._shapes: dict[str, tuple[int, ...]] | None = None
-        self.facts = {
+        self.facts: dict[str, Any] = {
             "load_seconds": seconds,
             "inputs": self._model.get_input_tensor_details(self._signature),
             "outputs": self._model.get_output_tensor_details(self._signature),
@@ -84,9 +87,11 @@ class Model:
             "placement": _placement(self._model, compile_log),
             "placement_control": self._placement_control(log, len(compile_log)),
         }
+        if accelerated_share(placed := self.facts["placement"], target) and not options.on_cpu:
+            self.facts["device"] = placed["adapter"] or traits_of(target).device
 
     def _placement_control(self, log: Path, logged: int) -> dict[str, Any]:
-        """The same evidence for a compilation that XNNPACK is kept out of."""
+        """The same evidence for a compilation with no delegate."""
         with _compile(self._graph, kernel_mode=litert.CpuKernelMode.BUILTIN) as model:
             return _placement(model, log.read_text(encoding="utf-8", errors="replace")[logged:])
 

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from edgeproof.errors import require
+from edgeproof.errors import StepError, require
 from edgeproof.graphs import Graph
 from edgeproof.runtimes.litert_log import delegated_share, parse_log
 from edgeproof.runtimes.litert_verbose import enable_verbose_logging
@@ -16,6 +16,8 @@ litert = require("ai_edge_litert.interpreter", "litert")
 
 class Model:
     def __init__(self, graph: Graph, options: RunOptions, log: Path) -> None:
+        if not options.on_cpu:
+            raise StepError("its state or its varying sizes need the Interpreter, and so the CPU")
         self._graph, self._threads, self._log = graph, options.threads, log
         verbose = enable_verbose_logging()
         started = time.perf_counter()

@@ -8,7 +8,7 @@ from typing import Any
 
 from edgeproof.compare.gates import Check
 
-XNNPACK = "TfLiteXNNPackDelegate"
+XNNPACK, DISPATCH = "TfLiteXNNPackDelegate", "DispatchDelegate"
 MAX_KEY_LINES = 80
 _N = r"(\d{1,9})"
 _REPLACING = re.compile(
@@ -20,6 +20,8 @@ _PARTITIONED = re.compile(
 )
 _SPLIT = re.compile(rf"{_N} operations will run on the GPU, and the remaining {_N} operations")
 _UNSUPPORTED = re.compile(r"(?:^|: )([A-Z][A-Z0-9_]{1,60}): ")
+_GPU_DELEGATE = re.compile("^LITERT_|gpu|metal", re.IGNORECASE)
+_ADAPTER = re.compile("Selected adapter: (.{1,300})")
 _KEY_LINE = re.compile(r"delegat|partition|operations will run|XNNPACK", re.IGNORECASE)
 
 
@@ -53,6 +55,7 @@ def parse_log(log: str) -> dict[str, Any]:
         "partitioned": partitioned,
         "unsupported_operators": unsupported,
         "gpu_split": split,
+        "adapter": next(iter(_ADAPTER.findall(log)), None),
         "xnnpack_created": "Created TensorFlow Lite XNNPACK delegate" in log,
         "key_lines": [line[:400] for line in lines if _KEY_LINE.search(line)][:MAX_KEY_LINES],
     }
@@ -78,3 +81,27 @@ def delegation_checks(placement: dict[str, Any]) -> list[Check]:
             Check("partitions", max(entry["partitions"] for entry in entries), "==", 1),
         ]
     return checks
+
+
+def accelerated_share(placement: dict[str, Any], target: str) -> float:
+    """Of the subgraph that has least on `litert_gpu` or `litert_npu`. With no counts it is 0.
+
+    An NPU's compiler makes one node of each part that it takes, so its own line counts too.
+    """
+    shares: dict[int, float] = {}
+    for entry in placement["replacing"]:
+        name, subgraph = entry["delegate"], entry["subgraph"]
+        ours = name == DISPATCH if target == "litert_npu" else bool(_GPU_DELEGATE.search(name))
+        share = ours * entry["delegated"] / max(entry["total"], 1)
+        shares[subgraph] = max(shares.get(subgraph, 0.0), share)
+    compiled = [part["selected"] / max(part["total"], 1) for part in placement["partitioned"]]
+    return min([*shares.values(), *compiled * (target == "litert_npu")]) if shares else 0.0
+
+
+def accelerator_checks(placement: dict[str, Any], target: str) -> list[Check]:
+    """Every node: the log does not say which ones the CPU got, and they may be all the work."""
+    ran = [f"{e['delegate']} {e['delegated']}/{e['total']}" for e in placement["replacing"]]
+    detail = f"the log has {', '.join(ran) or 'no delegate'}"
+    if left := placement.get("unsupported_operators"):
+        detail += f"; not supported: {', '.join(dict.fromkeys(left))}"
+    return [Check("node_share_on_target", accelerated_share(placement, target), "==", 1.0, detail)]

@@ -8,18 +8,20 @@ import numpy as np
 
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph, read_graph
+from edgeproof.graphs.fp16_copy import RANGES
 from edgeproof.graphs.kv_cache import Layout, cache_tensors, input_roles
 from edgeproof.runtimes import onnx_runtime
-from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
+from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.arrays import Arrays
 
 
 class Stepper:
     def __init__(self, graph: Graph, options: RunOptions, log: Path, layout: Layout) -> None:
         self._layout = layout
+        self._ranges: np.ndarray | None = None
         self._step = self._first = _Part(graph, options, log, layout.roles)
         if layout.prefill_file:
-            if options.provider != CPU_PROVIDER:
+            if not options.on_cpu:
                 raise StepError("a decoder in two files is checked on the CPU only")
             prefill = read_graph(graph.path.with_name(layout.prefill_file))
             self._first = _Part(
@@ -37,6 +39,11 @@ class Stepper:
     def reset(self) -> None:
         self._past, self._filled = self._empty, 0
 
+    def take_ranges(self) -> Arrays:
+        """Of a copy that measures them: over all calls since the last were taken."""
+        ends, self._ranges = self._ranges, None
+        return {} if ends is None else {RANGES: ends}
+
     def _call(self, tokens: np.ndarray, slot: int) -> np.ndarray:
         if not slot:
             self.reset()
@@ -45,6 +52,9 @@ class Stepper:
             self._past = {name: np.pad(values, gap) for name, values in self._past.items()}
         part = self._step if slot else self._first
         outputs = part.call(tokens, slot, self._past)
+        if (ends := outputs.get(RANGES)) is not None:
+            known = ends if self._ranges is None else self._ranges
+            self._ranges = np.where(np.abs(ends) > np.nan_to_num(np.abs(known)), ends, known)
         self._past = {t.input: outputs[part.present[t.layer, t.kind]] for t in self._layout.cache}
         self._filled = slot + len(tokens)
         logits = outputs[self._layout.logits]

@@ -4,13 +4,17 @@ Time alone can mislead: a first run charges the accelerator for its compiler, an
 holds most of the time with little of the work. So the arithmetic is counted too, from the shapes.
 """
 
+import json
 import math
 import re
 from collections import Counter, defaultdict
+from pathlib import Path
 from typing import Any
 
 from edgeproof.compare.gates import Check
 from edgeproof.errors import StepError
+from edgeproof.runtimes.onnx_log import log_checks
+from edgeproof.storage import strict_json
 from edgeproof.storage.strict_json import field
 
 MIN_TIME_SHARE = 0.5
@@ -19,12 +23,23 @@ CPU, NPU = "cpu", "vitisai"  # as `short_name` gives them
 _HEAVY = re.compile("MatMul|Gemm|Conv|Attention|Einsum|LSTM|GRU|RNN")
 _PLAIN_OPERATOR = re.compile("[A-Z][A-Za-z0-9]*")  # a fused partition has a generated name
 _LARGEST = 1 << 60
+_NAME = re.compile(r'("name" :")(.*?)(","args" : \{)', re.DOTALL)
 
 
 def short_name(provider: str) -> str:
     """One spelling for `VitisAIExecutionProvider`, `vitisai` and `NPU`, and likewise the rest."""
     name = provider.strip().lower().removesuffix("executionprovider")
     return NPU if name == "npu" else name
+
+
+def read_profile(path: Path) -> Any:
+    """Before 1.32, onnxruntime writes the names of nodes into its JSON unescaped."""
+    text = path.read_text(encoding="utf-8", errors="replace")
+    try:
+        return json.loads(text)
+    except ValueError:
+        escaped = _NAME.sub(lambda name: name[1] + json.dumps(name[2])[1:-1] + name[3], text)
+        return strict_json.parse(escaped, "onnxruntime's profile")
 
 
 def _new_provider() -> dict[str, Any]:
@@ -141,4 +156,5 @@ def placement_checks(profile: dict[str, Any], target: str) -> list[Check]:
         Check("node_events_on_target", found["node_events"], ">", 0, detail),
         Check("work_share_on_target", found["work_share"], ">=", MIN_WORK_SHARE, detail),
         Check("time_share_on_target", found["time_share"], ">=", MIN_TIME_SHARE, detail),
+        *log_checks(profile.get("provider_log", {})),
     ]

@@ -8,18 +8,20 @@ import importlib
 import os
 import re
 import sys
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from edgeproof.errors import StepError, first_line
+from edgeproof.flags import DEVICE_TYPES
 from edgeproof.runtimes.onnx_profile import CPU, NPU, short_name
 from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
+from edgeproof.runtimes.provider_traits import traits_of, with_own_cache
 
-DEVICE_TYPES = ("NPU", "GPU", "CPU")  # in order of preference
 _FIND_VITISAI = (
-    "Set NPU_EP_DIR (--ep-dir) to the ExecutionProvider folder that docs/npu.md shows how to "
-    "find, or use the Python of AMD's Ryzen AI installer"
+    "Have Windows ML download it and set NPU_EP_DIR (--ep-dir), as docs/npu.md shows, or use the "
+    "Python of AMD's Ryzen AI installer"
 )
 _PACKAGE_VERSION = re.compile(r"_(\d+(?:\.\d+){3})_")  # in the folder name of a Windows package
 _dll_folders: list[Any] = []  # a folder is searched only while its handle is open
@@ -61,8 +63,8 @@ def locate_provider(ort: Any, options: RunOptions) -> str | Path:
         raise StepError("VitisAI counts only on an NPU. Leave --device-type out.")
     built_in = next((name for name in available if short_name(name) == wanted), None)
     if built_in and not options.provider_library:
-        if options.device_type and wanted != NPU:
-            raise StepError(f"{built_in} is no plugin, and picks its device. Drop --device-type.")
+        if options.device_type and wanted != NPU and not traits_of(wanted).device_option:
+            raise StepError(f"{built_in} takes no --device-type. Use its own --provider-option.")
         return str(built_in)
     if library := find_plugin(options.provider, options.provider_library):
         return library
@@ -75,24 +77,34 @@ def locate_provider(ort: Any, options: RunOptions) -> str | Path:
 
 
 def attach_provider(
-    ort: Any, settings: Any, options: RunOptions
-) -> tuple[list[str] | None, dict[str, Any]]:
-    """Return the session's `providers` argument, and facts that name the provider in profiles."""
-    found = locate_provider(ort, options)
-    if isinstance(found, str):
-        facts = {"provider": found, "provider_version": ort.__version__}
-        return list(dict.fromkeys([found, CPU_PROVIDER])), facts
+    ort: Any, settings: Any, options: RunOptions, digest: Callable[[], str] = lambda: "unused"
+) -> tuple[list[Any] | None, dict[str, Any]]:
+    """Return the session's `providers` argument, and facts that name the provider in profiles.
 
-    wanted = short_name(options.provider)
+    `digest` gives that of the graph's files and these options, for the provider's cache.
+    """
+    found, wanted = locate_provider(ort, options), short_name(options.provider)
+    given, traits = with_own_cache(wanted, options.provider_options, digest), traits_of(wanted)
+    if isinstance(found, str):
+        if key := traits.device_option:
+            given.setdefault(key, options.device_type or traits.defaults[key])
+            if options.device_type not in (None, given[key].partition(".")[0]):
+                raise StepError(f"--device-type and the option {key} differ. Give one of them")
+        device = traits.device and traits.device.format_map({**traits.defaults, **given})
+        facts = {"provider": found, "provider_version": ort.__version__, "device": device}
+        return [CPU_PROVIDER] if wanted == CPU else [(found, given), CPU_PROVIDER], facts
+
     _register(ort, wanted, found)
     devices = _choose_devices(ort, wanted, "NPU" if wanted == NPU else options.device_type, found)
-    settings.add_provider_for_devices(devices, {})
-    packaged = _PACKAGE_VERSION.search(str(found))
+    settings.add_provider_for_devices(devices, given)
+    packaged, first = _PACKAGE_VERSION.search(str(found)), devices[0].device
+    names = first.type.name, first.vendor, first.metadata.get("Description")
     return None, {
         "provider": devices[0].ep_name,
         "provider_version": packaged[1] if packaged else devices[0].ep_metadata.get("version"),
         "provider_library": found.name,
         "devices": [{"type": d.device.type.name, "vendor": d.device.vendor} for d in devices],
+        "device": ", ".join(filter(None, names)),
     }
 
 

@@ -39,6 +39,7 @@ class Files:
     keys_from_root: list[str] = field(default_factory=list)  # the report's keys that do
     model: str | None = None  # the name of a model of which a host gets only some files
     modules: list[str] = field(default_factory=list)  # needed beside numpy and the runtime
+    rounds_fp16: bool = False  # it runs a copy of an fp16 graph that really rounds
     error: str | None = None  # why the list is not whole
 
 
@@ -68,6 +69,7 @@ class Parser(argparse.ArgumentParser):
         given = vars(args)
         files = Files(given.get("root", Path()), given.get("report"))
         files.modules += ["distributed"] if given.get("cluster") else []
+        files.rounds_fp16 = given.get("fp16_on_cpu") is False
         for action in self._actions:
             value = given.get(action.dest)
             if action.type is model and value and os.path.exists(written(value)):

@@ -9,14 +9,15 @@ from edgeproof import bundle
 from edgeproof.compare.gates import Check
 from edgeproof.compare.reference import OutputOptions
 from edgeproof.errors import StepError
-from edgeproof.graphs import Graph
+from edgeproof.graphs import LITERT_SUFFIXES, Graph
 from edgeproof.graphs.kv_cache import read_decoder
 from edgeproof.running.feeds import feed_for
+from edgeproof.runtimes.options import target_of
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.array_formats import files_of
 from edgeproof.storage.arrays import Arrays
-from flows.bundle import claims
+from flows.bundle import claims, signatures
 from flows.bundle.evidence import Evidence, read_evidence, slug, weight_files
 from flows.models.fixtures import open_cases
 from flows.models.head.activations import Activations, HeadWork
@@ -30,14 +31,17 @@ class Request:
     report: Path
     activations: Path | None  # a language model's report holds its own example
     folder: Path
-    targets: list[str]  # the providers on which the graph may have been validated
+    targets: list[str]  # on which the graph may have been validated, unless a provider is named
+    provider: str | None = None
     revision: str | None = None
     component: str | None = None
+    sign_key: Path | None = None
 
 
 def make_bundle(step: Step, request: Request) -> bundle.Manifest | None:
     """None if a gate failed, and then nothing was written."""
     report = step.input(request.report)
+    signer = signatures.open_signer(request.sign_key) if request.sign_key else None
     given = files_of(request.activations) if request.activations else []
     activations = [step.input(file) for file in given]
     evidence = read_evidence(strict_json.read(request.report), request.report)
@@ -45,7 +49,9 @@ def make_bundle(step: Step, request: Request) -> bundle.Manifest | None:
         raise StepError(f"{request.report} was made with a reference. Give it, as --activations.")
     model = evidence.text("model") or request.graph.name
     step.subject = {"model": model, "precision": evidence.text("precision") or "a16w8"}
-    step.checks += [*evidence.checks, evidence.target_check(request.targets)]
+    kind = "tflite" if request.graph.suffix.lower() in LITERT_SUFFIXES else "onnx"
+    targets = [target_of(request.provider, kind)] if request.provider else request.targets
+    step.checks += [*evidence.checks, evidence.target_check(targets)]
     step.next_on_failure = f"{request.folder} was left as it is. Probe again: `make npu-probe`."
     if not _passing(step):
         return None
@@ -80,6 +86,10 @@ def make_bundle(step: Step, request: Request) -> bundle.Manifest | None:
     copies = {graph_name: graph_file, bundle.REPORT: report, **external}
     manifest = bundle.write_bundle(request.folder, copies, component, metadata, example)
     step.output(request.folder / bundle.MANIFEST)
+    if signer:
+        step.output(signatures.sign(signer, request.folder))
+    elif (old := signatures.signature_of(request.folder)).exists():
+        step.notes.append(f"{old.name} is of an earlier run, and holds only if nothing changed.")
     step.fields.update(component=component, target=evidence.target, files=manifest.files)
     step.notes.append(f"{component} is qualified for {claims.qualified_for(evidence.target)}.")
     return manifest

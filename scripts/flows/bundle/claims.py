@@ -16,6 +16,7 @@ from flows.models.head import gates
 
 Claims = dict[str, Any]
 _UNKNOWN = "not recorded"
+_OF_THE_RUN = ("device", "provider_options", "session_options")
 
 
 def metadata(evidence: Evidence, graph: Graph) -> dict[str, Any]:
@@ -24,6 +25,9 @@ def metadata(evidence: Evidence, graph: Graph) -> dict[str, Any]:
         "npu_placement_measured": evidence.target == NPU,
         "cases": evidence.cases,
     }
+    claims |= {key: value for key in _OF_THE_RUN if (value := evidence.placement.get(key))}
+    if isinstance(fp16 := evidence.document.get("fp16"), dict):
+        claims["fp16_overflow_checked"] = fp16.get("rounded") is True
     inputs, outputs = _shapes(graph.inputs), _shapes(graph.outputs)
     if evidence.head_rows is None:
         # Only the probe infers a precision, and it has not always recorded whether it did.
@@ -96,6 +100,9 @@ def _gate_claims(evidence: Evidence) -> Claims:
 
 def _in_words(claims: Claims) -> str:
     text, cases = f"{REPORT}; qualified for {qualified_for(claims['target'])}", claims["cases"]
+    text += f"; device {claims['device']}" if claims["target"] != CPU and "device" in claims else ""
+    text += "".join(f"; with its {key}" for key in _OF_THE_RUN[1:] if key in claims)
+    text += "; not checked: fp16 overflow" if claims.get("fp16_overflow_checked") is False else ""
     if "lowest_snr_db" in claims:
         events, ties = claims["npu_node_events"], claims["near_ties"]
         text += f"; {events} NPU node events" if events else ""

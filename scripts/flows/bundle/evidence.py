@@ -13,7 +13,7 @@ from edgeproof.compare.gates import Check
 from edgeproof.errors import GateFailure, StepError, first_line
 from edgeproof.graphs import SUFFIXES, Graph, read_graph
 from edgeproof.graphs.kv_cache import read_decoder
-from edgeproof.runtimes import onnx_profile
+from edgeproof.runtimes import litert_log, onnx_profile
 from edgeproof.runtimes.onnx_profile import CPU, NPU, short_name
 from edgeproof.steps.report import JUDGING_STEPS, Report
 from edgeproof.storage import strict_json
@@ -53,6 +53,10 @@ class Evidence:
         decoder = read_decoder(path)
         return replace(decoder.graph, external_files=decoder.files[1:])
 
+    @property
+    def placement(self) -> dict[str, Any]:
+        return self.block.get("placement") or {}
+
     def text(self, key: str) -> str | None:
         """An optional text of the report, or of its subject."""
         holders = [
@@ -71,7 +75,7 @@ class Evidence:
         words = re.split("[^a-z0-9]+", component.lower())
         named = any(re.search("^npu|npu$|vitis|xdna", word) for word in words)
         claims = named and not component.endswith(self.name_suffix)
-        untrue = claims and self.target != NPU
+        untrue = claims and self.target not in (NPU, "litert_npu")
         return Check("component_claims_unproven_npu", untrue, "==", False, component)
 
     @property
@@ -188,7 +192,9 @@ def _placement_checks(
     document: dict[str, Any], placement: dict[str, Any], source: object
 ) -> list[Check]:
     """From the counts of each provider, not from the shares that the report derived."""
-    target = placement["target"]
+    if (target := placement["target"]).startswith("litert_"):
+        logged = {"replacing": placement["delegation"], "partitioned": placement["partitioned"]}
+        return litert_log.accelerator_checks(logged, target)
     found = onnx_profile.measure_placement(placement, target)
     checks = onnx_profile.placement_checks(placement, target)
     if "npu_rows" in document:

@@ -16,7 +16,7 @@ from edgeproof.storage.keys import code_key
 # Where each kind's entries lie. A lab host's results lie one folder deeper. Nothing else is ours
 # to remove: cache/frontier, for one, holds the private side of fixtures.
 _KINDS = {
-    "graphs": ("graphs/*/*", "quantize/*"),
+    "graphs": ("graphs/*/*", "quantize/*", "fp16/*"),
     "stored results": ("rows/[!.]*", "*/rows/[!.]*"),
     "converted structures": ("structures/*",),
     "recorded records": ("records/*",),

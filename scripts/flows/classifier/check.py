@@ -33,7 +33,12 @@ _LIMITATIONS = (
 
 
 def check_variant(
-    step: Step, folder: Folder, variant: str, options: RunOptions, schedule: Schedule
+    step: Step,
+    folder: Folder,
+    variant: str,
+    options: RunOptions,
+    schedule: Schedule,
+    fp16_on_cpu: bool,
 ) -> None:
     limits, path = CLASSIFIER[variant], folder.graph(variant)
     step.subject = {"model": folder.root.resolve().name, "precision": variant}
@@ -61,7 +66,9 @@ def check_variant(
     step.next_on_failure = graph_check.locate_command(
         path, folder.reference, variant, outputs, baseline
     )
-    checked = graph_check.check_graph(step, graph, reference, limits, options, schedule, outputs)
+    checked = graph_check.check_graph(
+        step, graph, reference, limits, options, schedule, outputs, fp16_on_cpu
+    )
 
     done = {case["id"]: case for case in checked.cases}
     cases = [_case_fields(done[name], shapes[name], logits) for name in shapes if name in done]

@@ -11,12 +11,15 @@ from edgeproof.compare import metrics
 from edgeproof.console import chatter_to, say
 from edgeproof.graphs import read_graph
 from edgeproof.recording import Recorder
+from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.arrays import ArrayFile
 from edgeproof.storage.files import sha256_file
 from flows.classifier.folder import GRAPH_NAMES, Folder
 from flows.models import onnx_export, tasks
 from flows.models.batches import Case, Sample, batches, split
+from flows.models.fp16 import write_fp16
 from flows.models.hub import Source
 from flows.models.pretrained import Pretrained
 from flows.models.texts import Text
@@ -92,7 +95,7 @@ def _write_cases(classifier: Classifier, cases: Sequence[Case], path: Path) -> i
     return int((metrics.softmax(logits).max(1) < UNSURE_BELOW).sum())
 
 
-def write_graphs(classifier: Classifier, folder: Folder) -> Built:
+def write_graph(classifier: Classifier, folder: Folder) -> Built:
     # Padded, and with no size of 1, so that the trace takes no short cut for either.
     tokens = classifier.tokenizer("a short text")["input_ids"][: classifier.longest - 2]
     sample = Sample(Text("example", "a short text"), tuple(tokens))
@@ -101,13 +104,18 @@ def write_graphs(classifier: Classifier, folder: Folder) -> Built:
         classifier.module,
     )
     _withdraw_verdicts(folder)
-    say("exporting the fp32 and fp16 graphs")
+    say("exporting the fp32 graph")
     with chatter_to(classifier.log):
         axes = {name: {0: "batch", 1: "length"} for name in example}
         program = onnx_export.export(module, example, ["logits"], optimize=True, dynamic_axes=axes)
         files.save(program.model_proto, folder.graph("fp32"))
-        files.save(onnx_export.halved(program.model_proto), folder.graph("fp16"))
-    return [file for name in ("fp32", "fp16") for file in read_graph(folder.graph(name)).files], {}
+    return list(read_graph(folder.graph("fp32")).files), {}
+
+
+def write_halved(step: Step, folder: Folder, references: list[Path], options: RunOptions) -> Built:
+    folder.report("fp16").unlink(missing_ok=True)
+    kept = write_fp16(step, folder.graph("fp32"), folder.graph("fp16"), references, options)
+    return list(read_graph(folder.graph("fp16")).files), {"fp32_nodes": kept}
 
 
 def _withdraw_verdicts(folder: Folder) -> None:

@@ -11,11 +11,12 @@ from edgeproof.errors import Incomplete, StepError
 from edgeproof.graphs.kv_cache import Decoder, read_decoder
 from edgeproof.running import placement
 from edgeproof.running.conclusion import conclude, name_precision
+from edgeproof.running.fp16_check import check_in_fp16
 from edgeproof.running.graph_check import case_fields
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.replay import describe_example
 from edgeproof.running.workers import Run, Schedule
-from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
+from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import ArrayFile
@@ -49,12 +50,13 @@ def check_decode(step: Step, flags: Namespace) -> None:
     step.count = CaseCount(len(reference.cases), 0)
     schedule, started = Schedule.from_flags(flags), time.monotonic()
     threads = flags.threads or machine.default_threads(4)
-    shipped = RunOptions(threads, flags.provider, flags.ep_dir, decoder=decoder.layout.describe())
+    shipped = RunOptions.from_flags(flags, threads).fitted_to(graph.format)
+    shipped = replace(shipped, decoder=decoder.layout.describe())
 
     with CheckLoop(
         step, graph, replace(shipped, float_activations=graph.format == "onnx"), schedule
     ) as loop:
-        if not _cache_holds(step, loop, decoder, reference):
+        if not _cache_holds(step, loop, decoder, reference, shipped):
             return
     if schedule.deadline_s:  # what is left of it; a first run is always made
         schedule = replace(
@@ -65,18 +67,18 @@ def check_decode(step: Step, flags: Namespace) -> None:
         step.fields["example"] = _example(loop, reference, limits)
         answered = answers.answer(loop, reference)
         found, figures = weights.check_weights(loop, graph, judge, reference, budget)
+        if shipped.on_cpu:
+            skip = flags.fp16_on_cpu or bool(decoder.layout.prefill_file)
+            check_in_fp16(step, loop, judge, weights.TokenWork(graph, reference), found, skip)
     step.count.done = len(found.entries)
     step.fields.update(figures, cases=case_fields(found))
     step.fields["gates"] = judge.describe(found.whole.checks)
-    conclude(step, graph, judge, found)
+    conclude(step, graph, judge, found, shipped.target(graph.format))
 
     sessions = [
         loop.store.session(n) for n in sorted({e["session"] for e in found.entries.values()})
     ]
-    if graph.format == "onnx":
-        placement.judge_onnx(step, sessions)
-    else:
-        placement.judge_litert(step, sessions, required=False)
+    placement.judge(step, graph, shipped, sessions)
     package = check_package(step, decoder, reference, answered, threads, schedule.time_limit_s)
     step.checks += package.checks
     step.unchecked += package.unchecked
@@ -101,8 +103,6 @@ def _open_decoder(step: Step, flags: Namespace) -> Decoder:
     decoder = read_decoder(flags.graph)
     for file in decoder.files:
         step.input(file)
-    if decoder.graph.format != "onnx" and flags.provider != CPU_PROVIDER:
-        raise StepError(f"{flags.graph} runs on XNNPACK; providers are ONNX's. Leave PROVIDER out.")
     step.unchecked += decoder.unchecked
     return decoder
 
@@ -135,7 +135,9 @@ def _open_reference(step: Step, flags: Namespace, decoder: Decoder) -> DecodeRef
     return reference
 
 
-def _cache_holds(step: Step, loop: CheckLoop, decoder: Decoder, reference: DecodeReference) -> bool:
+def _cache_holds(
+    step: Step, loop: CheckLoop, decoder: Decoder, reference: DecodeReference, options: RunOptions
+) -> bool:
     found = check_cache(loop, decoder, reference)
     step.checks += found.checks
     step.controls += found.controls
@@ -143,8 +145,8 @@ def _cache_holds(step: Step, loop: CheckLoop, decoder: Decoder, reference: Decod
         "scenarios": found.scenarios,
         "first_difference": found.first_difference,
     }
-    if decoder.graph.format == "onnx" and found.sessions[-1]["provider"] != CPU_PROVIDER:
-        placement.judge_onnx(step, found.sessions)
+    if not options.on_cpu:
+        placement.judge(step, decoder.graph, options, found.sessions)
     if not found.passed:
         where = next(
             f"in the logits ({check.detail})" for check in found.checks if not check.passed

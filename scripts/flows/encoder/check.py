@@ -22,8 +22,8 @@ from flows.models.fixtures import open_cases
 
 def start_report(step: Step) -> None:
     """The keys that are there however early the step stops."""
-    packages = ("torch", "onnx", "onnxruntime")
-    step.fields.update({name: machine.package_version(name) for name in packages})
+    step.fields.update({name: machine.package_version(name) for name in ("torch", "onnx")})
+    step.fields["onnxruntime"] = machine.onnxruntime_build()[1]
     step.closing_fields = _status
 
 

@@ -92,12 +92,16 @@ def _record(step: Step, source: hub.Source, texts: list[str], paths: list[Path],
     with chatter_to(step.log()):
         torch = require("torch", "torch")
         model, tokenizer = load_model(source, "AutoModelForCausalLM"), load_tokenizer(source)
-        limit = min(MAX_TOKENS, getattr(model.config, "max_position_embeddings", MAX_TOKENS))
+        limit = min(
+            MAX_TOKENS,
+            getattr(model.config.get_text_config(), "max_position_embeddings", MAX_TOKENS),
+        )
         tokens = [tokenizer(text[: 64 * limit])["input_ids"][:limit] for text in texts]
     picks = pick_positions([tokens[0::2], tokens[1::2]], rows)
     if min(sum(len(at) for _, at in chosen) for chosen in picks) < MIN_ROWS:
         raise StepError(f"the texts give under {MIN_ROWS} tokens for a set. Give longer texts.")
-    norms = [getattr(model.base_model, name, None) for name in FINAL_NORMS]
+    decoder = getattr(model.base_model, "language_model", model.base_model)  # if multimodal
+    norms = [getattr(decoder, name, None) for name in FINAL_NORMS]
     norm = next((module for module in norms if module is not None), None)
     if norm is None:
         raise StepError(

@@ -12,7 +12,7 @@ from edgeproof.errors import StepError, require
 from edgeproof.graphs import read_graph
 from edgeproof.running.examine import examine
 from edgeproof.running.loop import CheckLoop
-from edgeproof.running.runner import runtime_identity
+from edgeproof.runtimes.identity import runtime_identity
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step

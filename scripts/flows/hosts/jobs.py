@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from edgeproof.errors import StepError
-from edgeproof.graphs import LITERT_SUFFIXES, read_graph
+from edgeproof.graphs import LITERT_SUFFIXES, Graph, read_graph
+from edgeproof.graphs.fp16_copy import RoundedCopy, has_fp16
 from edgeproof.hosts.mirror import Mirror
 from edgeproof.hosts.remote import Job
 from edgeproof.steps.files import Files, written
@@ -44,10 +45,18 @@ class Command:
             if path.is_dir():
                 job.inputs += sorted(file for file in path.rglob("[!.]*") if file.is_file())
                 continue
-            job.inputs += read_graph(path).files if path.suffix.lower() in _RUNTIMES else [path]
             if runtime := _RUNTIMES.get(path.suffix.lower()):
+                job.inputs += [*(graph := read_graph(path)).files, *self._fp16_copy(graph)]
                 job.modules.append(runtime)
+            else:
+                job.inputs.append(path)
         return job
+
+    def _fp16_copy(self, graph: Graph) -> list[Path]:
+        """Built here, as a host need not have `onnx`."""
+        copy = RoundedCopy(graph, Path(self._files.root))
+        wanted = self._files.rounds_fp16 and has_fp16(graph) and copy.can_be_built
+        return [copy.write_for_a_host()] if wanted else []
 
     def _words_there(self) -> list[str]:
         """The last of a flag's values counts, so the host's paths are simply added."""

@@ -13,10 +13,10 @@ from edgeproof.compare.reference import OutputOptions
 from edgeproof.console import say
 from edgeproof.errors import GateFailure, StepError
 from edgeproof.graphs import Graph
+from edgeproof.running import fp16_check
 from edgeproof.running.conclusion import name_precision
 from edgeproof.running.examine import Examination, examine
 from edgeproof.running.feeds import feed_for
-from edgeproof.running.graph_check import FP16_LEFT_OPEN
 from edgeproof.running.loop import CheckLoop, open_graph
 from edgeproof.running.references import open_reference
 from edgeproof.running.workload import Workload
@@ -114,7 +114,7 @@ def locate_node(
     if verdict.found.whole.passed:
         step.message_on_pass = f"nothing diverges: the graph holds the {limits.precision} gates"
         if limits.precision == "fp16":
-            step.notes.append(FP16_LEFT_OPEN)
+            step.notes.append(fp16_check.LEFT_OPEN)
     else:
         step.controls.append(Control.judged("the graph with no repair", verdict.found.whole.checks))
         work = step.scratch()

@@ -82,9 +82,14 @@ def _download(name: str, revision: str | None, **patterns: list[str]) -> Path:
         return Path(hub.snapshot_download(name, revision=revision, **patterns))
     except Exception as error:  # the hub's and the HTTP client's errors share no base class
         model = f"{name}@{revision}" if revision else name
+        if any(isinstance(e, hub.errors.GatedRepoError) for e in (error, error.__cause__)):
+            raise StepError(
+                f"{model} is gated. Accept its licence on its page at the hub, then log in with "
+                "`hf auth login`, or set HF_TOKEN."
+            ) from error
         raise StepError(
             f"{model} is not a folder, and the hub did not give it ({first_line(error)}). "
-            "Check the name and the network, or give a folder."
+            "Check the name and the network, log in if it is private, or give a folder."
         ) from error
 
 

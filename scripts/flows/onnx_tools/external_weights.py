@@ -10,7 +10,7 @@ import onnx
 
 from edgeproof.errors import StepError
 from edgeproof.graphs.protobuf import ProtobufReader
-from edgeproof.storage.files import inside
+from edgeproof.storage.files import weight_file
 
 _INLINE_BYTES = 1024  # shapes and axes must stay where the runtime's shape inference reads them
 _BLOCK_BYTES = 4 << 20
@@ -87,7 +87,7 @@ def _without(data: Any, message: range, fields: list[range]) -> bytes:
 
 def _adopt_external(tensor: onnx.TensorProto, graph: Path, weights: WeightFile) -> None:
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    source = inside(graph.parent, entries.get("location", ""), graph)
+    source = weight_file(graph, entries.get("location", ""))
     size = source.stat().st_size
     offset, length = entries.get("offset", "0"), entries.get("length", "0")
     if not (offset.isdecimal() and length.isdecimal() and int(offset) + int(length) <= size):

@@ -10,14 +10,17 @@ from edgeproof.compare.gates import Check, Control
 from edgeproof.console import say
 from edgeproof.errors import StepError, require
 from edgeproof.graphs import Graph
+from edgeproof.running import placement
 from edgeproof.running.examine import Examination, examine
+from edgeproof.running.fp16_check import check_in_fp16
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.replay import describe_example
-from edgeproof.running.runner import runtime_identity
 from edgeproof.running.workers import Run, Schedule
 from edgeproof.running.workload import Workload
 from edgeproof.runtimes import onnx_profile
+from edgeproof.runtimes.identity import runtime_identity
 from edgeproof.runtimes.npu_driver import npu_driver
+from edgeproof.runtimes.onnx_log import log_checks
 from edgeproof.runtimes.onnx_profile import CPU, NPU, short_name
 from edgeproof.runtimes.onnx_providers import ProviderMissing, locate_provider
 from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
@@ -25,16 +28,14 @@ from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.store import CaseKey
-from flows.probe.workloads import Probed
+from flows.probe.workloads import HeadRows, Probed
 
 CPU_ONLY = "CPU only; no NPU placement was measured"
 _TIMED_RUNS = 20
 _TIMED_SECONDS = 10.0  # a slow graph gets fewer runs, down to three
 _PROFILED_EVENTS = 50_000  # about 1 KB each; later cases run with profiling off
-_AFTER_FALLBACK = (
-    "The provider left the work to the CPU. VitisAI takes A16W8 QDQ MatMuls of up to 32768 "
-    "columns with per-tensor scales, and no fp32 or A8W8 ones; docs/npu.md has more to try."
-)
+_AFTER_FALLBACK = "The provider left the work to the CPU: see `left_to_cpu` in the report."
+_ON_VITISAI = " docs/npu.md says what VitisAI takes, and which options an NPU needs."
 
 
 @dataclass(frozen=True)
@@ -52,12 +53,16 @@ def choose_target(options: RunOptions, cpu_if_missing: bool) -> RunOptions:
     except ProviderMissing:
         if not cpu_if_missing:
             raise
+        if options.provider_options:
+            raise
         say("this host has no NPU provider, so the graph is validated on the CPU only")
-        return RunOptions(options.threads)
+        return RunOptions(options.threads, session_config=options.session_config)
     return options
 
 
-def probe(step: Step, graph: Graph, probed: Probed, target: RunOptions, limit_s: float) -> None:
+def probe(
+    step: Step, graph: Graph, probed: Probed, target: RunOptions, limit_s: float, fp16_on_cpu: bool
+) -> None:
     runtime = runtime_identity("onnx")
     step.env.update(packages={runtime["runtime"]: runtime["version"]}, threads=target.threads)
     step.fields.update(
@@ -67,26 +72,27 @@ def probe(step: Step, graph: Graph, probed: Probed, target: RunOptions, limit_s:
         npu_devices=0,
         npu_node_events=0,
     )
-    cpu_only = short_name(target.provider) == CPU
+    cpu_only, cpu, on_cpu = target.on_cpu, None, []
     # The CPU goes first: a wrong graph then fails before a compiler can hang on it.
-    options = RunOptions(target.threads, profile=True, session_config=probed.cpu_session)
-    cpu = judged = _run(step, graph, probed, options, limit_s)
-    probed.begin(cpu.facts)
-    step.fields["latency_ms"] = {"cpu": cpu.latency_ms}
-    step.fields["example"] = describe_example(
-        probed.work.cases[0],
-        cpu.first_outputs,
-        probed.judge.limits.min_row_snr_db,
-        probed.cpu_session,
-    )
-    on_cpu = [replace(check, name=f"cpu_{check.name}") for check in probed.value_checks(cpu.found)]
+    config = {**probed.cpu_session, **(target.session_config if cpu_only else {})}
+    if cpu_only or not graph.is_compiled:
+        options = RunOptions(target.threads, profile=True, session_config=config)
+        # A device shows its own overflow.
+        rounds = None if not cpu_only or isinstance(probed, HeadRows) else not fp16_on_cpu
+        cpu = judged = _run(step, graph, probed, options, limit_s, rounds)
+        _begin(step, probed, cpu, config)
+        step.fields["latency_ms"]["cpu"] = cpu.latency_ms
+        on_cpu = [replace(c, name=f"cpu_{c.name}") for c in probed.value_checks(cpu.found)]
     tried = not cpu_only and all(check.passed for check in [*step.checks, *on_cpu])
     if tried:
         step.checks += on_cpu
         judged = _run(step, graph, probed, target, limit_s)
+        if not cpu:
+            _begin(step, probed, judged, {})
         _judge_placement(step, probed, judged, cpu)
     before = len(step.checks)
     _record(step, probed, judged)
+    placement.name_device(step, target if tried or cpu_only else RunOptions(), judged.facts)
     if cpu_only:
         step.notes.append(f"Validated on the {CPU_ONLY}.")
     elif not tried:
@@ -94,7 +100,22 @@ def probe(step: Step, graph: Graph, probed: Probed, target: RunOptions, limit_s:
         step.next_on_failure = f"It fails on the CPU already, so {target.provider} was not tried."
 
 
-def _run(step: Step, graph: Graph, probed: Probed, options: RunOptions, limit_s: float) -> _Session:
+def _begin(step: Step, probed: Probed, first: _Session, config: dict[str, str]) -> None:
+    probed.begin(first.facts)
+    case, least = probed.work.cases[0], probed.judge.limits.min_row_snr_db
+    step.fields.update(
+        latency_ms={}, example=describe_example(case, first.first_outputs, least, config)
+    )
+
+
+def _run(
+    step: Step,
+    graph: Graph,
+    probed: Probed,
+    options: RunOptions,
+    limit_s: float,
+    rounds_fp16: bool | None = None,
+) -> _Session:
     name, work = short_name(options.provider), probed.work
     log = f"probe_{step.input(graph.path).sha256[:8]}_{_plain(name)}{{}}.runtime.log"
     profiled = min(_PROFILED_EVENTS // max(sum(graph.operators.values()), 1) + 1, len(work.cases))
@@ -109,6 +130,8 @@ def _run(step: Step, graph: Graph, probed: Probed, options: RunOptions, limit_s:
         while len(again) < 3 or (len(again) < _TIMED_RUNS and sum(again) < _TIMED_SECONDS):
             again.append(_run_again(loop, work, first, len(again)))
         found = examine(loop, probed.judge, work)
+        if rounds_fp16 is not None:
+            check_in_fp16(step, loop, probed.judge, work, found, skip=not rounds_fp16)
     p50, p95 = 1000 * np.percentile(again, [50, 95])
     warm_up = 1000 * found.entries[first]["seconds"]
     latency = {"warm_up": warm_up, "p50": p50, "p95": p95, "runs": len(again)}
@@ -132,7 +155,7 @@ def _run_again(loop: CheckLoop, work: Workload, case: str, number: int) -> float
     return (loop.store.entry(run.keys[0]) or {})["seconds"]
 
 
-def _judge_placement(step: Step, probed: Probed, target: _Session, cpu: _Session) -> None:
+def _judge_placement(step: Step, probed: Probed, target: _Session, cpu: _Session | None) -> None:
     provider, profile = target.facts["provider"], target.facts["profile"]
     found = onnx_profile.measure_placement(profile, provider)
     checks: list[Check] = onnx_profile.placement_checks(profile, provider)
@@ -140,26 +163,30 @@ def _judge_placement(step: Step, probed: Probed, target: _Session, cpu: _Session
     # First, as a fallback explains whatever else went wrong.
     step.checks[:0] = checks
     if not all(check.passed for check in checks):
-        step.next_on_failure = _AFTER_FALLBACK
-    unplaced = onnx_profile.placement_checks(cpu.facts["profile"], provider)
+        step.next_on_failure = _AFTER_FALLBACK + _ON_VITISAI * (short_name(provider) == NPU)
+    # A compiled graph cannot run on the CPU, so its own nodes are credited to it.
+    moved = {**profile, "providers": {f"{CPU} for {n}": p for n, p in profile["providers"].items()}}
+    unplaced = onnx_profile.placement_checks(cpu.facts["profile"] if cpu else moved, provider)
     step.controls.append(Control.judged("provider switched off", unplaced))
 
     devices = target.facts.get("devices", [])
     step.fields["latency_ms"]["target"] = target.latency_ms
     if short_name(provider) == NPU:
+        agreed = all(check.passed for check in log_checks(profile.get("provider_log", {})))
         step.fields.update(
-            hardware="AMD NPU" if found["node_events"] else CPU_ONLY,
+            hardware="AMD NPU" if found["node_events"] and agreed else CPU_ONLY,
             npu_devices=len(devices) or None,  # AMD's own wheel does not list them
             npu_node_events=found["node_events"],
             driver_version=npu_driver(),
         )
     else:
-        device = f" on a {devices[0]['type']} device" if devices else ""
+        device = devices[0]["type"] if devices else target.facts["device"]
+        device = f" on a {device} device" if device else ""
         step.fields["hardware"] = f"{provider}{device}; no AMD NPU placement was measured"
-        step.notes.append(f"The target was {step.fields['hardware']}.")
+    beside = f", and {cpu.latency_ms['p50']:.3g} ms on the CPU" if cpu else ""
     step.notes.append(
         f"{provider} ran {found['node_share']:.0%} of the nodes. A case takes "
-        f"{target.latency_ms['p50']:.3g} ms, and {cpu.latency_ms['p50']:.3g} ms on the CPU (p50)."
+        f"{target.latency_ms['p50']:.3g} ms{beside} (p50)."
     )
 
 
@@ -167,7 +194,7 @@ def _record(step: Step, probed: Probed, session: _Session) -> None:
     facts, profile = session.facts, session.facts["profile"]
     if not profile["providers"]:
         raise StepError("the profile holds no node. Give a graph that computes something.")
-    probed.record(session.found)
+    probed.record(session.found, short_name(facts["provider"]))
     step.count = CaseCount(len(probed.work.cases), len(session.found.cases))
     step.placement = {
         "target": facts["provider"],

@@ -87,7 +87,7 @@ class HeadRows:
     def value_checks(self, found: Examination) -> list[Check]:
         return gates.value_checks(self._rows(found))
 
-    def record(self, found: Examination) -> None:
+    def record(self, found: Examination, target: str) -> None:
         rows = self._rows(found)
         self._step.checks += gates.value_checks(rows)
         self._step.controls += found.controls
@@ -126,12 +126,12 @@ class ReferenceCases:
     def value_checks(self, found: Examination) -> list[Check]:
         return found.whole.checks
 
-    def record(self, found: Examination) -> None:
+    def record(self, found: Examination, target: str) -> None:
         cases = [{**case, "wall_s": case["seconds"]} for case in case_fields(found)]
         for case in cases if self.judge.limits.max_relative_l2 else ():
             case["relative_l2"] = next(iter(case["outputs"].values())).get("relative_l2")
         self._step.fields.update(cases=cases, gates=self.judge.describe(found.whole.checks))
-        conclude(self._step, self._graph, self.judge, found)
+        conclude(self._step, self._graph, self.judge, found, target)
 
     def placement_checks(self, found: dict[str, Any]) -> list[Check]:
         return []

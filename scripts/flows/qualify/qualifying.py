@@ -11,7 +11,7 @@ from edgeproof import machine
 from edgeproof.compare.gates import Check
 from edgeproof.compare.precision import PRECISIONS
 from edgeproof.console import chatter_to, say
-from edgeproof.errors import GateFailure, Incomplete, StepError, require
+from edgeproof.errors import GateFailure, Incomplete, StepError
 from edgeproof.graphs import read_graph
 from edgeproof.running.cost import GOALS, measure_cost
 from edgeproof.running.references import open_reference
@@ -21,13 +21,13 @@ from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import relative, write_bytes
 from edgeproof.storage.keys import content_key
-from flows.models import hub, litert_export, onnx_export, tasks, variants
-from flows.onnx_tools import files
+from flows.models import hub, litert_export, tasks, variants
+from flows.models.fp16 import write_fp16
 from flows.qualify import transcripts
 from flows.qualify.folder import Folder
 
 _SCRIPTS = Path(__file__).resolve().parents[2]
-_NO_BUG = ("too_coarse", "no_gain", "no_recipe")
+_NO_BUG = ("too_coarse", "no_gain", "no_recipe", "overflow")
 
 Entry = dict[str, Any]
 
@@ -177,13 +177,15 @@ class _Run:
                 f", {n} in float" if (n := len(found["float_layers"])) else ""
             )
         elif precision == "fp16":
-            key = content_key(
-                source=[self._step.input(f) for f in read_graph(source).files], name=str(path)
-            )
-            self._step.cached(key, lambda: self._halve(source, path))
+            ranged = [] if self._flags.fp16_on_cpu else [folder.search(part), reference]
+            made_from = [self._step.input(file) for file in (*read_graph(source).files, *ranged)]
+            key = content_key(source=made_from, name=str(path))
+            kept = self._step.cached(key, lambda: self._halve(source, path, ranged))
+            recipe = f"{len(kept)} nodes in fp32" if kept else None
         report = folder.report(part, precision)
         words = f"--graph={path}", f"--reference={reference}", f"--precision={precision}"
-        document = self._script("check_graph", report, *words, f"--report={report}", self._threads)
+        more = [f"--report={report}", self._threads, *["--fp16-on-cpu"] * self._flags.fp16_on_cpu]
+        document = self._script("check_graph", report, *words, *more)
         entry = self._entry(part, precision, document, path) | {"recipe": recipe}
         if entry["verdict"] != "error":
             graph = read_graph(path)
@@ -200,15 +202,14 @@ class _Run:
             entry["finding"] = why_nothing_held(search.get("trials", []))
         return entry | {key: shown.get(key) for key in ("recipe", *GOALS.values())}
 
-    def _halve(self, source: Path, path: Path) -> tuple[list[Path], None]:
-        with chatter_to(self._step.log()):
-            if self._folder.runtime == "litert":
+    def _halve(self, source: Path, path: Path, ranged: list[Path]) -> tuple[list[Path], list[str]]:
+        """Also returns the nodes that stay in fp32."""
+        if self._folder.runtime == "litert":
+            with chatter_to(self._step.log()):
                 litert_export.quantize("fp16", source, path)
-            else:
-                files.save(
-                    onnx_export.halved(require("onnx", onnx_export.EXTRA).load(source)), path
-                )
-        return list(read_graph(path).files), None
+            return [path], []
+        kept = write_fp16(self._step, source, path, ranged, self._options)
+        return list(read_graph(path).files), kept
 
     def _judge_transcripts(self, entries: list[Entry], graphs: list[Path], precision: str) -> None:
         if self.task is tasks.GENERATION:

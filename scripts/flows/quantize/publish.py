@@ -15,7 +15,7 @@ from edgeproof.running import graph_check
 from edgeproof.running.cost import GOALS
 from edgeproof.running.loop import open_graph
 from edgeproof.running.references import open_reference
-from edgeproof.running.runner import runtime_identity
+from edgeproof.runtimes.identity import runtime_identity
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
 from edgeproof.storage.files import exclusive

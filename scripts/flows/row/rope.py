@@ -29,6 +29,9 @@ def rope_parameters(config: Config) -> dict[str, Rope]:
                 f"build. Give a model with one of: {', '.join(_SCALINGS)}."
             )
         rope.setdefault("original_max_position_embeddings", values.get("max_position_embeddings"))
+        if kind == "yarn" and rope.get("factor") is None:
+            longest = values["max_position_embeddings"]
+            rope["factor"] = longest / rope["original_max_position_embeddings"]
     return tables
 
 
@@ -64,7 +67,11 @@ def _yarn(frequencies: np.ndarray, rope: Rope) -> tuple[np.ndarray, float]:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * count - 1)
     kept = 1 - (np.arange(count, dtype=np.float32) - first) / ((last - first) or 0.001)
-    gain = rope.get("attention_factor") or 1 + 0.1 * math.log(max(factor, 1))
+    scales = rope.get("mscale") or 0, rope.get("mscale_all_dim") or 0
+    own, of_all = (
+        1 + 0.1 * s * math.log(max(factor, 1)) for s in (scales if all(scales) else (1, 0))
+    )
+    gain = rope.get("attention_factor") or own / of_all
     return _blend(frequencies, factor, kept), gain
 
 
