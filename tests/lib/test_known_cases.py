@@ -8,9 +8,7 @@ CASES = sorted(path.name for path in (PUBLIC_DATA / "cases/check").glob("*")) or
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_known_case_gives_its_exit_code(name, public_data, request):
-    if name == "fp16_overflow_hidden":
-        request.applymarker(pytest.mark.xfail(strict=True, reason="a CPU computes fp16 in fp32"))
+def test_a_known_case_gives_its_exit_code(name, public_data):
     case = public_data(f"cases/check/{name}")
     expect = json.loads((case / "expect.json").read_text())
     result = run_script(

@@ -41,6 +41,10 @@ def rounded(values, noise, seed):
     return (values * (1 + noise * draws)).astype(values.dtype)
 
 
+def judge_of(expected, got):
+    return Judge({"y": Tensor(str(got[0].dtype), None)}, Listed("y", expected), Limits.of("fp32"))
+
+
 def judged(
     expected, got, precision="fp32", name="y", *, noise=None, tensor=None, meaning=None,
     logits=None, inputs=None, rounding=None, **limits,

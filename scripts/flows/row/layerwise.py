@@ -137,7 +137,10 @@ class Layerwise:
             calls.append(lambda layer, hidden: layer(hidden, *args, **named))
             return state
 
-        stand_ins: dict[Any, Any] = {**dict.fromkeys(self.module.layers, note), self.module.norm: lambda x: x}
+        stand_ins: dict[Any, Any] = {
+            **dict.fromkeys(self.module.layers, note),
+            self.module.norm: lambda x: x,
+        }
         for part, forward in stand_ins.items():
             part.forward = forward
         try:

@@ -46,6 +46,23 @@ def test_captured_rows_are_those_that_the_checkpoints_head_gives(tmp_path, famil
 
 
 @pytest.mark.slow
+def test_a_multimodal_model_keeps_its_final_norm_in_its_language_model(tmp_path):
+    import transformers
+
+    head, sizes = Head(tmp_path, None, None), row_models.SIZES
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 32, "patch_size": 8}
+    config = transformers.Gemma3Config(
+        text_config=sizes, vision_config=vision, mm_tokens_per_image=4
+    )
+    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(head.model)
+    row_models.save_tokenizer(head.model)
+    with Step("capture_activations", None) as step:
+        capture(step, str(head.model), DEFAULT_TEXTS, tmp_path, 16)
+    assert step.exit_code == head.export().exit_code == 0
+
+
+@pytest.mark.slow
 @pytest.mark.usefixtures("default_runs")
 def test_make_bundle_holds_40_db_on_256_held_out_rows_of_the_default_model():
     assert run_make("bundle").returncode == 0

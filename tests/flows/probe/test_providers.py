@@ -2,7 +2,7 @@
 
 import os
 from types import SimpleNamespace
-from unittest.mock import Mock, call
+from unittest.mock import ANY, Mock, call
 
 import pytest
 
@@ -13,7 +13,7 @@ from support.heads import CPU
 
 
 def device(provider, kind):
-    hardware = SimpleNamespace(type=SimpleNamespace(name=kind), vendor="AMD")
+    hardware = SimpleNamespace(type=SimpleNamespace(name=kind), vendor="AMD", metadata={})
     return SimpleNamespace(ep_name=provider, device=hardware, ep_metadata={})
 
 
@@ -22,6 +22,11 @@ def runtime(*devices, built_in=()):
     ort.get_available_providers.return_value = [*built_in, CPU]
     ort.get_ep_devices.return_value = [device(CPU, "CPU"), *devices]
     return ort
+
+
+@pytest.fixture(autouse=True)
+def childs_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
 
 
 @pytest.fixture
@@ -44,7 +49,7 @@ def test_the_plugin_is_registered_and_given_only_its_npu(package):
     assert ort.mock_calls[1:] == [
         call.register_execution_provider_library("vitisai", library),
         call.get_ep_devices(),
-        call.settings.add_provider_for_devices([npu], {}),
+        call.settings.add_provider_for_devices([npu], ANY),
     ]
     assert os.environ["PATH"].startswith(str(package))
     assert (providers, facts["provider"], facts["provider_version"]) == (
@@ -69,8 +74,11 @@ def test_the_library_that_takes_no_nodes_is_never_picked(package):
 
 def test_amds_own_wheel_needs_no_plugin():
     ort = runtime(built_in=["VitisAIExecutionProvider"])
-    providers, _ = attach_provider(ort, Mock(), RunOptions(1, "vitisai"))
-    assert providers == ["VitisAIExecutionProvider", CPU]
+    providers, _ = attach_provider(
+        ort, Mock(), RunOptions(1, "vitisai", provider_options={"target": "X1"})
+    )
+    (name, options), cpu = providers
+    assert (name, cpu, options["target"]) == ("VitisAIExecutionProvider", CPU, "X1")
     ort.register_execution_provider_library.assert_not_called()
 
 

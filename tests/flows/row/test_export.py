@@ -101,6 +101,8 @@ def test_a_reference_made_elsewhere_is_never_recorded_over(rig):
         None,
         {"rope_type": "linear", "factor": 8.0},
         {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512},
+        {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512, "mscale": 1.0,
+         "mscale_all_dim": 0.7},
         {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
          "original_max_position_embeddings": 512},
     ],
