@@ -5,7 +5,6 @@ The report must prove placement on the NPU, unless a flag names another target. 
 {bundle, files} as JSON. This step's own report is OUTPUT_DIR's name with .bundling.json.
 """
 
-import json
 import sys
 from pathlib import Path
 
@@ -52,7 +51,7 @@ def main() -> int:
     with Step("bundle_head", folder.parent / f"{folder.name}.bundling.json", args.root) as step:
         manifest = make_bundle(step, request)
     if manifest and step.verdict == "pass":
-        print(json.dumps({"bundle": str(args.output_dir), "files": manifest.files}))
+        step.print_json({"bundle": str(args.output_dir), "files": manifest.files})
     return step.exit_code
 
 

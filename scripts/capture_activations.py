@@ -21,10 +21,11 @@ def main() -> int:
     parser.add_argument("--output-dir", type=files.written, required=True)
     parser.add_argument("--texts", type=files.read, default=DEFAULT_TEXTS)
     parser.add_argument("--rows", type=flags.positive, default=256, help="for each set")
+    flags.add_text_column(parser)
     args = parser.parse()
 
     with Step("capture_activations", args.output_dir / "capture.json", args.root) as step:
-        capture(step, args.model, args.texts, args.output_dir, args.rows)
+        capture(step, args.model, args.texts, args.output_dir, args.rows, args.text_column)
     return step.exit_code
 
 

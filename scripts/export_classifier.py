@@ -37,12 +37,13 @@ def main() -> int:
         "--texts", type=files.read, default=SAMPLE_TEXTS, help=".txt, .csv, .tsv, .json or .jsonl"
     )
     flags.add_fp16(parser)
+    flags.add_text_column(parser)
     args = parser.parse()
 
     folder = Folder(args.root)
     with Step("export_classifier", folder.report("export"), args.root) as step:
         step.input(args.texts)
-        texts = read_texts(args.texts)
+        texts = read_texts(args.texts, column=args.text_column)
         source = hub.resolve(args.model)
         step.subject = {"model": source.name, "precision": "fp32"}
         made_from = content_key(

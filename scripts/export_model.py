@@ -23,7 +23,9 @@ def main() -> int:
 
     folder = folder_of(args)
     with Step("export_model", folder.report("export"), args.root) as step:
-        export_model(step, args.model, args.inputs, args.length or FIXED_LENGTH, folder)
+        export_model(
+            step, args.model, args.inputs, args.length or FIXED_LENGTH, folder, args.text_column
+        )
     step.print_summary("task", "parts", "samples")
     return step.exit_code
 

@@ -11,6 +11,7 @@ from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from flows.models.families import DEFAULT_MODEL
 from flows.models.hub import folder_name
+from flows.models.texts import read_texts
 from flows.row.exporting import EXPORTED, default_output, export_row
 from flows.row.preflight import preflight
 
@@ -30,6 +31,7 @@ def main() -> int:
     only.add_argument(
         "--checked-elsewhere", action="store_true", help="leave out the check's needs"
     )
+    flags.add_text_column(parser)
     args = parser.parse()
 
     if args.preflight:
@@ -43,7 +45,7 @@ def main() -> int:
                 args.length,
                 args.precision,
                 graph,
-                args.records,
+                read_texts(args.records, column=args.text_column) if args.records else None,
                 not args.checked_elsewhere,
             )
         return step.exit_code

@@ -12,7 +12,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
+from edgeproof.console import for_programs
 from edgeproof.steps import files
+from edgeproof.steps.report import EXIT_CODES
 
 
 def main() -> int:
@@ -50,8 +52,8 @@ def main() -> int:
     from flows.frontier import prepare
 
     exit_code, summary = prepare.run(args)
-    if summary:
-        print(json.dumps(summary, sort_keys=True))
+    if summary and not for_programs(json.dumps(summary, sort_keys=True) + "\n"):
+        return exit_code or EXIT_CODES["error"]
     return exit_code
 
 

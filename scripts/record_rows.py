@@ -26,10 +26,11 @@ def main() -> int:
     parser.add_argument(
         "--keep-in", type=files.written, help="a folder that also gets it, for --reference"
     )
+    flags.add_text_column(parser)
     args = parser.parse()
 
     with Step("record_rows", args.root / "results" / "record_rows.json", args.root) as step:
-        record_rows(step, args.model, args.records, args.length, args.keep_in)
+        record_rows(step, args.model, args.records, args.length, args.keep_in, args.text_column)
     step.print_summary("model", "revision", "records")
     return step.exit_code
 

@@ -3,11 +3,14 @@
 import os
 from typing import TYPE_CHECKING, Any
 
+from edgeproof.steps.startup import guard_a_script
 from edgeproof.version import __version__ as __version__
 
 # Set before any runtime loads: onnxruntime sends its first event while it is imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+guard_a_script()
 
 __all__ = ["assert_graph_matches", "record_reference"]
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TextIO
 
 _LOG_LINE_EVERY_S = 10.0
 
@@ -15,7 +16,24 @@ _LOG_LINE_EVERY_S = 10.0
 def say(message: str) -> None:
     # Users' ids and names pass through here, and must not be able to steer a terminal.
     text = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in message)
-    print(text, file=sys.stderr, flush=True)
+    _write(sys.stderr, text + "\n")
+
+
+def for_programs(text: str) -> bool:
+    """Write to standard output, in ASCII. Returns whether that could be done."""
+    if error := _write(sys.stdout, text.encode("ascii", "backslashreplace").decode()):
+        say(f"error: standard output: {error.strerror}. The verdict above stands; run it again.")
+    return not error
+
+
+def _write(stream: TextIO, text: str) -> OSError | None:
+    try:
+        print(text, end="", file=stream, flush=True)
+    except OSError as error:  # a full disk or a closed pipe, at which Python's exit would fail too
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+        return error
+    return None
 
 
 @contextmanager

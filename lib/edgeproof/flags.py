@@ -85,6 +85,10 @@ def add_provider(to: argparse.ArgumentParser, default: str = "cpu") -> None:
         )
 
 
+def add_text_column(to: argparse.ArgumentParser) -> None:
+    to.add_argument("--text-column", help="the column or key of the texts, if it has no usual name")
+
+
 def add_fp16(to: argparse.ArgumentParser) -> None:
     to.add_argument(
         "--fp16-on-cpu", action="store_true", help="it ships to a CPU: do not look for overflow"

@@ -6,7 +6,8 @@ import sys
 from support.steps import REPO
 
 _LAUNCHER = """
-import os, runpy, sys
+import os, runpy, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 signal, countdown, part = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
 def watch(event, arguments):
     global countdown

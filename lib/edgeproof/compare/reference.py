@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -179,11 +180,17 @@ class Reference(Cases):
                 "names with --rename GRAPH=STORED."
             )
         complete = [p for p in prefixes if all(p + t in names for t in tensors)]
-        for prefix in sorted(prefixes.keys() - set(complete)):
+        whole = set(complete)
+
+        @cache
+        def follows_every_case(tail: str) -> bool:
+            return all(prefix + tail in prefixes for prefix in complete)
+
+        for prefix in sorted(prefixes.keys() - whole):
             missing = [prefix + t for t in tensors if prefix + t not in names]
             # `a_extra_logits` in every case is a tensor that the graph lacks, not a broken case.
-            tails = [prefix.removeprefix(p) for p in complete if prefix.startswith(p)]
-            if not any(all(p + tail in prefixes for p in complete) for tail in tails):
+            tails = [prefix[cut:] for cut in range(len(prefix)) if prefix[:cut] in whole]
+            if not any(map(follows_every_case, tails)):
                 raise StepError(
                     f"{self.path}: case {prefix[:-1] or ONLY_CASE!r} lacks {', '.join(missing)}. "
                     "Record every input and output of the graph for every case, or map the names "

@@ -22,7 +22,7 @@ import threading
 import time
 import uuid
 import zipfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -79,6 +79,10 @@ class Agent:
         self.transit = self.folder / "transit" / uuid.uuid4().hex
         self.blobs.mkdir(parents=True, exist_ok=True)
         self.transit.mkdir(parents=True)
+        for other in self.transit.parent.iterdir():
+            with suppress(OSError):  # a living agent touches its own
+                if time.time() - other.stat().st_mtime > 10 * SILENCE_S:
+                    shutil.rmtree(other)
         held = [name for name in blobs if (self.blobs / name).is_file()]
         intact = {name for name in held if _sha256(self.blobs / name) == name}
         return {
@@ -142,7 +146,10 @@ class Agent:
         """Exactly these inputs: one left by an earlier step could be read by mistake."""
         self.work.mkdir(parents=True, exist_ok=True)
         laid = self.work / _LAID
-        for name in set(json.loads(laid.read_bytes()) if laid.exists() else ()) - set(files):
+        earlier: set[str] = set()
+        with suppress(OSError, ValueError, TypeError):
+            earlier = {name for name in json.loads(laid.read_bytes()) if isinstance(name, str)}
+        for name in earlier - set(files):
             (self.work / name).unlink(missing_ok=True)
         laid.with_suffix(".new").write_text(json.dumps(list(files)), encoding="ascii")
         os.replace(laid.with_suffix(".new"), laid)
@@ -181,6 +188,8 @@ def main() -> None:
     def listen() -> None:
         for line in sys.stdin:
             agent.heard = time.monotonic()
+            with suppress(OSError):
+                os.utime(agent.transit) if agent.transit else None
             if line.strip():  # an empty line is the client's heartbeat
                 requests.put(json.loads(line))
         agent.heard = -SILENCE_S

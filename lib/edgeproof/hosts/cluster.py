@@ -86,6 +86,7 @@ class ClusterWorkers:
         self._sessions: dict[str, Session] = {}
         self._load = {
             "token": uuid.uuid4().hex,
+            "copy": self._copy,
             "identity": self.identity,
             "format": graph.format,
             "files": {name: file.sha256 for name, file in self._files.items()},

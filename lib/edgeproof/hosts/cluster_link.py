@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import os
 import pickle
-import tempfile
 import threading
 import uuid
 import warnings
@@ -14,6 +13,7 @@ from typing import Any
 
 from edgeproof.errors import StepError, first_line, require
 from edgeproof.hosts.kit import pack_code
+from edgeproof.storage.temporary import temporary_folder
 
 PATIENCE_S = 10  # a worker that is silent for longer may be frozen, and is passed over
 _CALL = "__import__('importlib').import_module('edgeproof.hosts.cluster_worker').call(request)"
@@ -81,7 +81,6 @@ class Link:
 
 def _local_cluster(distributed: Any, workers: int, stack: ExitStack) -> Any:
     """Dask runs whatever it receives, so every port, the HTTP ones too, stays on loopback."""
-    folder = tempfile.TemporaryDirectory(prefix="edgeproof-", ignore_cleanup_errors=True)
     return distributed.LocalCluster(
         n_workers=workers,
         threads_per_worker=1,
@@ -89,7 +88,7 @@ def _local_cluster(distributed: Any, workers: int, stack: ExitStack) -> Any:
         dashboard_address="127.0.0.1:0",
         worker_dashboard_address="127.0.0.1:0",
         scheduler_kwargs={"dashboard": False},
-        local_directory=stack.enter_context(folder),
+        local_directory=str(stack.enter_context(temporary_folder())),
         memory_limit=0,
         silence_logs="CRITICAL",
     )

@@ -25,6 +25,7 @@ from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage import strict_json
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.files import inside, sha256_file
+from edgeproof.storage.temporary import sweep
 
 FOLDER = (Path(__file__).parent / "../../../../..").resolve()  # <FOLDER>/kit/<hash>/lib holds us
 _IDLE_S = 300  # after which a graph is unloaded, as its client may have been killed
@@ -74,15 +75,21 @@ def holds(name: str, sha256: str) -> dict[str, bool]:
     return {"holds": _file(name).is_file() and sha256_file(_file(name)) == sha256}
 
 
+def _upload(token: str) -> Path:
+    """With no owner in its name, as that is the client: one that was cut goes after a day."""
+    return _file(f".{token[:12]}.partial")
+
+
 def append(token: str, chunk: bytes) -> dict[str, Any]:
-    partial = _file(f"{token}.partial")
+    partial = _upload(token)
     partial.parent.mkdir(parents=True, exist_ok=True)
+    sweep(partial.parent)
     with partial.open("ab") as stream:
         return {"bytes": stream.write(chunk)}
 
 
 def accept(token: str, name: str, sha256: str) -> dict[str, Any]:
-    partial = _file(f"{token}.partial")
+    partial = _upload(token)
     if sha256_file(partial) != sha256:
         partial.unlink()
         raise OSError(f"{name} arrived changed")
@@ -97,7 +104,7 @@ class _Loaded:
         graph = read_graph(_file(next(iter(load["files"]))), load["signature"])
         self.runner = Runner(graph, RunOptions(**load["options"]), self.log, load["time_limit_s"])
         self.facts: dict[str, Any] = {}
-        self.timer = threading.Timer(_IDLE_S, unload, [load["token"]])
+        self.timer = threading.Timer(_IDLE_S, unload, [load["token"], load["copy"]])
 
 
 _loaded: dict[str, _Loaded] = {}
@@ -118,7 +125,7 @@ def run(load: dict[str, Any], feed: dict[str, bytes]) -> dict[str, Any]:
         try:
             result = run_once(loaded.runner, unpack(feed), loaded.facts)
         finally:
-            loaded.timer = threading.Timer(_IDLE_S, unload, [token])
+            loaded.timer = threading.Timer(_IDLE_S, unload, [token, load["copy"]])
             loaded.timer.daemon = True
             loaded.timer.start()
     if isinstance(result, RunRefused):

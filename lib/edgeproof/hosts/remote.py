@@ -3,7 +3,6 @@
 import platform
 import posixpath
 import shutil
-import tempfile
 import zipfile
 from collections.abc import Sequence
 from contextlib import closing
@@ -11,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from edgeproof.console import say
+from edgeproof.console import for_programs, say
 from edgeproof.errors import StepError
 from edgeproof.hosts.kit import pack_code
 from edgeproof.hosts.mirror import Mirror
@@ -29,6 +28,7 @@ from edgeproof.storage.files import (
     sha256_file,
 )
 from edgeproof.storage.keys import content_key
+from edgeproof.storage.temporary import temporary_folder
 
 
 @dataclass
@@ -61,17 +61,18 @@ def run_on(step: RemoteStep, host: Host, job: Job, scripts: Path) -> None:
     step.env["host"], step.report_when_incomplete = host.name, False
     files = {job.mirror.there(path): step.input(path) for path in job.inputs}
     verdicts: dict[str, str] = {}
+    printed: list[bool] = []
 
     def on_line(stream: str, text: str) -> None:
         verdict, _, message = text.partition(": ")
         if stream == "out":
-            print(text.encode("ascii", "backslashreplace").decode(), flush=True)
+            printed.append(for_programs(text + "\n"))
         elif verdict in EXIT_CODES:  # kept for the last line
             verdicts[verdict] = message.removeprefix(f"{step.name}: ").rsplit(" [", 1)[0]
         else:
             say(text)
 
-    temp = Path(step.hold(tempfile.TemporaryDirectory(prefix="edgeproof-")))
+    temp = step.hold(temporary_folder())
     (temp / "code.zip").write_bytes(pack_code(scripts))
     code = HashedFile.of(temp / "code.zip")
     with closing(Connection(host, on_line)) as connection:
@@ -93,8 +94,9 @@ def run_on(step: RemoteStep, host: Host, job: Job, scripts: Path) -> None:
             f"on the host {host.name}, {job.argv[0]} ended with code {result['exit']} and no "
             "verdict. See the lines above, and `make doctor`."
         )
+    verdict_here = "error" if verdict == "pass" and not all(printed) else verdict
     where = f" [{relative(step.report)}]" if step.report and step.report.exists() else ""
-    step.relayed = verdict, f"on {host.name}: {verdicts[verdict]}{where}"
+    step.relayed = verdict_here, f"on {host.name}: {verdicts[verdict]}{where}"
 
 
 def _upload(link: Connection, host: Host, files: Sequence[HashedFile], modules: list[str]) -> str:

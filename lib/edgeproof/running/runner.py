@@ -7,18 +7,19 @@ import re
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
+from edgeproof.running.children import child_process
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.arrays import Arrays
+from edgeproof.storage.temporary import temporary_folder
 
 DEFAULT_TIME_LIMIT_S = 1800.0
 _FATAL_LINE = re.compile(r"Assertion failed|Check failed|Fatal|FATAL|terminate called")
@@ -56,28 +57,19 @@ class Runner:
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         # A large graph's packed weights go there, and the system's own folder may be in memory.
         disk = (disk or log.parent).resolve() if graph.is_large else None
-        if disk:
-            disk.mkdir(parents=True, exist_ok=True)
-        self._temp = tempfile.TemporaryDirectory(".partial", "edgeproof-", disk, True)
-        env = {**os.environ, **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), self._temp.name)}
-        env["PYTHONIOENCODING"] = "utf-8:backslashreplace"  # the log's, under any code page
-        env["OPENBLAS_NUM_THREADS"] = "1"  # the child does no algebra, and idle threads spin
-        env.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # page faults are most of a load
         log.parent.mkdir(parents=True, exist_ok=True)
-        with log.open("wb") as stream:
-            self._child = subprocess.Popen(
-                [sys.executable, str(Path(__file__).parents[1] / "runtimes" / "child.py")],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=stream,
-                env=env,
-            )
-        threading.Thread(target=self._receive, daemon=True).start()
-        try:
+        with ExitStack() as stack, log.open("wb") as stream:
+            temp = str(stack.enter_context(temporary_folder(disk)))
+            env = {**os.environ, **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), temp)}
+            env["PYTHONIOENCODING"] = "utf-8:backslashreplace"  # the log's, under any code page
+            env["OPENBLAS_NUM_THREADS"] = "1"  # the child does no algebra, and idle threads spin
+            env.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # page faults slow a load
+            command = [sys.executable, str(Path(__file__).parents[1] / "runtimes" / "child.py")]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stream}
+            self._child = stack.enter_context(child_process(command, env=env, **pipes))
+            threading.Thread(target=self._receive, daemon=True).start()
             self.load(graph, log)
-        except BaseException:
-            self.close()
-            raise
+            self._cleanup = stack.pop_all()
 
     def load(self, graph: Graph, log: Path) -> None:
         """After `finish`, the child can take another graph: its memory is mapped already."""
@@ -97,12 +89,7 @@ class Runner:
         return self.facts
 
     def close(self) -> None:
-        self._child.kill()
-        self._child.wait()
-        with suppress(OSError):
-            assert self._child.stdin
-            self._child.stdin.close()
-        self._temp.cleanup()
+        self._cleanup.close()
 
     def __enter__(self) -> "Runner":
         return self

@@ -1,9 +1,6 @@
 """The frame around every step: one lock, one verdict, one report, one summary."""
 
 import errno
-import signal
-import tempfile
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable
@@ -15,14 +12,16 @@ from typing import Any, TypeVar
 
 from edgeproof import machine
 from edgeproof.compare.gates import Check, Control
-from edgeproof.console import say
+from edgeproof.console import for_programs, say
 from edgeproof.errors import GateFailure, Incomplete, StepError, first_line
 from edgeproof.graphs import SUFFIXES
 from edgeproof.steps import summary
 from edgeproof.steps.report import EXIT_CODES, SCHEMA, CaseCount, verdict_of
+from edgeproof.steps.signals import Stop
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import HashedFile, exclusive, existing_file, relative
 from edgeproof.storage.keys import code_key, content_key
+from edgeproof.storage.temporary import sweep, temporary_folder
 
 T = TypeVar("T")
 AnyStep = TypeVar("AnyStep", bound="Step")
@@ -63,7 +62,7 @@ class Step:
         self.traceback: str | None = None
         self._inputs: dict[Path, HashedFile] = {}
         self._outputs: dict[Path, HashedFile] = {}
-        self._cleanup = ExitStack()
+        self._cleanup, self._stop = ExitStack(), Stop()
         self._entry_error: BaseException | None = None
 
     @property
@@ -112,7 +111,7 @@ class Step:
         whole_key = content_key(work=key, code=code_key())
         stamp = self.root / "cache" / "steps" / f"{self.name}-{key[:32]}.json"
         with suppress(StepError, OSError, LookupError, TypeError):
-            made = strict_json.read(stamp)
+            made = strict_json.read_cached(stamp)
             names = made["files"] if made["key"] == whole_key else ()
             found = [HashedFile.of(self.root / name) for name in names]
             if made["key"] == whole_key and [f.sha256 for f in found] == list(
@@ -128,7 +127,7 @@ class Step:
         self.key = self.key if quietly else whole_key
         self.confirm_inputs()
         files = {relative(path, self.root): self.output(path).sha256 for path in paths}
-        strict_json.write(stamp, {"key": whole_key, "files": files, "facts": facts})
+        strict_json.write_cached(stamp, {"key": whole_key, "files": files, "facts": facts})
         return strict_json.plain(facts)
 
     def hold(self, resource: AbstractContextManager[T]) -> T:
@@ -137,15 +136,16 @@ class Step:
 
     def scratch(self) -> Path:
         """A new folder that lasts until the step ends. In cache/, as /tmp may be in memory."""
-        (cache := self.root / "cache").mkdir(parents=True, exist_ok=True)
-        folder = tempfile.TemporaryDirectory(".partial", f"{self.name}-", cache, True)
-        return Path(self.hold(folder))
+        return self.hold(temporary_folder(self.root / "cache"))
 
     def print_summary(self, *keys: str) -> None:
         """One line of JSON for programs: the verdict, the report's path and some of its keys."""
         told = {key: self.fields[key] for key in keys if key in self.fields}
-        line = {"verdict": self.verdict, "report": self.report, **told}
-        print(strict_json.encode(line, indent=None).decode(), end="", flush=True)
+        self.print_json({"verdict": self.verdict, "report": self.report, **told})
+
+    def print_json(self, value: Any) -> None:
+        if not for_programs(strict_json.encode(value, indent=None).decode()):
+            self.verdict = "error" if self.verdict == "pass" else self.verdict
 
     def block(self, folder: Path | None = None) -> dict[str, Any]:
         """The part of a report that is the same for every step, for a report in `folder`."""
@@ -177,17 +177,20 @@ class Step:
 
     def __enter__(self: AnyStep) -> AnyStep:
         self._started = time.monotonic()
-        if threading.current_thread() is threading.main_thread():
-            before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-            self._cleanup.callback(signal.signal, signal.SIGTERM, before)
-        if self.report:
-            try:
-                self._cleanup.enter_context(exclusive(self.report))
+        self._cleanup.enter_context(self._stop.listening())
+        try:
+            sweep()
+            if self.report:
                 _refuse_foreign_file(self.report)
+                try:
+                    self._cleanup.enter_context(exclusive(self.report))
+                except (OSError, StepError):  # with no lock too, an old pass must not stand
+                    self.set_aside(self.report)
+                    raise
                 self.set_aside(self.report)
-            except (OSError, StepError, KeyboardInterrupt) as error:
-                # The block cannot be skipped from here; its first use of the step raises this.
-                self._entry_error, self.report = error, None
+        except (OSError, StepError, KeyboardInterrupt) as error:
+            # The block cannot be skipped from here; its first use of the step raises this.
+            self._entry_error, self.report = error, None
         return self
 
     def set_aside(self, report: Path) -> None:
@@ -202,8 +205,12 @@ class Step:
                 if error := self._entry_error or error:
                     raise error
                 self.confirm_inputs()
+                self._stop.ended.set()
+                if self._stop.asked:
+                    raise KeyboardInterrupt
                 self.verdict, self.message = self.judge()
             except BaseException as stop:
+                self._stop.ended.set()
                 self.verdict, self.message = self._explain(stop)
             self._write_report()
             self._summarize()
@@ -223,7 +230,7 @@ class Step:
         return verdict, (self.message_on_pass or reason) + unchecked
 
     def _explain(self, stop: BaseException) -> tuple[str, str]:
-        if isinstance(stop, KeyboardInterrupt):
+        if self._stop.asked or isinstance(stop, KeyboardInterrupt):
             return "incomplete", "stopped by a signal. Run it again to go on."
         if isinstance(stop, Incomplete):
             return "incomplete", str(stop)
@@ -275,6 +282,8 @@ def _refuse_foreign_file(report: Path) -> None:
 
 
 def _explain_os_error(error: OSError) -> str:
-    remedy = "Free some space" if error.errno == errno.ENOSPC else "Fix that"
-    cause = f"{error.filename}: {error.strerror}" if error.filename else first_line(error)
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    remedy = "Free some space" if full else "Fix that"
+    name = error.filename2 if full and error.filename2 else error.filename  # of a copy, its target
+    cause = f"{name}: {error.strerror}" if name else first_line(error)
     return f"{cause}. {remedy}, then run it again."

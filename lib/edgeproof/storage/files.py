@@ -5,13 +5,14 @@ import os
 import shutil
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO
 
 from edgeproof.console import say
 from edgeproof.errors import StepError
+from edgeproof.storage.temporary import temporary_path
 
 
 def sha256_file(path: Path) -> str:
@@ -89,34 +90,32 @@ def weight_file(graph: Path, name: str) -> Path:
     return inside(graph.parent, name, graph)
 
 
-def _sibling(path: Path) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path.with_name(f".{os.urandom(6).hex()}.partial{path.suffix}")
+def temporary_sibling(path: Path) -> AbstractContextManager[Path]:
+    """A name beside `path`, whose file lasts until the block ends."""
+    return temporary_path(path.parent, path.suffix)
 
 
 @contextmanager
-def temporary_sibling(path: Path) -> Iterator[Path]:
-    """A name beside `path`, whose file lasts until the block ends."""
-    partial = _sibling(path)
+def _named_as(path: Path, partial: Path) -> Iterator[None]:
+    """An error in writing names the user's file: not ours, and not the source of a copy."""
     try:
-        yield partial
-    finally:
-        partial.unlink(missing_ok=True)
+        yield
+    except OSError as error:
+        failed = Path(os.fsdecode(error.filename2 or error.filename or partial))
+        if not failed.is_relative_to(partial):
+            raise
+        named = path / failed.relative_to(partial)
+        raise OSError(error.errno, error.strerror or str(error), str(named)) from error
 
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """A temporary name for a library to write to; it becomes `path` if the block succeeds."""
-    with temporary_sibling(path) as partial:
-        try:
-            yield partial
-            with partial.open("r+b") as written:
-                os.fsync(written.fileno())
-            os.replace(partial, path)
-        except OSError as error:
-            if error.filename is None or str(error.filename) == str(partial):
-                raise OSError(error.errno, error.strerror or str(error), str(path)) from error
-            raise
+    with temporary_sibling(path) as partial, _named_as(path, partial):
+        yield partial
+        with partial.open("r+b") as written:
+            os.fsync(written.fileno())
+        os.replace(partial, path)
 
 
 @contextmanager
@@ -134,20 +133,17 @@ def write_bytes(path: Path, content: bytes) -> None:
 def atomic_folder(path: Path) -> Iterator[Path]:
     """An empty folder that replaces `path`, whole, if the block succeeds."""
     path = path.resolve()
-    partial = _sibling(path)
     replaced = path.with_name(f".{path.name}.replaced")
     if replaced.exists() and not path.exists():  # an earlier run died between the two renames
         replaced.rename(path)
-    partial.mkdir()
-    try:
+    with temporary_sibling(path) as partial, _named_as(path, partial):
+        partial.mkdir()
         yield partial
         shutil.rmtree(replaced, ignore_errors=True)
         if path.exists():
             path.rename(replaced)
         partial.rename(path)
         shutil.rmtree(replaced, ignore_errors=True)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def move_aside(path: Path, label: str) -> None:
@@ -177,6 +173,9 @@ def exclusive(path: Path, wait: bool = True) -> Iterator[None]:
                 database.execute("BEGIN EXCLUSIVE")
                 break
             except sqlite3.Error as error:
+                if type(error) is sqlite3.DatabaseError and lock.stat().st_size:
+                    lock.write_bytes(b"")  # it is damaged, and a sound one holds nothing
+                    continue
                 if "locked" not in str(error):
                     raise StepError(f"cannot lock {lock}: {error}. Delete it.") from error
                 if not wait:

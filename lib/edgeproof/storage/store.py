@@ -72,15 +72,17 @@ class Store:
         return cls(root / "cache" / "rows" / key[:20])
 
     def header(self) -> dict[str, Any]:
-        return strict_json.read(self.folder / "store.json", "Run the check first.")
+        return strict_json.read_cached(
+            self.folder / "store.json", "graph_sha256", "identity", "options"
+        )
 
     def write_header(self, header: dict[str, Any]) -> None:
-        strict_json.write(self.folder / "store.json", header)
+        strict_json.write_cached(self.folder / "store.json", header)
 
     def entry(self, key: CaseKey) -> dict[str, Any] | None:
         """What was stored with a case; None unless it is whole, and its session's evidence too."""
         with suppress(*_UNUSABLE):
-            entry = strict_json.read(self._entry_path(key))
+            entry = strict_json.read_cached(self._entry_path(key), "seconds", "rows_in_run")
             hashes = list(entry["outputs"].values())
             if (
                 (entry["id"], entry["input_key"]) == (key.id, key.input_key)
@@ -106,7 +108,7 @@ class Store:
                 np.save(stream, array, allow_pickle=False)
             hashes[name] = sha256_file(path)
         entry = {"id": key.id, "input_key": key.input_key, "outputs": hashes, **facts}
-        strict_json.write(self._entry_path(key), entry)
+        strict_json.write_cached(self._entry_path(key), entry)
 
     def session_numbers(self) -> list[int]:
         names = [path.stem for path in (self.folder / "sessions").glob("[0-9]*.json")]
@@ -122,11 +124,14 @@ class Store:
 
     def session(self, number: int) -> dict[str, Any]:
         if number not in self._sessions:
-            self._sessions[number] = strict_json.read(self._session_path(number))
+            facts = strict_json.read_cached(path := self._session_path(number), "log", "started_at")
+            if "memory_after_compile" in facts and not facts.keys() & {"placement", "provider"}:
+                raise StepError(f"{path} does not say where its cases ran. Run the check again.")
+            self._sessions[number] = facts
         return self._sessions[number]
 
     def write_session(self, number: int, facts: dict[str, Any]) -> None:
-        strict_json.write(self._session_path(number), facts)
+        strict_json.write_cached(self._session_path(number), facts)
         self._sessions[number] = strict_json.plain(facts)
 
     def _session_path(self, number: int) -> Path:

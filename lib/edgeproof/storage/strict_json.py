@@ -1,5 +1,6 @@
 """JSON that every parser reads alike: no NaN, no Infinity, no repeated key."""
 
+import hashlib
 import json
 import math
 from pathlib import Path
@@ -38,6 +39,25 @@ def write(path: Path, value: Any, *, sort_keys: bool = False) -> None:
     write_bytes(path, encode(value, sort_keys=sort_keys))
 
 
+def _checksum(document: Any) -> str:
+    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def write_cached(path: Path, document: dict[str, Any]) -> None:
+    write(path, {**(stored := plain(document)), "checksum": _checksum(stored)})
+
+
+def read_cached(path: Path, *keys: str) -> dict[str, Any]:
+    """A file of cache/, exactly as it was written. One of format 1 has no checksum, and must
+    have those keys. Catch the error, and compute it again."""
+    remedy = "Run its step again."
+    if isinstance(document := read(path, remedy), dict):
+        checksum = document.pop("checksum", None)
+        if checksum == _checksum(document) if checksum else keys and document.keys() >= {*keys}:
+            return document
+    raise StepError(f"{path} is damaged. {remedy}")
+
+
 def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ValueError(f"{text[:20]} is not a finite number")
@@ -63,11 +83,15 @@ def _too_deep(value: Any) -> bool:
     return True
 
 
-def parse(content: bytes | str, source: object) -> Any:
-    """Parse one document. `source` names it in an error: a path, or a path and a line."""
+def parse(content: bytes | str, source: object, allow_nan: bool = False) -> Any:
+    """Parse one document. `source` names it in an error: a path, or a path and a line.
+
+    Python and pandas write NaN into users' data, mostly in fields that we do not read.
+    """
+    number = float if allow_nan else _finite
     try:
         value = json.loads(
-            content, parse_float=_finite, parse_constant=_finite, object_pairs_hook=_unique
+            content, parse_float=_finite, parse_constant=number, object_pairs_hook=_unique
         )
         if isinstance(value, dict | list) and _too_deep(value):
             raise RecursionError

@@ -1,6 +1,5 @@
 """Verify a bundle: its files against the manifest, then its claims against the evidence."""
 
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from edgeproof.runtimes.onnx_profile import NPU, short_name
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
+from edgeproof.storage.temporary import temporary_folder
 from flows.bundle import claims, signatures
 from flows.bundle.evidence import Evidence, read_evidence, weight_files
 
@@ -74,7 +74,7 @@ def _replay(
     example = evidence.document.get("example") if evidence.block else None
     log = step.log("verify_bundle.runtime.log")
     if log.resolve().is_relative_to(report.parent.resolve()):
-        log = Path(step.hold(tempfile.TemporaryDirectory())) / log.name
+        log = step.hold(temporary_folder()) / log.name
     layout = read_decoder(graph.path).layout.describe() if evidence.is_decoder else {}
     options = replace(options.fitted_to(graph.format), decoder=layout)
     step.next_on_failure = "The files are as validated, but this host does not give their results."

@@ -19,3 +19,4 @@ def add_reference_flags(to: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--steps", type=flags.positive, help="of those, how many are decoded singly (default: 512)"
     )
+    flags.add_text_column(to)

@@ -34,7 +34,7 @@ def record_if_missing(step: Step, plan: Plan) -> None:
         with suppress(StepError), ArrayFile(plan.path) as arrays:
             DecodeReference(arrays)
             return
-        texts = read_texts(plan.records, chats=True)
+        texts = read_texts(plan.records, chats=True, column=plan.column)
         require("torch", "torch")
         say(f"recording {plan.source.name}: {len(texts)} records, and {plan.context} tokens")
         with chatter_to(step.log("record_decode.log")):

@@ -39,6 +39,7 @@ class Plan:
     windows: list[tuple[int, int]]  # of the long text: the positions that are decoded
     inputs: list[HashedFile]
     path: Path
+    column: str | None
 
     @classmethod
     def of(cls, flags: Any, decoder: Decoder | None) -> "Plan":
@@ -51,11 +52,15 @@ class Plan:
         windows = decoded_windows(context, flags.steps or DEFAULT_STEPS, facts.window)
         inputs = [HashedFile.of(path) for path in (*source.files(), records)]
         key = content_key(
-            inputs=inputs, windows=windows, name=source.name, code=[code_key(), LONG_TEXT, CHATS]
+            inputs=inputs,
+            column=flags.text_column,
+            windows=windows,
+            name=source.name,
+            code=[code_key(), LONG_TEXT, CHATS],
         )
         folder = flags.root / "results" / hub.folder_name(flags.model)
         path = folder / f"decode_reference_{key[:12]}.npz"
-        return cls(source, records, context, windows, inputs, path)
+        return cls(source, records, context, windows, inputs, path, flags.text_column)
 
 
 def decoded_windows(context: int, steps: int, sliding: int | None) -> list[tuple[int, int]]:

@@ -4,6 +4,7 @@ import io
 import re
 from collections.abc import Iterator
 from datetime import datetime
+from decimal import Decimal
 from pathlib import Path
 
 from edgeproof.errors import StepError
@@ -16,7 +17,8 @@ _NAMES = [column.lower() for column in COLUMNS]
 _TIME = re.compile(
     r"(\d{4}[-/]\d\d[-/]\d\d[ T]\d\d:\d\d:\d\d)(?:[.,](\d{1,9}))? ?(?:Z|UTC|([+-]\d\d:\d\d))?", re.A
 )
-_COUNT = re.compile(r"(-?\d{1,9})(\.0)?", re.A)
+# Not 4.000, which may be four thousand.
+_COUNT = re.compile(r"-?\d{1,9}([.,]00?|([.,]\d{1,15})?[eE]\+?0{0,2}\d)?", re.A)
 
 
 def lines_of(path: Path) -> Iterator[str]:
@@ -59,6 +61,6 @@ def _nanoseconds(text: str) -> int:
 
 
 def _count(text: str, column: str) -> int:
-    if not (match := _COUNT.fullmatch(text)):
-        raise ValueError(f"{column!r} must be a whole number, in plain digits")
-    return int(match[1])
+    if not _COUNT.fullmatch(text) or (number := Decimal(text.replace(",", "."))) % 1:
+        raise ValueError(f"{column!r} must be a whole number, with no thousands separator")
+    return int(number)

@@ -8,7 +8,7 @@ from typing import Any
 
 from edgeproof.errors import StepError
 from flows.frontier import BLOCK_TOKENS, azure, chat
-from flows.frontier.rows import Row, read_rows, whole
+from flows.frontier.rows import Row, is_json_array, read_rows, whole
 
 FORMATS = ("native", "mooncake", "azure", "bailian", "tau-bench")
 MOONCAKE_BLOCK_TOKENS = 512
@@ -36,7 +36,7 @@ def read_trace(path: Path, format: str, count_tokens: Callable[[str, Row], int])
 
 def _fitting_formats(path: Path, declared: str) -> list[str]:
     """The formats that the first rows allow, likeliest first."""
-    if azure.find_header(azure.lines_of(path)):
+    if not is_json_array(path) and azure.find_header(azure.lines_of(path)):
         return ["azure"]
     try:
         shapes = [_shape(row.fields) for row in islice(read_rows(path), _ROWS_TO_RECOGNIZE)]

@@ -1,6 +1,7 @@
 """Native trace rows, read one at a time. No error quotes a value: every value is private."""
 
 import hashlib
+import json
 import re
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
@@ -14,6 +15,10 @@ from flows.frontier import BLOCK_TOKENS
 MAX_LINE_BYTES = 16 << 20
 MAX_COUNT = 2**31 - 1
 CONTENT_FIELDS = {"prompt_token_ids": list, "messages": list, "prompt": str, "hash_ids": list}
+_READ = {
+    *CONTENT_FIELDS, "chat_id", "hash_block_tokens", "id", "input_length", "output_length",
+    "parent_chat_id", "request_id", "sampling_u", "session_id", "timestamp", "tools", "traj",
+}  # fmt: skip
 
 
 @dataclass(slots=True)
@@ -135,23 +140,50 @@ def read_lines(path: Path) -> Iterator[str]:
                 ) from None
 
 
-def parse_object(line: str, where: str) -> dict[str, Any]:
+def _parse(content: str | bytes, where: str) -> Any:
     try:
-        value = strict_json.parse(line, where)
+        return strict_json.parse(content, where, allow_nan=True)
     except StepError as error:
         # The repeated key may be part of a prompt.
         message = re.sub(r"the key .* is repeated", "a key is repeated", str(error))
         raise StepError(
             f"{message} Each line must be one JSON object, and end in LF or CRLF."
         ) from None
+
+
+def _request(value: Any, where: str, may_hold_nan: bool) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise StepError(f"{where} is not a JSON object. Write one object a line (JSON Lines).")
-    return value
+    for field in sorted(_READ & value.keys()) if may_hold_nan else ():
+        try:
+            json.dumps(value[field], allow_nan=False)
+        except ValueError:
+            raise StepError(f"{where}: {field!r} is not a finite number. Fix that row.") from None
+    return strict_json.plain(value) if may_hold_nan else value
+
+
+def parse_object(line: str, where: str) -> dict[str, Any]:
+    return _request(_parse(line, where), where, "NaN" in line or "Infinity" in line)
+
+
+def is_json_array(path: Path) -> bool:
+    with path.open("rb") as stream:
+        return bool(re.match(rb"(\xef\xbb\xbf)?\s*\[\s*\{", stream.read(4096)))
 
 
 def read_rows(path: Path, only: Container[int] | None = None) -> Iterator[Row]:
     """Blank lines are skipped, but counted."""
     name = path.name
+    if is_json_array(path):
+        if path.stat().st_size > strict_json.MAX_BYTES:
+            raise StepError(
+                f"{name} is one JSON array of over {strict_json.MAX_BYTES >> 20} MiB. Write one "
+                "request a line, as `jq -c '.[]'` does."
+            )
+        for index, item in enumerate(_parse(path.read_bytes(), name)):
+            where = f"{name}, item {index + 1}"
+            yield Row(_request(item, where, True), index, where, len(json.dumps(item)))
+        return
     for index, line in enumerate(read_lines(path)):
         if (only is None or index in only) and line.strip():
             where = f"{name}, line {index + 1}"

@@ -27,9 +27,12 @@ MAX_TOKENS = 128
 Picks = list[tuple[list[int], list[int]]]  # a text's tokens, and the positions to keep
 
 
-def capture(step: Step, model: str, texts_path: Path, folder: Path, rows: int) -> None:
-    texts_file = step.input(texts_path)
-    texts = _spread(list(dict.fromkeys(text.text for text in read_texts(texts_path))), MAX_TEXTS)
+def capture(
+    step: Step, model: str, texts_path: Path, folder: Path, rows: int, column: str | None = None
+) -> None:
+    step.input(texts_path)
+    given = read_texts(texts_path, column=column)
+    texts = _spread(list(dict.fromkeys(text.text for text in given)), MAX_TEXTS)
     if len(texts) < 2:
         raise StepError(f"{texts_path} has one distinct text, so none can be held out. Add more.")
     source = hub.resolve(model)
@@ -37,7 +40,7 @@ def capture(step: Step, model: str, texts_path: Path, folder: Path, rows: int) -
     paths = [folder / "calibration.npz", folder / "held_out.npz"]
     key = content_key(
         model={path.name: step.input(path) for path in source.files()},
-        texts=texts_file,
+        texts=texts,
         rows=rows,
         paths=[str(path) for path in paths],
         versions=[machine.package_version(name) for name in ("torch", "transformers")],

@@ -3,8 +3,9 @@
 import csv
 import io
 import re
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +13,22 @@ from edgeproof.errors import StepError
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import existing_file
 from edgeproof.storage.store import refuse_repeated_ids
-from edgeproof.storage.tables import Header
+from edgeproof.storage.tables import Header, cells_of, folded
 
 MAX_BYTES = 256 << 20
 TEXT_KEYS = ("text", "sentence", "prompt", "content")
 CHAT_KEYS = ("messages", "conversations", "conversation", "turns")
 PAIR_KEYS = (
-    ("text", "text_pair"), ("query", "passage"), ("query", "document"), ("query", "text"),
+    ("text", "textpair"), ("query", "passage"), ("query", "document"), ("query", "text"),
     ("question", "context"), ("premise", "hypothesis"), ("sentence1", "sentence2"),
 )  # fmt: skip
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 
 Messages = list[dict[str, str]]
-Pairs = Sequence[tuple[str, str]]
+_BY_SUFFIX = {".csv": ",;\t|", ".tsv": "\t,;|", ".json": "", ".jsonl": "", ".ndjson": ""}
+_JSON = re.compile(r'[\[{][\s\[{]*".*[\]}]', re.DOTALL)
+_CELL = '(?:"[^"]*(?:""[^"]*)*"|[^"\n]*)'
+_NAME_IT = "TEXT_COLUMN= (--text-column)"
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,21 @@ class Text:
     second: str | None = None  # of a pair
 
 
-def read_texts(path: Path, chats: bool = False, pairs: bool = False) -> list[Text]:
+@dataclass(frozen=True)
+class _Wanted:
+    """The folded names under which a record's text, or its two texts, may stand."""
+
+    keys: Sequence[str]
+    pairs: Sequence[tuple[str, str]]
+
+    def among(self, names: Container[str]) -> tuple[str, ...]:
+        pair = next((keys for keys in self.pairs if keys[0] in names and keys[1] in names), ())
+        return pair or tuple(key for key in self.keys if key in names)[:1]
+
+
+def read_texts(
+    path: Path, chats: bool = False, pairs: bool = False, column: str | None = None
+) -> list[Text]:
     """Empty rows are passed over. A text with no id is named by its place among the texts."""
     if existing_file(path).stat().st_size > MAX_BYTES:
         raise StepError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB. Give a sample of it.")
@@ -45,9 +63,19 @@ def read_texts(path: Path, chats: bool = False, pairs: bool = False) -> list[Tex
             raise UnicodeError
     except UnicodeError:
         raise StepError(f"{path} is not UTF-8 text. Save it as UTF-8 (or CSV UTF-8).") from None
-    readers = {".jsonl": _json, ".ndjson": _json, ".json": _json, ".csv": _table, ".tsv": _table}
-    found = readers.get(path.suffix.lower(), _lines)(content, path, PAIR_KEYS if pairs else ())
-    kept = [text for text in found if text.text.strip()]
+    wanted = _Wanted([folded(column)], ()) if column else _Wanted(TEXT_KEYS, PAIR_KEYS * pairs)
+    separators = _BY_SUFFIX.get(path.suffix.lower())
+    if separators is None and not _JSON.fullmatch(content.strip()):
+        separators = _separators_if_a_table(content, wanted) or (
+            _BY_SUFFIX[".tsv"] if column else None
+        )
+        kept = list(_table(content, path, wanted, separators) if separators else _lines(content))
+    else:
+        kept = list(
+            _table(content, path, wanted, separators)
+            if separators
+            else _json(content, path, wanted)
+        )
     if not kept:
         raise StepError(f"{path} holds no text. Give at least one record.")
     if not chats and any(text.messages for text in kept):
@@ -57,58 +85,66 @@ def read_texts(path: Path, chats: bool = False, pairs: bool = False) -> list[Tex
     return texts
 
 
-def _lines(content: str, path: Path, pairs: Pairs) -> Iterator[Text]:
-    if content.lstrip().startswith('{"') and content.rstrip().endswith("}"):
-        raise StepError(
-            f"{path} looks like JSON Lines. Name it .jsonl, so that it is read as such."
-        )
+def _lines(content: str) -> Iterator[Text]:
     # Not splitlines(): a text may hold U+2028.
-    return (Text("", line.strip()) for line in content.split("\n"))
+    return (Text("", line.strip()) for line in content.split("\n") if line.strip())
 
 
-def _json(content: str, path: Path, pairs: Pairs) -> Iterator[Text]:
+def _separators_if_a_table(content: str, wanted: _Wanted) -> str | None:
+    """Excel names a table .txt. But a line of prose may well start with "Text, "."""
+    lines = [line for line in islice(io.StringIO(content), 200) if line.strip()]
+    if header := Header.find(iter(lines), wanted.among, _BY_SUFFIX[".tsv"]):
+        widths = [len(cells_of(line, header.separator)) for line in lines[header.line :]]
+        if len(header.names) == 1:
+            return "\t" if header.line == 1 else None
+        if header.separator == "\t" or 2 * widths.count(len(header.names)) > len(widths):
+            return header.separator
+    return "\t" if len(lines) > 1 and all("\t" in line.strip() for line in lines) else None
+
+
+def _json(content: str, path: Path, wanted: _Wanted) -> Iterator[Text]:
     if content.lstrip().startswith("[") and not re.match(r"\s*\[.*\]\s*\n\s*\[", content):
-        records = strict_json.parse(content, path)
+        records = strict_json.parse(content, path, allow_nan=True)
         one_chat = all(isinstance(record, dict) and "role" in record for record in records)
         for place, record in enumerate([records] if one_chat and records else records, 1):
-            yield _record(record, f"{path}, item {place}", pairs)
+            yield _record(record, f"{path}, item {place}", wanted)
         return
     for number, line in enumerate(content.split("\n"), 1):
         if line.strip():
             where = f"{path}, line {number}"
-            yield _record(strict_json.parse(line, where), where, pairs)
+            yield _record(strict_json.parse(line, where, allow_nan=True), where, wanted)
 
 
-def _pair(names: Container[str], pairs: Pairs) -> tuple[str, str] | None:
-    return next((keys for keys in pairs if keys[0] in names and keys[1] in names), None)
-
-
-def _record(record: Any, where: str, pairs: Pairs) -> Text:
-    if pairs and isinstance(record, list) and [*map(type, record)] == [str, str]:
-        record = dict(zip(pairs[0], record, strict=True))
+def _record(record: Any, where: str, wanted: _Wanted) -> Text:
+    if wanted.pairs and isinstance(record, list) and [*map(type, record)] == [str, str]:
+        record = dict(zip(wanted.pairs[0], record, strict=True))
     fields = _fields({"messages": record} if isinstance(record, list) else record)
-    text = next((fields[key] for key in TEXT_KEYS if key in fields), None)
-    name, messages = fields.get("id"), None
-    if key := next(
-        (key for key in (*CHAT_KEYS, "prompt") if isinstance(fields.get(key), list)), None
-    ):
+    keys = wanted.among(fields)
+    text, name, messages = fields[keys[0]] if keys else None, fields.get("id"), None
+    name = None if name != name else name  # NaN, as pandas writes a missing one
+    chat_keys = (*CHAT_KEYS, "prompt") if wanted.keys is TEXT_KEYS else wanted.keys
+    if key := next((key for key in chat_keys if isinstance(fields.get(key), list)), None):
         # MT-Bench's turns are all the user's, and only the first can be asked with no answer.
         messages = [_message(turn, where) for turn in fields[key][: 1 if key == "turns" else None]]
         text = "\n".join(message["content"] for message in messages)
-    first, second = _pair(fields, pairs) or ("", "")
-    text, other = (fields[first], fields[second]) if first else (text, "")
+    other = fields[keys[1]] if keys[1:] else ""
     if not isinstance(text, str) or not isinstance(other, str):
-        raise StepError(f"{where} has no text. Put a string under one of: {', '.join(TEXT_KEYS)}.")
+        raise StepError(
+            f"{where} has no text under {' or '.join(wanted.keys)} (its keys: "
+            f"{_listed(fields)}). Put a string there, or name its key with {_NAME_IT}."
+        )
+    if not text.strip() or (keys[1:] and not other.strip()):
+        raise StepError(f"{where}: the text is empty. Fix or remove that record.")
     if isinstance(name, dict | list):
         raise StepError(f"{where}: the id must be a string or a number. Fix it, or leave it out.")
     if any("\ud800" <= character <= "\udfff" for character in f"{name}{text}{other}"):
         raise StepError(f"{where} holds half of a surrogate pair. Fix or remove that character.")
-    return Text("" if name is None else str(name).strip(), text, messages, other if first else None)
+    return Text("" if name is None else str(name).strip(), text, messages, other or None)
 
 
 def _fields(record: Any) -> dict[str, Any]:
     record = {"text": record} if isinstance(record, str) else record
-    return {k.strip().lower(): v for k, v in record.items()} if isinstance(record, dict) else {}
+    return {folded(k): v for k, v in record.items()} if isinstance(record, dict) else {}
 
 
 def _message(turn: Any, where: str) -> dict[str, str]:
@@ -124,23 +160,47 @@ def _message(turn: Any, where: str) -> dict[str, str]:
     return {"role": _ROLES.get(role := role.strip().lower(), role), "content": content}
 
 
-def _table(content: str, path: Path, pairs: Pairs) -> Iterator[Text]:
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(name[:40] for name in islice(filter(None, names), 12)) or "none"
+
+
+def _table(content: str, path: Path, wanted: _Wanted, separators: str) -> Iterator[Text]:
     csv.field_size_limit(MAX_BYTES)
     lines = io.StringIO(content)
-    separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
-    if not (
-        header := Header.find(
-            lines, lambda names: names & {*TEXT_KEYS} or _pair(names, pairs), separators
-        )
-    ):
+    header = Header.find(lines, wanted.among, separators)
+    top = list(islice(io.StringIO(content), header.line if header else 20))
+    if not header or (wanted.keys is TEXT_KEYS and _is_a_data_row(header, top[:-1], wanted)):
+        rows = [cells_of(line, separator) for line in top for separator in separators]
         raise StepError(
-            f"{path} has no header with a text column. Name one {' or '.join(TEXT_KEYS)}."
+            f"{path} has no header with a column named {' or '.join(wanted.keys)} (its headings: "
+            f"{_listed(max(rows, key=lambda row: sum(map(bool, row)), default=[]))}). Name the "
+            f"column of the texts with {_NAME_IT}, or add a header."
         )
-    column, second = _pair(header.names, pairs) or (
-        next(k for k in TEXT_KEYS if k in header.names),
-        "",
-    )
-    for where, cells in header.rows(lines, path, (*TEXT_KEYS, "id", column, second or column)):
-        if not cells[column]:
-            raise StepError(f"{where}: the {column} cell is empty. Fix or remove that row.")
-        yield Text(cells.get("id", ""), cells[column], second=cells[second] if second else None)
+    columns, body = wanted.among(header.names), lines.read()
+    quoted = header.separator != "\t" or not _has_bare_quotes(body, len(header.names))
+    for where, cells in header.rows(io.StringIO(body), path, (*columns, "id"), quoted):
+        if empty := [column for column in columns if not cells[column]]:
+            raise StepError(f"{where}: the {empty[0]} cell is empty. Fix or remove that row.")
+        second = cells[columns[1]] if columns[1:] else None
+        yield Text(cells.get("id", ""), cells[columns[0]], second=second)
+
+
+def _is_a_data_row(header: Header, above: list[str], wanted: _Wanted) -> bool:
+    """Whether it only happens to hold the word "text": a title above a header is no table."""
+    if "id" in header.names or len(wanted.among(header.names)) > 1:
+        return False
+    rows = [cells_of(line, header.separator) for line in above]
+    filled = [sum(map(bool, row)) for row in rows]
+    if len(header.names) == 1:
+        return len(rows) > 1 and filled[-1] > 0
+    wide = (len(row) >= len(header.names) for row in rows)
+    return any(count > 1 and is_wide for count, is_wide in zip(filled, wide, strict=True))
+
+
+def _has_bare_quotes(body: str, columns: int) -> bool:
+    """Spreadsheets put a cell that has a quote into quotes. Most other TSV files do not."""
+    if columns == 1:
+        return not re.fullmatch(rf"(?:{_CELL}\n)*", body + "\n")
+    rows = [line.split("\t") for line in body.split("\n") if line.strip()]
+    bare = any(not re.fullmatch(_CELL, cell.strip()) for row in rows for cell in row if '"' in cell)
+    return bare and all(len(row) == columns for row in rows)

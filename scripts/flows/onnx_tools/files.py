@@ -1,13 +1,13 @@
 """Write ONNX files so that a graph and its weight file appear whole or not at all."""
 
 import math
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from edgeproof.errors import require
+from edgeproof.storage.temporary import temporary_folder
 
 
 @contextmanager
@@ -16,10 +16,9 @@ def staged(path: Path) -> Iterator[Path]:
 
     If the block succeeds, all that was written there moves beside `path`, the graph last.
     """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
-        yield Path(folder, path.name)
-        for file in sorted(Path(folder).iterdir(), key=lambda file: file.name == path.name):
+    with temporary_folder(path.parent) as folder:
+        yield folder / path.name
+        for file in sorted(folder.iterdir(), key=lambda file: file.name == path.name):
             file.replace(path.with_name(file.name))
 
 

@@ -1,7 +1,6 @@
 """Rank a graph's nodes by the error that each adds itself, and by how much reaches the output."""
 
 import math
-import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from edgeproof.compare import metrics
 from edgeproof.console import progress
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.arrays import Arrays
+from edgeproof.storage.temporary import temporary_folder
 from flows.onnx_tools.network import Network, load_networks
 from flows.onnx_tools.pairing import pair_tensors
 from flows.onnx_tools.regions import Cut, Region
@@ -128,7 +128,7 @@ def rank_nodes(graph: Path, baseline: Path, feeds: Sequence[Arrays], work: Path)
     """
     work.mkdir(parents=True, exist_ok=True)
     options, log = RunOptions(machine.default_threads(4)), work / "rank_nodes.runtime.log"
-    with tempfile.TemporaryDirectory(dir=work) as folder:
-        networks = load_networks(graph, baseline, Path(folder))
-        with Suspects(*networks, feeds, options, Path(folder), log) as suspects:
+    with temporary_folder(work) as folder:
+        networks = load_networks(graph, baseline, folder)
+        with Suspects(*networks, feeds, options, folder, log) as suspects:
             return suspects.rank()

@@ -32,7 +32,9 @@ class Part:
     meanings: dict[str, str]
 
 
-def export_model(step: Step, model: str, inputs: Path | None, length: int, folder: Folder) -> None:
+def export_model(
+    step: Step, model: str, inputs: Path | None, length: int, folder: Folder, column: str | None
+) -> None:
     source = hub.resolve(model, modules=True)
     step.subject = {"model": source.name, "precision": "fp32"}
     pretrained = Pretrained(source, step.log())
@@ -45,9 +47,9 @@ def export_model(step: Step, model: str, inputs: Path | None, length: int, folde
         model=[step.input(path) for path in source.files([*hub.MODEL_FILES, *hub.MODULE_FILES])],
         inputs=[bool(inputs), *(step.input(path) for path in input_files)],
         exporter=[onnx_export.exporter_identity(), machine.package_version("litert-torch")],
-        settings=[fixed_length, str(folder.own)],
+        settings=[column, fixed_length, str(folder.own)],
     )
-    facts = step.cached(key, lambda: _build(pretrained, inputs, fixed_length, folder))
+    facts = step.cached(key, lambda: _build(pretrained, inputs, column, fixed_length, folder))
     step.fields.update(
         facts, revision=source.revision, task=pretrained.task.name, runtime=folder.runtime
     )
@@ -71,10 +73,14 @@ def export_model(step: Step, model: str, inputs: Path | None, length: int, folde
 
 
 def _build(
-    pretrained: Pretrained, inputs: Path | None, fixed_length: int | None, folder: Folder
+    pretrained: Pretrained,
+    inputs: Path | None,
+    column: str | None,
+    fixed_length: int | None,
+    folder: Folder,
 ) -> tuple[list[Path], dict[str, Any]]:
     say(f"recording {pretrained.source.name}")
-    feeds, written = feeds_for(pretrained, inputs, fixed_length), []
+    feeds, written = feeds_for(pretrained, inputs, fixed_length, column), []
     with chatter_to(pretrained.log):
         try:
             parts = _parts(pretrained, feeds, bool(fixed_length), folder)

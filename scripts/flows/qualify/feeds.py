@@ -29,7 +29,9 @@ class Feeds:
     samples: int  # that are held out
 
 
-def feeds_for(model: Pretrained, inputs: Path | None, fixed_length: int | None) -> Feeds:
+def feeds_for(
+    model: Pretrained, inputs: Path | None, fixed_length: int | None, column: str | None
+) -> Feeds:
     """With `fixed_length`, every case has the example's shapes."""
     if model.medium:
         return _of_media(model, inputs, fixed_length)
@@ -38,7 +40,7 @@ def feeds_for(model: Pretrained, inputs: Path | None, fixed_length: int | None) 
             f"{model.source.name} takes neither text, images nor audio. Record it with "
             "record_reference, and give its graph to `make check`."
         )
-    return _of_texts(model, inputs, fixed_length)
+    return _of_texts(model, inputs, fixed_length, column)
 
 
 def _groups(items: Sequence[Any], sizes: Sequence[int], full: bool) -> Iterator[list[Any]]:
@@ -50,10 +52,12 @@ def _groups(items: Sequence[Any], sizes: Sequence[int], full: bool) -> Iterator[
         start += size
 
 
-def _of_texts(model: Pretrained, inputs: Path | None, fixed_length: int | None) -> Feeds:
+def _of_texts(
+    model: Pretrained, inputs: Path | None, fixed_length: int | None, column: str | None
+) -> Feeds:
     task, tokenizer = model.task, model.tokenizer
     texts = (
-        read_texts(inputs, pairs=True)
+        read_texts(inputs, pairs=True, column=column)
         if inputs
         else samples.built_in_texts(task, tokenizer.mask_token)
     )

@@ -19,6 +19,7 @@ def add_model_flags(to: argparse.ArgumentParser) -> None:
     to.add_argument(
         "--length", type=flags.positive, help=f"tokens on LiteRT (default: {FIXED_LENGTH})"
     )
+    flags.add_text_column(to)
 
 
 def folder_of(args: argparse.Namespace) -> Folder:

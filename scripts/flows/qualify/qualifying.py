@@ -13,6 +13,7 @@ from edgeproof.compare.precision import PRECISIONS
 from edgeproof.console import chatter_to, say
 from edgeproof.errors import GateFailure, Incomplete, StepError
 from edgeproof.graphs import read_graph
+from edgeproof.running.children import child_process
 from edgeproof.running.cost import GOALS, measure_cost
 from edgeproof.running.references import open_reference
 from edgeproof.runtimes.options import RunOptions
@@ -82,18 +83,24 @@ def _what_does_not_pay(entries: list[Entry], goal: str) -> list[str]:
     return [f"No variant that passed beats fp32 in {goal}."] if others and not better else []
 
 
+def _exit_code(*command: object) -> int:
+    with child_process(list(map(str, command)), stdout=subprocess.DEVNULL) as child:
+        return child.wait()
+
+
 class _Run:
     def __init__(self, step: Step, flags: Namespace, folder: Folder, source: hub.Source) -> None:
         self._step, self._flags, self._folder, self._source = step, flags, folder, source
         self._options = RunOptions(flags.threads or machine.default_threads(4))
         self._threads = f"--threads={self._options.threads}"
+        self._column = [f"--text-column={flags.text_column}"] if flags.text_column else []
         self.task = tasks.task_of(source)
         self._common = [f"--model={flags.model}", f"--runtime={folder.runtime}"]
         self._common += [f"--length={flags.length}"] if flags.length else []
         if self.task is not tasks.CAUSAL:
             inputs = [f"--inputs={flags.inputs}"] if flags.inputs else []
             self._exported = self._must(
-                "export_model", folder.report("export"), *self._common, *inputs
+                "export_model", folder.report("export"), *self._common, *inputs, *self._column
             )
             step.notes += self._exported["edgeproof"]["notes"]
 
@@ -101,7 +108,7 @@ class _Run:
         """Run a step as a user would, and read its report."""
         report.unlink(missing_ok=True)
         command = [sys.executable, _SCRIPTS / f"{name}.py", f"--root={self._flags.root}", *words]
-        code = subprocess.run(list(map(str, command)), stdout=subprocess.DEVNULL).returncode
+        code = _exit_code(*command)
         if code == EXIT_CODES["incomplete"]:
             raise Incomplete(f"{name} was stopped. Run it again to go on.")
         return dict(
@@ -246,7 +253,7 @@ class _Run:
         words += [f"--checkpoint-revision={self._source.revision}"] if self._source.revision else []
         self._must("bundle_head", bundle.with_name(f"{bundle.name}.bundling.json"), *words)
         verify = [sys.executable, str(_SCRIPTS / "verify_bundle.py"), str(bundle)]
-        if subprocess.run(verify, stdout=subprocess.DEVNULL).returncode:
+        if _exit_code(*verify):
             raise GateFailure(f"{bundle} does not verify. See the output above.")
         entry["bundle"] = relative(bundle, self._folder.model)
 
@@ -269,7 +276,7 @@ class _Run:
             f"--precision={precision}",
             self._threads,
         ]
-        words += [f"--records={flags.inputs}"] if flags.inputs else []
+        words += [f"--records={flags.inputs}", *self._column] if flags.inputs else []
         document = self._script("check_decode", report, *words)
         entry = self._entry("", precision, document, graph)
         left = [f"Not checked in {precision}: {part}." for part in document.get("not_checked", ())]

@@ -4,7 +4,6 @@ The inputs of a layer move together, so the error of one rounded weight can be l
 leaning the weights that are rounded after it.
 """
 
-import tempfile
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,6 +13,7 @@ import numpy as np
 from edgeproof.running.runner import Runner
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.arrays import Arrays
+from edgeproof.storage.temporary import temporary_folder
 from flows.onnx_tools.builder import GraphBuilder
 from flows.onnx_tools.survey import save_untyped
 from flows.quantize import layers
@@ -33,9 +33,9 @@ def input_moments(
     names = {layer.input for layer in layers.find_layers(builder.model) if layer.input}
     moments: Arrays = {}
     counts: Counter[str] = Counter()
-    with tempfile.TemporaryDirectory(dir=work) as folder:
+    with temporary_folder(work) as folder:
         outputs = [builder.values[name] for name in sorted(names)]
-        tapped = save_untyped(builder, Path(folder, "tapped.onnx"), outputs)
+        tapped = save_untyped(builder, folder / "tapped.onnx", outputs)
         del builder, outputs
         with Runner(tapped, options, log) as runner:
             for feed in feeds:

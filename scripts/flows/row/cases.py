@@ -53,8 +53,10 @@ class RecordCases(Cases):
             record = self.records[case]
             self._rounding[case] = record.rounding()
             if not self._rounding[case] and (self._step.root / FLOAT64_RUNS).is_dir():
-                with suppress(StepError, AttributeError):
-                    self._rounding[case] = stored_rounding(strict_json.read(self._kept_in(record)))
+                with suppress(StepError):
+                    self._rounding[case] = stored_rounding(
+                        strict_json.read_cached(self._kept_in(record))
+                    )
         return self._rounding[case]
 
     def run_in_float64(self, case: str) -> bool:
@@ -63,7 +65,7 @@ class RecordCases(Cases):
         record = self.records[case]
         say(f"running {case} in float64, to see how far PyTorch's own rounding moves it")
         (found,) = self._model.own_rounding([record.ids]) or [Rounding()]
-        strict_json.write(self._kept_in(record), {"rounding": astuple(found)})
+        strict_json.write_cached(self._kept_in(record), {"rounding": astuple(found)})
         self._rounding[case] = found
         return True
 

@@ -21,7 +21,7 @@ from edgeproof.steps.step import Step
 from edgeproof.storage.files import temporary_sibling
 from flows.models import hub
 from flows.models.families import Config
-from flows.models.texts import read_texts
+from flows.models.texts import Text, read_texts
 from flows.row.recording import SAMPLES
 from flows.row.rope import rope_parameters
 from flows.row.sizes import HEAD_BLOCK_BYTES, RESIDENT_BYTES, Sizes, longest_recorded
@@ -140,7 +140,7 @@ def preflight(
     length: int,
     precision: str,
     graph: Path,
-    texts: Path | None,
+    texts: list[Text] | None,
     with_check: bool,
 ) -> None:
     source, config = refuse_unless_exportable(step, model)
@@ -166,15 +166,15 @@ def preflight(
     )
 
 
-def _token_counts(source: hub.Source, path: Path | None, length: int) -> list[int]:
-    texts = [text.text for text in read_texts(path or SAMPLES)]
+def _token_counts(source: hub.Source, given: list[Text] | None, length: int) -> list[int]:
+    texts = [text.text for text in given or read_texts(SAMPLES)]
     counts = [len(text) // 4 + 1 for text in texts]
     try:
         load = require("tokenizers", "torch").Tokenizer.from_file
         counts = list(map(len, load(str(source.folder / "tokenizer.json")).encode_batch(texts)))
     except Exception:  # tokenizers raises plain Exception; recording will explain it
         pass
-    counts += [] if path else [1, length - 1, length, length + 1]
+    counts += [] if given else [1, length - 1, length, length + 1]
     return [count for count in counts if count <= longest_recorded(length)]
 
 

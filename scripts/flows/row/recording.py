@@ -46,10 +46,15 @@ class _Record:
 
 
 def record_rows(
-    step: Step, model: str, texts_path: Path | None, length: int, kept_in: Path | None = None
+    step: Step,
+    model: str,
+    texts_path: Path | None,
+    length: int,
+    kept_in: Path | None = None,
+    column: str | None = None,
 ) -> None:
     step.input(texts_path or SAMPLES)
-    texts = read_texts(texts_path or SAMPLES)
+    texts = read_texts(texts_path or SAMPLES, column=column)
     source = hub.resolve(model)
     latest, folder = records.Folder.of(step.root), records.Folder.of(step.root, kept_in)
     for place in (latest, folder):

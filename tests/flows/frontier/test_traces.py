@@ -4,8 +4,9 @@ import json
 
 import pytest
 
+from edgeproof.errors import StepError
 from flows.frontier import rows as native
-from flows.frontier.formats import FORMATS
+from flows.frontier.formats import FORMATS, read_trace
 from support.frontier import contents, load, load_lines, table, token_rows, with_content, write_rows
 
 EVERY_ROW = ("--low-anchor=1", "--high-anchor=1", "--pool-size=1")
@@ -195,3 +196,21 @@ def test_the_pilot_step_says_which_flag_to_change(site):
     assert not site.pilot.exists()
     assert site.plan("--low-anchor=0.801").returncode == 0
     assert load(site.pilot)["pool_size"] == 8
+
+
+def test_a_trace_as_a_spreadsheet_or_pandas_saves_it_gives_the_same_rows(tmp_path):
+    def read(text, format):
+        (path := tmp_path / "trace").write_text(text)
+        return [row.fields for row in read_trace(path, format, None)]
+
+    respelled = AZURE.replace("ContextTokens", "Context Tokens").replace(",40,", ",4.0E+01,")
+    assert read(respelled, "azure") == read(AZURE, "azure")
+    for count in ("4.05E+01", "4.000", "4E+999"):
+        with pytest.raises(StepError, match="line 2: 'ContextTokens' must be a whole number"):
+            read(AZURE.replace(",40,", f",{count},"), "azure")
+
+    rows = [{**row, "score": float("nan")} for row in TRACES["mooncake"]]
+    lines = read("\n".join(map(json.dumps, rows)), "mooncake")
+    assert read(json.dumps(rows, indent=2), "mooncake") == lines and len(lines) == 20
+    with pytest.raises(StepError, match="item 1: 'sampling_u' is not a finite number"):
+        read(json.dumps([{**rows[0], "sampling_u": float("nan")}]), "mooncake")

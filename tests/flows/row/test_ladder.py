@@ -20,11 +20,13 @@ def standing(root=Path()):
 @pytest.mark.slow
 def test_each_pass_stays_current_and_a_fine_tuned_model_needs_no_conversion():
     def cpu_check(model, length):
-        result = run_make("cpu-check", f"L={length}", f"MODEL={model}", "RECORDS=t.txt")
+        result = run_make(
+            "cpu-check", f"L={length}", f"MODEL={model}", "RECORDS=t.csv", "TEXT_COLUMN=q"
+        )
         assert result.returncode == 0
         return result.stderr
 
-    Path("t.txt").write_text("A short one.\nAnother, somewhat longer record.\n12 + 30 = 42\n")
+    Path("t.csv").write_text("q\nA short one.\nAnother and somewhat longer record.\n12 + 30 = 42\n")
     shutil.copytree(row_models.save_model("base", "qwen3_5_text"), "tuned")
     weights = load_file("base/model.safetensors")
     save_file({name: 1.05 * x for name, x in weights.items()}, "tuned/model.safetensors")

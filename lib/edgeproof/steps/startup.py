@@ -1,0 +1,34 @@
+"""What ends one of our scripts before its step has begun gets one line too, and no traceback.
+
+An old Python must be able to read this file.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import TracebackType
+
+
+def _explain(kind: type, error: BaseException, trace: TracebackType | None) -> None:
+    if isinstance(error, KeyboardInterrupt):
+        line, code = "incomplete: stopped by a signal. Run it again to go on.", 3
+    elif isinstance(error, ModuleNotFoundError):
+        way_out = f"Run `{sys.executable} -m pip install {error.name}`, or leave PYTHON= out."
+        line, code = f"error: {error.name} is not installed for this Python. {way_out}", 2
+    else:  # Python's own code for this, 1, would read as a failed graph
+        sys.__excepthook__(kind, error, trace)
+        line, code = f"error: {kind.__name__}, outside the step.", 2
+    print(line, file=sys.stderr, flush=True)
+    os._exit(code)
+
+
+def guard_a_script() -> None:
+    """Does nothing in a user's own program."""
+    kit = os.path.realpath(os.path.join(os.path.dirname(__file__), "..", "..", ".."))
+    script = os.path.realpath(next(iter(getattr(sys, "argv", ())), ""))
+    if os.path.dirname(script) == os.path.join(kit, "scripts"):
+        sys.excepthook = _explain
+        if sys.version_info < (3, 10):  # noqa: UP036
+            print("error: edgeproof needs Python 3.10 or later. Use such a one.", file=sys.stderr)
+            sys.exit(2)
