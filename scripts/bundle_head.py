@@ -41,10 +41,10 @@ def main() -> int:
         args.activations,
         args.output_dir,
         targets,
-        args.provider,
         args.checkpoint_revision,
         (args.component or "").strip(),
         args.sign_key,
+        args.provider,
     )
     folder = args.output_dir.resolve() if args.output_dir.name in ("", "..") else args.output_dir
     manifest = None

@@ -32,10 +32,10 @@ class Request:
     activations: Path | None  # a language model's report holds its own example
     folder: Path
     targets: list[str]  # on which the graph may have been validated, unless a provider is named
-    provider: str | None = None
     revision: str | None = None
     component: str | None = None
     sign_key: Path | None = None
+    provider: str | None = None
 
 
 def make_bundle(step: Step, request: Request) -> bundle.Manifest | None:
