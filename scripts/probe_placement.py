@@ -2,7 +2,7 @@
 """Prove where an ONNX graph runs: judge its numbers, and count its nodes by provider.
 
 A provider that falls back to the CPU still gives good numbers, so that is a failure here.
-It needs only numpy and onnxruntime.
+The default provider is vitisai. It needs only numpy and onnxruntime.
 """
 
 import sys
@@ -29,7 +29,7 @@ def main() -> int:
     rows.add_argument("--activations", type=files.read, help="for an output head")
     rows.add_argument("--reference", type=files.read, help="for any graph, or encoder fixtures")
     parser.add_argument("--report", type=files.written, required=True)
-    flags.add_provider(parser, NPU)
+    flags.add_provider(parser, default=None)
     flags.add_fp16(parser)
     parser.add_argument(
         "--cpu-if-no-npu", action="store_true", help="if no provider is named, and none is there"

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from edgeproof.compare import precision
+from edgeproof.runtimes.options import CPU_PROVIDER
 from edgeproof.steps.files import Parser, read, written
 
 PRECISIONS = tuple(precision.PRECISIONS)
@@ -63,12 +64,11 @@ def add_schedule(to: argparse.ArgumentParser) -> None:
     group.add_argument("--stall-s", type=seconds, help="for a cluster's next result (default: 300)")
 
 
-def add_provider(to: argparse.ArgumentParser, default: str = "cpu") -> None:
+def add_provider(to: argparse.ArgumentParser, default: str | None = CPU_PROVIDER) -> None:
     """The flags of `RunOptions.from_flags`."""
     group = to.add_argument_group("the processor")
     group.add_argument(
-        "--provider",
-        help=f"an ONNX execution provider, or LiteRT's gpu or npu (default: {default})",
+        "--provider", default=default, help="an ONNX execution provider, or LiteRT's gpu or npu"
     )
     group.add_argument("--ep-dir", help="the provider's plugin library, or its folder")
     group.add_argument("--device-type", type=str.upper, choices=DEVICE_TYPES, help="of a provider")

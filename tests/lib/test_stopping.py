@@ -111,9 +111,9 @@ def test_a_cache_file_of_the_wrong_form_is_computed_again():
     rig = Rig(Path("rig"))
     assert rig.check().returncode == 0
     for kind in ("sessions/*", "entries/*/*", "store"):
-        for form in (0, 3):
+        for form in ("[]", '{"load_seconds": 1, "id": "a"}'):
             for path in rig.root.glob(f"cache/**/{kind}.json"):
-                path.write_text(json.dumps(list(wrong_forms(json.loads(path.read_text())))[form]))
+                path.write_text(form)
             assert rig.check().returncode == 0
 
 

@@ -165,7 +165,11 @@ def exclusive(path: Path, wait: bool = True) -> Iterator[None]:
     lock = path.with_name(f".{path.name}.lock")
     lock.parent.mkdir(parents=True, exist_ok=True)
     lock.touch()
-    with closing(sqlite3.connect(lock, timeout=0.2, isolation_level=None)) as database:
+    try:
+        database = sqlite3.connect(lock, timeout=0.2, isolation_level=None)
+    except sqlite3.Error as error:
+        raise StepError(f"cannot lock {lock}: {error}. Delete it.") from error
+    with closing(database):
         announced = False
         while True:
             try:

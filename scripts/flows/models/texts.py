@@ -170,11 +170,11 @@ def _table(content: str, path: Path, wanted: _Wanted, separators: str) -> Iterat
     header = Header.find(lines, wanted.among, separators)
     top = list(islice(io.StringIO(content), header.line if header else 20))
     if not header or (wanted.keys is TEXT_KEYS and _is_a_data_row(header, top[:-1], wanted)):
-        rows = [cells_of(line, separator) for line in top for separator in separators]
+        rows = [list(filter(None, cells_of(line, s))) for line in top for s in separators]
+        first = next((row for row in rows if row[1:]), next(filter(None, rows), []))
         raise StepError(
             f"{path} has no header with a column named {' or '.join(wanted.keys)} (its headings: "
-            f"{_listed(max(rows, key=lambda row: sum(map(bool, row)), default=[]))}). Name the "
-            f"column of the texts with {_NAME_IT}, or add a header."
+            f"{_listed(first)}). Name the column of the texts with {_NAME_IT}, or add a header."
         )
     columns, body = wanted.among(header.names), lines.read()
     quoted = header.separator != "\t" or not _has_bare_quotes(body, len(header.names))

@@ -61,7 +61,12 @@ def choose_target(options: RunOptions, cpu_if_missing: bool) -> RunOptions:
 
 
 def probe(
-    step: Step, graph: Graph, probed: Probed, target: RunOptions, limit_s: float, fp16_on_cpu: bool
+    step: Step,
+    graph: Graph,
+    probed: Probed,
+    target: RunOptions,
+    limit_s: float,
+    fp16_on_cpu: bool = False,
 ) -> None:
     runtime = runtime_identity("onnx")
     step.env.update(packages={runtime["runtime"]: runtime["version"]}, threads=target.threads)

@@ -212,3 +212,9 @@ def test_the_kept_distribution_gives_nearly_all_of_the_divergence():
     p, q = (np.exp(x) / np.exp(x).sum() for x in (right, found))
     assert whole == pytest.approx((p * np.log(p / q)).sum(), rel=1e-4)
     assert 0.98 * whole < kept <= whole
+
+
+@pytest.mark.slow
+def test_decoding_that_falls_back_from_an_accelerator_fails(exported, reference):
+    code, report = check(exported("litert", "fp32"), reference, "--provider=npu")
+    assert code == 1 and report["edgeproof"]["message"].startswith("node_share_on_target 0")

@@ -38,7 +38,7 @@ def test_a_layer_at_a_time_gives_the_bits_of_the_whole_model(family, monkeypatch
 
     monkeypatch.setattr(layerwise, "RESIDENT_BYTES", 0)
     monkeypatch.setattr(layerwise, "HEAD_BLOCK_BYTES", 1)
-    source = hub.resolve(row_models.save_model("m", family, "bfloat16", "60KB", vocab_size=2500))
+    source = hub.resolve(row_models.save_model("m", family, "bfloat16", "60KB", vocab_size=2560))
     ours, whole = layerwise.Layerwise(source), Whole(source)
     asked = RECORDS, [True, False, True], None
     for got, expected in zip(ours.compute(*asked), whole.compute(*asked), strict=True):
@@ -164,7 +164,8 @@ def test_a_large_graph_gets_a_weight_cache_of_its_own_and_no_copy(rig, all_graph
     assert rig.check(env=all_graphs_are_large).returncode == 0
     report = read_report(rig.merged)
     assert report["cpu_options"]["xnnpack_weight_cache_path"] and report["parts"] == 1
-    assert not list(rig.root.glob("logs/*nudged*")) and report["rounding"]["nudged_copies"]
+    noise = [folder.name for folder in rig.root.glob("cache/rows/*/noise/*")]
+    assert noise and all(name.endswith("-inputs") for name in noise)
     assert not list(rig.root.rglob("*.xnnpack_cache"))
 
     row_rig.write_graph(rig.graph, layers=row_rig.LAYERS * np.array([1, 1.002])[:, None, None])
