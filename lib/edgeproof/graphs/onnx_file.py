@@ -60,7 +60,9 @@ class _Scanner(ProtobufReader):
             self.operators.append((Node(self.text(node[4]), inputs, outputs), attributes))
             if self.text(node[4]) == "EPContext" and self.numbers(attributes, "embed_mode") == [0]:
                 compiled = attributes.get("ep_cache_context", {4: []})[4]  # only a main one has it
-                self.locations.update(filter(None, [self.text(compiled)]))
+                self.locations.update(filter(None, [file := self.text(compiled)]))
+                if file.endswith(".xml"):  # OpenVINO's own format, whose weights lie beside it
+                    self.locations.add(file.removesuffix("xml") + "bin")
 
     def scan_attributes(self, spans: list[range], depth: int, name: str = "") -> dict[str, Message]:
         attributes = {}

@@ -73,8 +73,9 @@ def make_bundle(step: Step, request: Request) -> bundle.Manifest | None:
     if not _passing(step):
         return None
 
-    # A package's config names its graph.
-    graph_name = path.name if evidence.is_decoder else f"graph{path.suffix.lower()}"
+    # A package's config names its graph, and a provider may find its files by the graph's name.
+    keeps_name = evidence.is_decoder or graph.is_compiled
+    graph_name = path.name if keeps_name else f"graph{path.suffix.lower()}"
     if taken := {graph_name, bundle.REPORT} & set(external):
         raise StepError(f"a bundle has its own {min(taken)}. Rename the graph's weight file.")
     metadata = {

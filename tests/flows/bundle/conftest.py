@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from flows.bundle.bundling import Request, make_bundle
@@ -47,7 +48,7 @@ class Lab:
 
     def verify(self, run=False):
         with Step("verify_bundle", None) as step:
-            verify(step, self.folder, run)
+            verify(step, self.folder, RunOptions() if run else None, None)
         return step
 
     def contents(self):

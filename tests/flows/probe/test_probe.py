@@ -133,8 +133,8 @@ def test_an_npu_session_is_judged_on_its_own_numbers_and_bundles_as_one(
     class AsIfOnTheNpu(Runner):
         """Runs on the CPU, and answers with a profile shaped like the recorded one."""
 
-        def __init__(self, graph, options, *rest):
-            super().__init__(graph, RunOptions(profile=True), *rest)
+        def __init__(self, graph, options, *rest, **named):
+            super().__init__(graph, RunOptions(profile=True), *rest, **named)
             self.placed = options.provider == "vitisai"
 
         def run(self, feed):
