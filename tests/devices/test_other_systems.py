@@ -129,6 +129,8 @@ def test_a_gated_model_asks_for_its_licence_and_a_login():
             self.send_header("X-Error-Code", "GatedRepo")
             self.end_headers()
 
+        do_HEAD = do_GET
+
     with http.server.HTTPServer(("127.0.0.1", 0), Gated) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_CACHE": "hub"}

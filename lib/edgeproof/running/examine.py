@@ -174,6 +174,8 @@ class _Examiner:
                 return {}
             doubts = {case: excess[case] for case in open_} | doubts
         worst = sorted(doubts, key=lambda case: -doubts[case])[:batch]
+        if worst and self._nudge(1).inputs_only:  # runs are dear and copies free: settle one case
+            worst = [max(doubts, key=lambda case: (found.copies.get(case, 0), doubts[case]))]
         return {case: max(2 * found.copies.get(case, 0), 1) for case in worst}
 
     def _ran_in_float64(self) -> bool:

@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -79,7 +80,7 @@ def _download(name: str, revision: str | None, **patterns: list[str]) -> Path:
     if not sys.stderr.isatty():  # a log gets plain lines
         hub.utils.disable_progress_bars()
     try:
-        return Path(hub.snapshot_download(name, revision=revision, **patterns))
+        return Path(hub.snapshot_download(name, revision=_commit(name, revision), **patterns))
     except Exception as error:  # the hub's and the HTTP client's errors share no base class
         model = f"{name}@{revision}" if revision else name
         if any(isinstance(e, hub.errors.GatedRepoError) for e in (error, error.__cause__)):
@@ -91,6 +92,15 @@ def _download(name: str, revision: str | None, **patterns: list[str]) -> Path:
             f"{model} is not a folder, and the hub did not give it ({first_line(error)}). "
             "Check the name and the network, log in if it is private, or give a folder."
         ) from error
+
+
+def _commit(name: str, revision: str | None) -> str | None:
+    """Of the config as it is served, as transformers finds it: a mirror's listing may name a
+    commit that it does not hold."""
+    hub = require("huggingface_hub", "litert")
+    with suppress(require("huggingface_hub.errors", "litert").RemoteEntryNotFoundError):
+        return Path(hub.hf_hub_download(name, "config.json", revision=revision)).parent.name
+    return revision  # a tokenizer alone
 
 
 def _is_whole(folder: Path, weights: bool) -> bool:
