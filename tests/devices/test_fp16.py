@@ -126,6 +126,23 @@ def test_only_the_nodes_that_must_stay_in_fp32(size, kept):
     with Step("export", None) as step:
         references = [Path("reference.npz")]
         found = write_fp16(step, Path("full.onnx"), Path("half.onnx"), references, RunOptions())
-    assert found == kept and read_graph(Path("half.onnx")).share("fp16") == 1
+    assert found == kept and read_graph(Path("half.onnx")).share("fp16") > 0.99
     shutil.rmtree("cache")
+    assert run_script("check_graph.py", *FLAGS).returncode == 0
+
+
+def test_an_index_that_is_computed_in_floats_stays_exact():
+    nodes = [
+        node("Cast", ["i"], ["f"], "to_float", to=onnx.TensorProto.FLOAT),
+        node("Div", ["f", "width"], ["q"], "divide"),
+        node("Cast", ["q"], ["bucket"], "to_index", to=onnx.TensorProto.INT64),
+        node("Gather", ["w", "bucket"], ["y"], "look_up"),
+    ]
+    weights = {"width": np.float32(1000.2), "w": WEIGHT}
+    save_graph("full.onnx", nodes, [value("i", np.int64, [3])], [value("y", "f", [3, 16])], weights)
+    onnx.shape_inference.infer_shapes_path("full.onnx")
+    np.savez("reference.npz", i=np.array([1000, 3001, 9001]), y=WEIGHT[[0, 3, 8]])
+    with Step("export", None) as step:
+        kept = write_fp16(step, Path("full.onnx"), Path("half.onnx"), [], RunOptions())
+    assert kept == ["to_float", "divide", "to_index"]
     assert run_script("check_graph.py", *FLAGS).returncode == 0

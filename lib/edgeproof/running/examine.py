@@ -183,17 +183,18 @@ class _Examiner:
         found, judge = self.found, self._judge
         if found.whole.passed or judge.limits.precision != "fp32":
             return False
-        for case in found.copies:  # each run may take minutes, and none can save this case
-            known = all(judge.reference.rounding(case, name) for name in judge.meanings)
-            if known and found.cases[case].doubt > _BEYOND_DOUBT[2] and found.copies[case] > 1:
-                return False
+        # Each run may take minutes, and one case that fails with its own rounding known is enough.
+        settled = [c for c, n in found.copies.items() if found.cases[c].doubt > _BEYOND_DOUBT[n]]
+        if any(all(judge.reference.rounding(c, name) for name in judge.meanings) for c in settled):
+            return False
         pooled = found.whole.doubt > 1 or any(
             check.name == "rounding_snr_db" and not check.passed for check in found.whole.checks
         )
         suspects = [case for case in found.copies if pooled or not found.cases[case].passed]
         outputs = (m for case in suspects for m in found.cases[case].outputs.values())
         near = all(m.get("snr_db", np.inf) > _FLOAT64_MAY_EXPLAIN_DB for m in outputs)
-        return near and sum(map(judge.reference.run_in_float64, suspects)) > 0
+        run = judge.reference.run_in_float64
+        return near and (any(map(run, settled)) or sum(map(run, suspects)) > 0)
 
     def _ran_dithered(self) -> bool:
         """Whether dither showed rounding that nudges could not, in a case that fails by little."""

@@ -27,12 +27,14 @@ HIDDEN = {"hidden": Tensor("float32", None)}
 
 
 class RecordCases(Cases):
-    def __init__(self, step: Step, records: Records, model: Source) -> None:
+    def __init__(
+        self, step: Step, records: Records, model: Source, runs_torch: bool = True
+    ) -> None:
         self.path, self.output_names = records.folder.listing, list(HIDDEN)
         self.cases = [record.id for record in records.fitting]
         self.records = {r.id: r for r in [*records.fitting, *(a.base for a in records.red_arms)]}
         # Only a model that we recorded from is known to be whole, and to load.
-        self._step, self._source = step, model if records.model else None
+        self._step, self._source = step, model if records.model and runs_torch else None
         self._hidden = lru_cache(1)(lambda case: self.records[case].hidden())
         self._rounding: dict[str, Rounding | None] = {}
 

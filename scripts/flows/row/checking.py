@@ -11,7 +11,7 @@ from edgeproof.compare.gates import Check
 from edgeproof.errors import GateFailure, Incomplete, StepError
 from edgeproof.running.conclusion import conclude
 from edgeproof.running.examine import Examination
-from edgeproof.running.loop import CheckLoop
+from edgeproof.running.loop import CheckLoop, StoredCases
 from edgeproof.running.workers import Schedule
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
@@ -46,7 +46,10 @@ def check_row(step: Step, subject: Subject, threads: int, schedule: Schedule, pa
     except (Exception, KeyboardInterrupt):
         if store:  # the part that failed, or was interrupted, gets its report too
             with suppress(Incomplete, StepError, OSError):
-                judge_store(step, subject, store)
+                stored = StoredCases(subject.graph, store)
+                judge_store(
+                    step, subject, store, examine_records(step, subject, stored, runs_torch=False)
+                )
         raise
     step.hold(exclusive(loop.store.folder))
     judge_store(step, subject, loop.store, examined)

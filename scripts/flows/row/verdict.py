@@ -23,8 +23,10 @@ from flows.row.scoring import score_records
 from flows.row.subject import Subject
 
 
-def examine_records(step: Step, subject: Subject, loop: StoredCases) -> tuple[Judge, Examination]:
-    cases = RecordCases(step, subject.records, subject.source)
+def examine_records(
+    step: Step, subject: Subject, loop: StoredCases, runs_torch: bool = True
+) -> tuple[Judge, Examination]:
+    cases = RecordCases(step, subject.records, subject.source, runs_torch)
     judge = cases.judge(subject.precision)
     # A check that stored no noise runs gets the fixed limits that it was made under.
     noise = bool(loop.store.header().get("opened_with", {}).get("noise"))

@@ -9,6 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from edgeproof.running.workers import Schedule
+from edgeproof.steps.step import Step
 from support.interrupt import DISK_FULL, run_interrupted
 from support.row_rig import LAYERS, LENGTHS, Rig, write_graph
 from support.steps import command, last_line, read_report, verdict
@@ -147,3 +149,21 @@ def test_kills_and_swaps_at_random_never_give_a_wrong_pass_or_lose_a_row(events)
         assert rig.check().returncode == (1 if corrupted else 0)
         assert sorted(rows_by_part(rig)) == EVERY_ROW
         assert all(path.read_bytes() == entry for path, entry in committed.items())
+
+
+def test_a_check_that_is_stopped_starts_no_run_in_float64(rig, monkeypatch):
+    from flows.row import cases, checking
+    from flows.row.subject import Subject
+
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    spoil_reference(rig, "a")
+    assert rig.check().returncode == 1
+    made, begin = [], cases.RecordCases.__init__
+    monkeypatch.setattr(cases.RecordCases, "__init__", lambda *a: made.append(a[4]) or begin(*a))
+    monkeypatch.setattr(checking, "run_records", stop)
+    with Step("check_row", None, rig.root) as step:
+        subject = Subject.open(step, rig.graph, str(rig.root / "model"), None, None)
+        checking.check_row(step, subject, 1, Schedule(), True)
+    assert (step.exit_code, made) == (3, [False])
