@@ -15,6 +15,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each script would compile our code again
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # two workers share the cores, so no thread may spin
 
 
