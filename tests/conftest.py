@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -15,15 +16,19 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+gc.set_threshold(50_000)  # as the scripts do
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each script would compile our code again
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # two workers share the cores, so no thread may spin
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Slow tests that share an export run in one worker."""
+    """Tests that need a language model exported or recorded are slow, and share a worker."""
+    for item in items:
+        if {"exported", "chat_model", "known_reference"}.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
     for item in (item for item in items if item.get_closest_marker("slow")):
-        shared = next((n for n in ("default_runs", "exported") if n in item.fixturenames), None)
+        shared = next((n for n in ("default_runs", "chat_model") if n in item.fixturenames), None)
         item.add_marker(pytest.mark.xdist_group(shared or item.path.stem))
 
 

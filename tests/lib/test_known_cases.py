@@ -7,6 +7,7 @@ from support.steps import PUBLIC_DATA, run_script
 CASES = sorted(path.name for path in (PUBLIC_DATA / "cases/check").glob("*")) or ["any"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_a_known_case_gives_its_exit_code(name, public_data):
     case = public_data(f"cases/check/{name}")

@@ -142,6 +142,7 @@ def test_a_folder_is_replaced_whole_or_not_at_all():
     assert [path.name for path in Path().rglob("*")] == ["made", "new"]
 
 
+@pytest.mark.slow
 def test_stored_work_is_done_again_once_any_of_our_code_has_changed():
     for folder in ("lib", "scripts"):
         shutil.copytree(REPO / folder, Path("kit", folder), ignore=lambda *_: ["__pycache__"])

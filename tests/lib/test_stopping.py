@@ -107,6 +107,7 @@ def wrong_forms(document):
         yield {name: value for name, value in document.items() if name != key}
 
 
+@pytest.mark.slow
 def test_a_cache_file_of_the_wrong_form_is_computed_again():
     rig = Rig(Path("rig"))
     assert rig.check().returncode == 0

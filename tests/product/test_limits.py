@@ -45,6 +45,7 @@ def test_a_manifest_that_is_too_large_or_too_deep():
     assert "nested deeper than 100" in last_line(capped("verify_bundle.py", "bundle"))
 
 
+@pytest.mark.slow
 def test_texts_that_are_too_large():
     sparse("texts.txt", 1 << 32)
     assert "over the limit of 256 MiB" in last_line(capped("record_rows.py", "--records=texts.txt"))

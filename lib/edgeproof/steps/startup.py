@@ -5,6 +5,8 @@ An old Python must be able to read this file.
 
 from __future__ import annotations
 
+import atexit
+import gc
 import os
 import sys
 from types import TracebackType
@@ -29,6 +31,9 @@ def guard_a_script() -> None:
     script = os.path.realpath(next(iter(getattr(sys, "argv", ())), ""))
     if os.path.dirname(script) == os.path.join(kit, "scripts"):
         sys.excepthook = _explain
+        # A third of the time that torch takes to load and unload goes to collecting no garbage.
+        gc.set_threshold(50_000)
+        atexit.register(gc.freeze)
         if sys.version_info < (3, 10):  # noqa: UP036
             print("error: edgeproof needs Python 3.10 or later. Use such a one.", file=sys.stderr)
             sys.exit(2)

@@ -25,6 +25,7 @@ def stored_rows(rig):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "how",
     [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)],
@@ -60,6 +61,7 @@ def test_unlike_workers_are_refused_and_none_at_all_is_an_error(lab, tmp_path):
     assert result.returncode == 2 and "are unlike" in last_line(result)
 
 
+@pytest.mark.slow
 def test_an_unlike_worker_that_joins_later_gets_no_case(lab, tmp_path):
     (info := tmp_path / "newer/ai_edge_litert-99.dist-info").mkdir(parents=True)
     (info / "METADATA").write_text("Name: ai-edge-litert\nVersion: 99\n")

@@ -148,6 +148,7 @@ def test_a_step_that_dies_with_code_1_is_no_failed_graph(remote, tmp_path):
     assert result.returncode == 2 and "no verdict" in last_line(result)
 
 
+@pytest.mark.slow
 def test_a_cut_upload_or_a_corrupted_copy_is_never_used(lab, remote, tmp_path):
     step = row_step(Rig(tmp_path), remote)
     lab.sftp_hook.write_text('dd bs=1 count=20000 2>/dev/null | "$1"')
@@ -165,6 +166,7 @@ def test_a_cut_upload_or_a_corrupted_copy_is_never_used(lab, remote, tmp_path):
     assert again.returncode == 0 and "sending 1 of" in again.stderr
 
 
+@pytest.mark.slow
 def test_a_killed_client_leaves_nothing_running_and_the_next_run_resumes(remote, tmp_path):
     rig = Rig(tmp_path, {**LENGTHS, **{f"r{n}": 12 for n in range(400)}})
     step, folder = row_step(rig, remote), remote[-1]

@@ -74,6 +74,7 @@ def test_the_smallest_recipe_that_holds_is_published_and_not_searched_for_twice(
     assert run_script("check_graph.py", "--graph", OUTPUT, *check).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_recipe_that_only_just_passes_is_passed_over():
     write_job(chain(3))
     assert quantize("--min-row-snr-db=36").returncode == 0
@@ -83,6 +84,7 @@ def test_a_recipe_that_only_just_passes_is_passed_over():
     assert 36 < snr["observed"] < 42 and report["recipe"] == "blocks-6"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("goal", "key"), [("speed", "latency_ms"), ("memory", "peak_memory_bytes")]
 )
@@ -126,6 +128,7 @@ def test_only_the_fragile_layer_of_a_litert_graph_stays_in_float():
     assert "Linear_2" in kept and 0.7 < read_graph(Path("q.tflite")).share("int8") < 0.8
 
 
+@pytest.mark.slow
 def test_a_recipe_is_taken_by_its_name_and_int4_has_its_own():
     write_job(chain(1))
     assert quantize("--goal=speed", "--recipe=blocks").returncode == 0
@@ -134,6 +137,7 @@ def test_a_recipe_is_taken_by_its_name_and_int4_has_its_own():
     assert quantize("--precision=int4").returncode == 0 and read_graph(OUTPUT).precision == "int4"
 
 
+@pytest.mark.slow
 def test_only_the_fragile_layers_stay_in_float():
     write_job(chain(7, fragile=[2, 5]))
     assert quantize().returncode == 0
@@ -144,6 +148,7 @@ def test_only_the_fragile_layers_stay_in_float():
     assert max(len(trial["float_layers"]) for trial in report["trials"]) <= 4
 
 
+@pytest.mark.slow
 def test_if_nothing_holds_nothing_is_published():
     write_job(chain(2, fragile=[0, 1]))
     result = quantize()
@@ -168,6 +173,7 @@ def test_held_out_cases_can_fail_the_choice_but_never_change_it():
     assert not Path("new.onnx").exists()
 
 
+@pytest.mark.slow
 def test_a_float_graph_that_misses_the_reference_is_blamed_itself():
     write_job(chain(2))
     sound = Path("float.onnx").read_bytes()

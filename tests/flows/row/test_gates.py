@@ -153,6 +153,7 @@ BAD_INPUTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("corrupt, reason", BAD_INPUTS.values(), ids=BAD_INPUTS)
 def test_bad_input_is_refused_each_time_and_displaces_the_pass(rig, corrupt, reason):
     assert rig.check().returncode == 0

@@ -45,6 +45,7 @@ def test_a_deadline_gives_no_verdict_and_later_runs_do_each_row_once(rig):
     assert rig.check().returncode == 0 and read_report(rig.merged)["parts"] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "how, code", [(signal.SIGINT, 3), (signal.SIGTERM, 3), (signal.SIGKILL, -9)]
 )
@@ -68,6 +69,7 @@ def test_rows_of_another_graph_are_not_reused_and_its_reports_are_kept(rig):
     assert len(list(rig.root.glob("logs/earlier/*.log"))) == 1
 
 
+@pytest.mark.slow
 def test_another_length_or_other_options_reuse_nothing(rig):
     folders = {json.loads(rig.check().stdout)["hidden_dir"]}
     folders.add(json.loads(rig.check("--threads=2").stdout)["hidden_dir"])
@@ -77,6 +79,7 @@ def test_another_length_or_other_options_reuse_nothing(rig):
     assert read_report(rig.root / "results/cpu_check_L32_part1.json")["runs_this_part"] == 11
 
 
+@pytest.mark.slow
 def test_another_runtime_version_reuses_nothing(rig, tmp_path):
     before = json.loads(rig.check().stdout)["hidden_dir"]
     (info := tmp_path / "newer/ai_edge_litert-99.dist-info").mkdir(parents=True)
@@ -129,6 +132,7 @@ def test_a_full_disk_is_a_clear_error_and_the_next_run_completes(rig, part):
 EVENTS = st.tuples(st.sampled_from(["graph", "reference", "nothing"]), st.integers(1, 30))
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(st.lists(EVENTS, min_size=2, max_size=4))
 def test_kills_and_swaps_at_random_never_give_a_wrong_pass_or_lose_a_row(events):
