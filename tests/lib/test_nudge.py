@@ -1,5 +1,6 @@
 """A nudged copy moves one stored value in twelve by one step, and nothing else."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import ml_dtypes
@@ -8,7 +9,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from edgeproof.graphs import read_graph
+from edgeproof.graphs import Tensor, read_graph
 from edgeproof.graphs.nudge import Nudge
 from support.graphs import random_values, save_graph, table_graph, value
 from support.row_rig import Tflite
@@ -97,3 +98,18 @@ def test_a_tflites_weights_are_nudged_in_place():
     assert_one_in_twelve(WEIGHT.ravel().view("u4"), np.frombuffer(after, "u4", WEIGHT.size, start))
     end = start + WEIGHT.nbytes
     assert (after[:start], after[end:]) == (before[:start], before[end:])
+
+
+@pytest.mark.parametrize("step", [0.0, 0.5])
+def test_an_fp32_claim_moves_inputs_by_a_last_bit_even_before_a_quantizer(step):
+    graph = read_graph(table_graph("model.onnx", y=WEIGHT))
+    graph = replace(graph, inputs={"x": Tensor("float32", None, step=step)})
+    moves = Nudge(graph, "fp32", 1).feed({"x": WEIGHT})["x"] / WEIGHT.astype(float) - 1
+    assert 0 < np.abs(moves).max() <= 2.0**-22
+
+
+def test_float_weights_beside_int8_ones_move_by_their_own_last_bit():
+    nodes = [helper.make_node("DequantizeLinear", ["q", "scale"], ["y"])]
+    weights = {"q": (9 * WEIGHT).astype("i1"), "scale": np.float32(0.37), "w": WEIGHT}
+    copy = stored(nudged(save_graph("m.onnx", nodes, [], [value("y", "f4")], weights), "int8"))
+    assert_one_in_twelve(WEIGHT.view("u4"), copy["w"].view("u4"))

@@ -95,7 +95,7 @@ def keep_in_fp32(
         return proto, []
     ir = require("onnx_ir", EXTRA)
     model, half, full = ir.from_proto(proto), ir.DataType.FLOAT16, ir.DataType.FLOAT
-    graph, large, kept, widened = model.graph, set(), [], dict[Any, Any]()
+    graph, large, kept, widened = model.graph, set[Any](), [], dict[Any, Any]()
 
     def cast(value: Any, dtype: Any) -> Any:
         made = ir.val(f"{value.name}_{dtype.name.lower()}", dtype, value.shape)
