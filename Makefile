@@ -58,7 +58,7 @@ MAKEOVERRIDES =
 .NOTPARALLEL:
 .SILENT:
 .PHONY: help qualify cpu-check decode-check check onnx-check encoder-check head npu-probe bundle verify fixtures \
-    locate report doctor test test-slow lint bench trim clean \
+    locate report doctor test test-slow test-long lint bench trim clean \
     classifier classifier-fp32 classifier-fp16 classifier-int8 probe-head probe-graph \
     decode-export bundle-head bundle-onnx bundle-litert bundle-decoder
 
@@ -210,9 +210,13 @@ test: ## Run the quick tests
 	$(install) dev
 	$(python) -m pytest -n 2 -m 'not slow' $(ARGS)
 
-test-slow: ## Run the slow tests: real models, each family's export, the browser, PowerShell
+test-slow: ## Run the slow tests: exports, the browser, PowerShell, real providers
 	$(install) dev
-	$(python) -m pytest -n 2 --dist loadgroup -m slow $(ARGS)
+	$(python) -m pytest -n 2 --dist loadgroup -m 'slow and not long' $(ARGS)
+
+test-long: ## Run the tests that CI has no time for: the larger real models, and every family and task
+	$(install) dev
+	$(python) -m pytest -n 2 --dist loadgroup -m long $(ARGS)
 
 lint: ## Run ruff on all code, and mypy on the source
 	$(install) dev

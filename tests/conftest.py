@@ -27,6 +27,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"exported", "chat_model", "known_reference"}.intersection(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+        sweep = item.get_closest_marker("sweep")
+        if sweep and not any(kept in item.name for kept in sweep.args):
+            item.add_marker(pytest.mark.long)
     for item in (item for item in items if item.get_closest_marker("slow")):
         shared = next((n for n in ("default_runs", "chat_model") if n in item.fixturenames), None)
         item.add_marker(pytest.mark.xdist_group(shared or item.path.stem))

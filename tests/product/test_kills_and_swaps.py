@@ -47,6 +47,7 @@ def decoder():
     return write, ("check_decode.py", "--graph=graph", f"--reference={reference}", "--threads=1")
 
 
+@pytest.mark.sweep("[check")
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["check", "check in fp16", "decode-check"])
 def test_no_kill_or_swap_gives_a_wrong_pass_or_loses_a_case(target):

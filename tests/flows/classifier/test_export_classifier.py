@@ -64,6 +64,7 @@ def test_make_checks_three_variants_of_a_users_model_on_their_texts(model):
     assert run_make(*target).stderr.count("reusing") == 3
 
 
+@pytest.mark.long
 def test_a_model_that_changes_while_it_is_exported_fails(model, monkeypatch):
     import torch
     from transformers import BertForSequenceClassification
@@ -112,6 +113,7 @@ def test_a_model_with_no_tokenizer_is_refused(model, monkeypatch, capfd):
     assert "has no tokenizer" in capfd.readouterr().err
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("default_runs")
 def test_the_default_model_holds_in_int8_in_less_memory_than_fp32():
     result = run_make("onnx-check")

@@ -58,6 +58,7 @@ def export_with_positions(folder, path):
     )
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_a_decoder_with_position_ids_passes_also_with_dynamic_quantization(chat_model, reference):
     import onnxruntime
@@ -81,6 +82,7 @@ def test_a_decoder_with_position_ids_passes_also_with_dynamic_quantization(chat_
     assert check("q.onnx", reference, "--precision", "int8", fault="position")[0] == 1
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_the_two_graphs_of_transformers_exporter_pass_and_are_bundled(chat_model):
     import torch
@@ -99,6 +101,7 @@ def test_the_two_graphs_of_transformers_exporter_pass_and_are_bundled(chat_model
     assert run_make("verify", "GRAPH=decode.onnx", "ARGS=--run").returncode == 0
 
 
+@pytest.mark.long
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "runtime"), [("qwen3", "litert"), ("qwen3", "onnx"), ("gemma3_text", "litert")]

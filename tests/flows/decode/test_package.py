@@ -81,6 +81,7 @@ def test_an_engine_that_cannot_read_the_models_own_tokenizer_is_named_as_not_che
     assert code == 0 and "not checked: the engine's tokenizer" in report["edgeproof"]["message"]
 
 
+@pytest.mark.long
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "gate"),
@@ -105,6 +106,7 @@ def test_each_fault_of_the_exporters_own_package_fails(exported, reference, old,
     assert (code, report["edgeproof"]["finding"], failed_checks("r.json")) == (1, "package", [gate])
 
 
+@pytest.mark.long
 @pytest.mark.slow
 @pytest.mark.parametrize("shims", ["hide_kernels()", "import_without_tensorflow()"])
 def test_each_shim_of_the_exporter_is_still_needed(shims):

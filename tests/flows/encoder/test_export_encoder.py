@@ -163,6 +163,7 @@ def test_a_cosmos_checkpoint_with_wrong_keys_is_refused(cosmos, monkeypatch, fau
     assert not Path("out/encoder.onnx").exists()
 
 
+@pytest.mark.long
 @pytest.mark.slow
 @pytest.mark.usefixtures("default_runs")
 def test_the_default_encoder_passes():
@@ -170,6 +171,7 @@ def test_the_default_encoder_passes():
     assert read_report("results/resnet-50/encoder_report.json")["output_shape"] == [1, 2048, 7, 7]
 
 
+@pytest.mark.long
 @pytest.mark.slow
 @pytest.mark.usefixtures("default_runs")
 def test_our_report_has_every_key_of_a_recorded_one(public_data):

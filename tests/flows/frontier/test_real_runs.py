@@ -98,6 +98,7 @@ def test_mooncake_gives_the_recorded_pilot_fixture_flags_and_hits(data):
     assert settings(ours) == settings(ran)
 
 
+@pytest.mark.long
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "words"),

@@ -181,6 +181,7 @@ def test_too_few_rows_are_no_evidence():
     assert held == [False, False, True]
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_a_head_of_sparks_size_exports_in_four_shards(tmp_path):
     head = seeded_head(tmp_path, 2048, 131072, rows=(64, 4))

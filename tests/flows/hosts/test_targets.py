@@ -11,6 +11,7 @@ from support.webgpu import WEBGPU, webgpu_env
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("default_runs")
 def test_the_default_model_is_checked_on_a_host_that_has_no_torch(tmp_path_factory):
     with ssh_lab(tmp_path_factory.mktemp("lab")) as lab:
@@ -24,6 +25,7 @@ def test_the_default_model_is_checked_on_a_host_that_has_no_torch(tmp_path_facto
     assert (lab.home / "edgeproof-host/work").is_dir()
 
 
+@pytest.mark.long
 def test_a_bundle_probed_through_powershell_names_its_provider_and_no_npu(tmp_path_factory):
     env = webgpu_env()
     with powershell_lab(tmp_path_factory.mktemp("lab"), env) as lab:

@@ -114,6 +114,7 @@ def test_the_search_keeps_only_needed_repairs_and_admits_defeat():
     assert fewest_repairs(names, names, a_and_b_cancel) == list("cde")
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_a_fault_in_a_random_matmul_of_distilbert_is_named_first():
     model = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -98,6 +98,7 @@ def test_each_variant_of_an_embedding_model_is_measured_bundled_and_shown():
     assert "Speed against agreement" in Path("results/report.html").read_text("utf-8")
 
 
+@pytest.mark.sweep("T5", "Token")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "changes", "runtime", "measure"),

@@ -29,6 +29,7 @@ def test_every_supported_family_has_a_tiny_model():
     assert row_models.FAMILIES.keys() == {n for n, f in FAMILIES.items() if f.has_prefill_graph}
 
 
+@pytest.mark.sweep("gemma3")
 @pytest.mark.slow
 @pytest.mark.parametrize("family", [name for name in FAMILIES if FAMILIES[name].has_prefill_graph])
 def test_each_family_is_exported_and_passes_fully_delegated(family):
@@ -40,6 +41,7 @@ def test_each_family_is_exported_and_passes_fully_delegated(family):
     assert any(row["packed"] for row in report["rows"]) == (family != "qwen3_5_text")
 
 
+@pytest.mark.sweep("int8")
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
 def test_smaller_weights_pass_their_own_gates_and_fail_those_of_fp32(precision):

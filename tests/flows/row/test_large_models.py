@@ -122,6 +122,7 @@ def test_a_placeholder_that_is_not_found_exactly_once_is_refused(times):
     assert not Path("bare.tflite").exists()
 
 
+@pytest.mark.sweep("llama", "gemma3", "qwen3_5")
 @pytest.mark.slow
 @pytest.mark.parametrize("family", row_models.FAMILIES)
 def test_each_familys_streamed_graph_gives_the_bits_of_its_ordinary_export(family):
