@@ -2,7 +2,10 @@
 
 import json
 import shutil
+import signal
+import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +18,7 @@ from flows.models.hub import Source
 from flows.models.texts import read_texts
 from flows.qualify import samples, transcripts
 from flows.qualify.qualifying import why_nothing_held
-from support.steps import read_report, run_make
+from support.steps import command, read_report, run_make
 
 WORDS = sorted({w for text in read_texts(samples.SENTENCES) for w in text.text.lower().split()})[
     ::2
@@ -233,3 +236,36 @@ def test_audio_is_mixed_down_and_resampled_and_a_bad_file_is_named():
     assert len(read) == 16000 and np.abs(np.fft.rfft(read)).argmax() == 440
     with pytest.raises(StepError, match=r"b\.wav is no audio"):
         samples.read_medium(bad, "audio", 16000)
+
+
+@pytest.mark.long
+@pytest.mark.slow
+def test_after_kills_and_swaps_each_bundle_holds_the_model_as_it_now_is():
+    import onnxruntime
+    import torch
+    from transformers import BertForTokenClassification
+
+    def files():
+        return {file for file in Path("results").rglob("*") if "partial" not in str(file)}
+
+    words = command("qualify_model.py", "--model=tiny", "--variant=fp16", "--threads=1")
+    for swap, more in enumerate(np.random.default_rng(0).integers(3, 8, 3)):
+        save("BertForTokenClassification", initializer_range=0.1 + swap % 2 / 50)
+        enough = len(files()) + more
+        with subprocess.Popen(words) as process:
+            while process.poll() is None and len(files()) < enough:
+                time.sleep(0.01)
+            process.kill()
+        assert process.returncode == -signal.SIGKILL
+
+    save("BertForTokenClassification", initializer_range=0.12)
+    code, variants = qualify("VARIANT=fp16")
+    assert code == 0 and len(variants) == 2
+    ids = np.arange(5, 13)[None]
+    feed = {"input_ids": ids, "token_type_ids": 0 * ids, "attention_mask": ids // ids}
+    expected = BertForTokenClassification.from_pretrained("tiny")(torch.tensor(ids)).logits.detach()
+    for variant in variants:
+        (graph,) = Path("results/tiny", variant["bundle"]).rglob("*.onnx")
+        (logits,) = onnxruntime.InferenceSession(graph).run(None, feed)
+        assert np.allclose(logits, expected, atol=0.02)
+    assert not list(Path().rglob("*.partial*"))
