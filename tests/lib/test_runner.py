@@ -29,6 +29,14 @@ def test_a_runtime_that_crashes_or_hangs_is_an_error(runner, how, reason):
         runner.run({**FEED, "embeds": np.ones(10**6, "f4")})  # more than a pipe holds
 
 
+def test_a_crash_on_an_accelerator_does_not_blame_the_file():
+    graph = read_graph(write_graph("row.tflite"))
+    with Runner(graph, RunOptions(provider="npu"), Path("log")) as runner:
+        psutil.Process(runner._child.pid).send_signal(signal.SIGSEGV)
+        with pytest.raises(StepError, match="passes with no PROVIDER"):
+            runner.run(FEED)
+
+
 def test_feeds_that_litert_would_take_as_garbage_are_refused(runner):
     short, raw = FEED["cos"][:, :8], FEED["cos"].astype("i4")
     for feed in ({**FEED, "cos": short}, {**FEED, "cos": raw}, {"cos": FEED["cos"]}):

@@ -118,9 +118,12 @@ class Runner:
         if reply is None:
             code = self._child.wait()
             how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
+            fix = "check the file and the free memory"
+            if not self._options.on_cpu:
+                fix = "if the graph passes with no PROVIDER, the fault is the provider's"
             raise StepError(
                 f"the runtime crashed ({how}) as it tried to {action} {self._graph.path}"
-                f"{self._last_words()}. See {self._log}; check the file and the free memory."
+                f"{self._last_words()}. See {self._log}; {fix}."
             )
         succeeded, value = reply
         if not succeeded:

@@ -12,6 +12,7 @@ import numpy as np
 
 from edgeproof.errors import require
 from edgeproof.graphs import Graph
+from edgeproof.graphs.kv_cache import GENAI_CONFIG
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.arrays import Arrays
 
@@ -21,7 +22,8 @@ Messages = list[dict[str, str]] | None
 class Model:
     def __init__(self, graph: Graph, options: RunOptions, log: Path) -> None:
         kind = _GenAI if graph.format == "onnx" else _LiteRTLM
-        self._engine, self.facts = kind(graph.path, options.threads), dict[str, Any]()
+        self._engine = kind(graph.path, options.threads)
+        self.facts: dict[str, Any] = {"own_providers": self._engine.own_providers()}
 
     def run(self, feed: Arrays) -> tuple[Arrays, float]:
         started = time.perf_counter()
@@ -45,6 +47,9 @@ class _LiteRTLM:
         )
         self._greedy = api.SamplerConfig(top_k=1, top_p=1.0, temperature=0.0)
         self.tokenize, self.detokenize = self._engine.tokenize, self._engine.detokenize
+
+    def own_providers(self) -> list[str]:
+        return []
 
     def stop_ids(self) -> list[int]:
         return [ids[0] for ids in self._engine.eos_token_ids if len(ids) == 1]
@@ -79,13 +84,20 @@ class _GenAI:
     def __init__(self, path: Path, threads: int) -> None:
         self._api, self._folder = require("onnxruntime_genai", "onnx-engine"), path.parent
         config = self._api.Config(str(path.parent))
+        config.clear_providers()  # a package for a GPU is not wrong because this build has none
         options = {"session_options": {"intra_op_num_threads": threads}}
         config.overlay(json.dumps({"model": {"decoder": options}}))
         self._model, self._tokenizer = self._api.Model(config), None
 
+    def _stated(self) -> Any:
+        return json.loads((self._folder / GENAI_CONFIG).read_bytes())["model"]
+
+    def own_providers(self) -> list[str]:
+        stated = self._stated()["decoder"].get("session_options", {}).get("provider_options", [])
+        return [name for provider in stated for name in provider if name.lower() != "cpu"]
+
     def stop_ids(self) -> list[int]:
-        config = json.loads((self._folder / "genai_config.json").read_bytes())
-        return list(np.atleast_1d(config["model"].get("eos_token_id", [])).tolist())
+        return list(np.atleast_1d(self._stated().get("eos_token_id", [])).tolist())
 
     def _loaded_tokenizer(self) -> Any:
         self._tokenizer = self._tokenizer or self._api.Tokenizer(self._model)

@@ -56,6 +56,8 @@ def check_package(
     options, log = RunOptions(threads, engine=True), step.log("check_decode_engine.log")
     try:
         with Runner(decoder.graph, options, log, time_limit_s) as runner:
+            if providers := ", ".join(runner.facts["own_providers"]):
+                found.unchecked.append(f"the engine on {providers}, as it ran on the CPU")
             _Trial(runner, decoder, reference, found).run(answers)
     except StepError as error:
         found.checks.append(

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +19,8 @@ from support.dask_lab import dask_lab
 from support.decoders import check, copied
 from support.graphs import save_graph, value
 from support.ssh_host import ssh_lab
-from support.steps import read_report, run_make, run_script
+from support.steps import failed_checks, read_report, run_make, run_script
+from support.webgpu import webgpu_env
 
 
 def export_with_positions(folder, path):
@@ -110,6 +113,22 @@ def test_other_families_pass(family, runtime):
     model = decoders.save_chat_model("tiny", family)
     assert run_make("decode-check", f"MODEL={model}", f"RUNTIME={runtime}").returncode == 0
     assert read_report(f"results/tiny/decode_{runtime}_int8.json")["not_checked"] == []
+
+
+def test_an_fp16_cache_holds_on_webgpu_and_a_stale_one_fails(chat_model, monkeypatch):
+    for name, setting in webgpu_env().items():
+        monkeypatch.setenv(name, setting)
+    builder = sys.executable, "-m", "onnxruntime_genai.models.builder"
+    subprocess.run(
+        [*builder, "-i", chat_model, "-o", "g", "-p", "fp16", "-e", "webgpu"], check=True
+    )
+    # On software Vulkan, the provider's attention is wrong for longer prompts.
+    flags = "--precision=fp16", "--provider=webgpu", "--context=28"
+    code, report = check("g", chat_model, *flags)
+    assert code == 0 and report["edgeproof"]["placement"]["device"]
+    shutil.rmtree("cache")
+    assert check("g", chat_model, *flags, fault="stale")[0] == 1
+    assert "own_prefill_kl" in failed_checks("r.json")
 
 
 @pytest.mark.slow

@@ -66,6 +66,17 @@ def test_a_sound_graph_in_a_wrong_genai_folder_fails(exported, reference, damage
     assert (code, report["edgeproof"]["finding"], failed_checks("r.json")) == (1, "package", [gate])
 
 
+def test_a_package_for_a_gpu_runs_its_engine_on_the_cpu_and_says_so(exported, reference):
+    def for_cuda(model):
+        model["decoder"]["session_options"]["provider_options"] = [{"cuda": {}}]
+
+    change_config(for_cuda)((graph := copied(exported("onnx", "fp32"))).parent)
+    code, report = check(graph, reference)
+    assert (code, report["not_checked"]) == (0, ["the engine on cuda, as it ran on the CPU"])
+    change_template(graph.parent)
+    assert check(graph, reference)[0] == 1
+
+
 def test_prompts_that_do_not_fit_the_context_are_left_to_no_engine(exported, chat_model):
     code, report = check(exported("onnx", "fp32"), chat_model, "--context", 32)
     assert code == 0 and "as none fits the context" in report["not_checked"][0]
