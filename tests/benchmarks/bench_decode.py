@@ -73,7 +73,9 @@ def run(root):
     # The bare graph: an engine's trial has no peer in a bare loop.
     (root / "model.tflite").write_bytes(read_decoder(root / "model.litertlm").graph.read_section())
     decoder, ours = read_decoder(root / "model.tflite"), check(root)
-    flags = Namespace(model=DEFAULT_MODEL, records=None, context=None, steps=None, root=root)
+    flags = Namespace(
+        text_column=None, model=DEFAULT_MODEL, records=None, context=None, steps=None, root=root
+    )
     with ArrayFile(Plan.of(flags, decoder).path) as arrays:
         calls = calls_of(read_report(root / "r.json"), decoder, DecodeReference(arrays))
     bare = cost([sys.executable, "-c", BARE_LOOP, *calls], root)

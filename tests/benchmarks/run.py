@@ -7,6 +7,7 @@ import argparse
 import importlib
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -23,12 +24,16 @@ def main():
     if unknown := set(names) - set(known):
         parser.error(f"there is no benchmark {', '.join(unknown)}")
 
-    results = []
+    results, broken = [], []
     for name in names:
         with tempfile.TemporaryDirectory(prefix="edgeproof-bench-") as folder:
-            for result in importlib.import_module(f"bench_{name}").run(Path(folder)):
-                say(f"{name}: {result.check}")
-                results.append(result)
+            try:
+                for result in importlib.import_module(f"bench_{name}").run(Path(folder)):
+                    say(f"{name}: {result.check} ({result.ours:.4g} / {result.peer:.4g})")
+                    results.append(result)
+            except Exception:  # the others take too long to lose
+                traceback.print_exc()
+                broken.append(name)
 
     print("| Benchmark | Ours | Peer | Ratio | Target | Met |\n|---|---|---|---|---|---|")
     for result in results:
@@ -38,7 +43,9 @@ def main():
             f"| {check.observed:.3g}x | {check.comparison} {check.limit:g}x "
             f"| {'yes' if check.passed else 'NO'} |"
         )
-    return 0 if all(result.check.passed for result in results) else 1
+    if broken:
+        say(f"These did not finish: {', '.join(broken)}")
+    return 0 if not broken and all(result.check.passed for result in results) else 1
 
 
 if __name__ == "__main__":
