@@ -120,7 +120,7 @@ class Runner:
             how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
             fix = "check the file and the free memory"
             if not self._options.on_cpu:
-                fix = "if the graph passes with no PROVIDER, the fault is the provider's"
+                fix = "if the graph passes with no PROVIDER, suspect the provider or its memory"
             raise StepError(
                 f"the runtime crashed ({how}) as it tried to {action} {self._graph.path}"
                 f"{self._last_words()}. See {self._log}; {fix}."
