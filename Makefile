@@ -17,6 +17,7 @@ INT8_RECIPE =
 CONTEXT =
 STEPS =
 THREADS =
+NAME =
 DEADLINE =
 PACK = 1
 GRAPH =
@@ -60,7 +61,7 @@ MAKEOVERRIDES =
 .PHONY: help qualify cpu-check decode-check check onnx-check encoder-check head npu-probe bundle verify fixtures \
     locate report doctor test test-slow test-long lint bench trim clean \
     classifier classifier-fp32 classifier-fp16 classifier-int8 probe-head probe-graph \
-    decode-export bundle-head bundle-onnx bundle-litert bundle-decoder
+    decode-export bundle-head bundle-probed bundle-checked ready
 
 default_model = HuggingFaceTB/SmolLM2-135M-Instruct
 out = results/$(name)
@@ -70,14 +71,21 @@ on_target = $(--target) $(--ep-dir) $(--options) $(--fp16-on-cpu)
 help: ## List the targets
 	awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "%-14s %s\n", $$1, $$2}' $(scripts)/../Makefile
 
-qualify: default_model = sentence-transformers/all-MiniLM-L6-v2
-qualify: ## Take any transformers model to verified bundles: MODEL= [RUNTIME=onnx|litert VARIANT= INPUTS= GOAL=speed|memory|size]
-	$(install) qualify $(if $(filter litert,$(call get,RUNTIME)),litert-decode)
-	$(here)/qualify_model.py --model=$(model) $(--runtime) $(--inputs) $(--goal) $(--length-if-given) \
-	    $(call opt,--threads,THREADS) $(--variant) $(--fp16-on-cpu) $(ARGS) >/dev/null
+# Before any work, a variable that the target does not read is refused.
+qualify cpu-check decode-check decode-export check classifier encoder-check head probe-graph bundle-probed \
+    bundle-checked verify fixtures locate report doctor test test-slow test-long lint bench trim clean: ready
+ready:
+	$(install)
+	$(here)/check_variables.py --targets $(MAKECMDGOALS) --typed $(foreach word,$(typed),$(call quote,$(word))) \
+	    --set $(if $(has_graph),GRAPH) $(if $(--reference),REFERENCE) --hosts $(call arg,CHECK_ON) $(call arg,PROBE_ON)
 
-prefill_graph = cache/graphs/$(name)/row_L$(length)_$(precision).tflite
-prefill_reference = references/$(name)/L$(length)
+qualify: ## Take any model to verified bundles: MODEL= [RUNTIME=onnx|litert VARIANT= INPUTS= GOAL=speed|memory|size]
+	$(install) qualify $(if $(filter litert,$(call get,RUNTIME)),litert-decode)
+	$(here)/qualify_model.py $(--model) $(--name) $(--runtime) $(--inputs) $(--goal) $(--length-if-given) \
+	    $(--threads) $(--variant) $(--fp16-on-cpu) $(args) >/dev/null
+
+prefill_graph = cache/graphs/$(name)/row_L$(call arg,L)_$(call arg,PRECISION).tflite
+prefill_reference = references/$(name)/L$(call arg,L)
 the_prefill = --model=$(model) $(--length) $(--precision) --output=$(prefill_graph)
 cpu-check: ## Qualify a language model on LiteRT: [L=1024 MODEL= RECORDS= PRECISION= DEADLINE= PACK=0]
 	$(install) litert-export
@@ -85,29 +93,30 @@ cpu-check: ## Qualify a language model on LiteRT: [L=1024 MODEL= RECORDS= PRECIS
 	$(here)/record_rows.py --model=$(model) $(--length) $(--records) --keep-in=$(prefill_reference)
 	$(here)/export_row.py $(the_prefill) --reference=$(prefill_reference)
 	$(check_host)/check_row.py --tflite=$(prefill_graph) --reference=$(prefill_reference) \
-	    --model=$(model) $(--precision) $(--pack) $(--deadline-s) $(--workers) $(ARGS)
+	    --model=$(model) $(--precision) $(--pack) $(--deadline-s) $(--workers) $(args)
 
 decode_folder = cache/graphs/$(name)/decode_$(decode_runtime)_$(decode_precision)
 decoder = $(or $(--graph),--graph=$(decode_folder)$(if $(filter litert,$(decode_runtime)),/model.litertlm))
-the_reference = $(decoder) --model=$(model) $(--records) $(--context) $(--steps)
+the_reference = $(decoder) --model=$(model) $(--name) $(--records) $(--context)
 decode-check: $(if $(has_graph),,decode-export) ## Qualify a language model with its KV cache: [MODEL= RUNTIME=litert|onnx PRECISION=int8 GRAPH= RECORDS=]
 	$(install) $(decode_runtime)-decode
 	$(here)/record_decode.py $(the_reference)
 	$(check_host)/check_decode.py $(the_reference) $(on_provider) $(--deadline-s) $(--workers) \
-	    $(if $(has_graph),$(--precision-if-given),--precision=$(decode_precision)) $(ARGS)
+	    $(if $(has_graph),$(--precision-if-given),--precision=$(decode_precision)) $(args)
 decode-export:
 	$(refuse_bad_runtime)
 	$(install) $(decode_runtime)-decode
-	$(here)/export_decode.py --model=$(model) --runtime=$(decode_runtime) $(--length) \
+	$(here)/export_decode.py --model=$(model) $(--name) --runtime=$(decode_runtime) $(--length) \
 	    --precision=$(decode_precision) --output-dir=$(decode_folder)
 
-check: ## Compare any graph with its reference: GRAPH= REFERENCE= [PRECISION= PROVIDER= PROVIDER_OPTIONS=]
-	$(install) $(runtime_extra)
-	$(check_host)/check_graph.py $(--graph) $(--reference) $(--precision) $(on_provider) \
-	    --report=results/check_$(precision).json $(--deadline-s) $(--workers) $(ARGS)
+the_check = $(--graph) $(--model) $(--reference) $(--name) $(--inputs) $(--context) $(--precision-if-given) \
+    $(on_provider) $(--workers)
+check: ## Compare any graph with its model: GRAPH= MODEL= or REFERENCE= [INPUTS= PRECISION= PROVIDER=]
+	$(install) $(graph_extras)
+	$(check_host)/check_graph.py $(the_check) $(--deadline-s) $(args)
 
 onnx-check: default_model = distilbert/distilbert-base-uncased-finetuned-sst-2-english
-onnx-check: classifier $(addprefix classifier-,$(filter $(VARIANT),fp32 fp16 int8)) ## Export a text classifier to ONNX and check each variant: [MODEL= VARIANT= TEXTS= GOAL= INT8_RECIPE=]
+onnx-check: classifier $(addprefix classifier-,$(sort $(filter fp32,$(variants))) $(sort $(filter-out fp32,$(variants)))) ## Export a text classifier to ONNX and check each variant: [MODEL= VARIANT= TEXTS= GOAL= INT8_RECIPE=]
 classifier:
 	$(refuse_bad_variant)
 	$(install) onnx-export
@@ -118,7 +127,7 @@ classifier-int8:
 	$(here)/quantize_graph.py --root=$(out) --graph=$(out)/onnx/model.onnx \
 	    --search=$(out)/validation/search.npz --held-out=$(out)/validation/reference.npz \
 	    --output=$(out)/onnx/model_int8.onnx --report=$(out)/validation/quantize.json $(--goal) \
-	    $(call opt,--recipe,INT8_RECIPE)
+	    $(call opt,--recipe,INT8_RECIPE) $(--threads)
 	$(check_host)/check_variant.py int8 --root=$(out) $(--workers)
 
 encoder-check: default_model = microsoft/resnet-50
@@ -128,7 +137,7 @@ encoder-check: ## Export a fixed-shape image encoder and check it: [MODEL= ENCOD
 	    --fixtures=$(out)/encoder_fixtures.npz --report=$(out)/encoder_report.json
 ifneq ($(accelerator_asked),)
 	$(probe_host)/probe_placement.py --graph=$(out)/encoder.onnx $(on_target) \
-	    $(--precision-if-given) --reference=$(out)/encoder_fixtures.npz --report=$(out)/encoder_placement.json $(ARGS)
+	    $(--precision-if-given) --reference=$(out)/encoder_fixtures.npz --report=$(out)/encoder_placement.json $(args)
 endif
 
 the_head = --graph=$(out)/head/head.onnx --activations=$(out)/head/held_out.npz
@@ -141,82 +150,75 @@ head: ## Export an A16W8 output head, and no more: [MODEL= RECIPE= TEXTS=]
 npu-probe: probe-$(if $(has_graph),graph,head) ## Prove where the head, or GRAPH= with REFERENCE=, runs: [PROVIDER= PRECISION= NPU_EP_DIR=]
 probe-head: head
 	$(probe_host)/probe_placement.py $(the_head) $(on_target) \
-	    --report=$(out)/head/placement.json $(ARGS)
+	    --report=$(out)/head/placement.json $(args)
 probe-graph:
 	$(install) onnx-tools
 	$(probe_host)/probe_placement.py $(--graph) $(--reference) $(--precision-if-given) \
-	    $(on_target) --report=results/placement.json $(ARGS)
+	    $(on_target) --report=results/$(graph_name)/placement.json $(args)
 
-bundle: bundle-$(if $(has_graph),$(if $(--reference),$(runtime),decoder),head) ## Validate and bundle an A16W8 output head, GRAPH= with REFERENCE=, or a language model's GRAPH=: [MODEL= RECIPE= TARGET= PRECISION= SIGN_KEY=]
+is_probed = $(if $(is_tflite),,$(--reference))
+bundle: bundle-$(if $(has_graph),$(if $(is_probed),probed,checked),head) ## Check a graph and bundle it, or else a model's A16W8 output head: [GRAPH= MODEL= REFERENCE= PRECISION= TARGET= SIGN_KEY=]
 bundle-head: head
 	$(install) $(sign_extra)
 	$(probe_host)/probe_placement.py $(the_head) $(on_target) $(--cpu-if-no-npu) \
-	    --report=$(out)/head/validation.json $(ARGS)
+	    --report=$(out)/head/validation.json $(args)
 	$(here)/bundle_head.py $(the_head) $(--target) $(--cpu-if-no-npu) --output-dir=$(out)/bundle \
 	    --validation-report=$(probe_results)/$(name)/head/validation.json $(--sign-key)
-bundle-onnx:
+bundle-probed:
 	$(install) onnx-tools $(sign_extra)
-	$(probe_host)/probe_placement.py $(--graph) $(--reference) $(--precision-if-given) \
-	    $(on_target) $(--cpu-if-no-npu) --report=results/$(graph_name)/validation.json $(ARGS)
-	$(here)/bundle_head.py $(--graph) --activations=$(reference) $(--target) $(--cpu-if-no-npu) \
+	$(probe_host)/probe_placement.py $(--graph) $(--reference) $(--model) $(--precision-if-given) \
+	    $(on_target) $(--cpu-if-no-npu) --report=results/$(graph_name)/validation.json $(args)
+	$(here)/bundle_head.py $(--graph) $(call opt,--activations,REFERENCE) $(--target) $(--cpu-if-no-npu) \
 	    --validation-report=$(probe_results)/$(graph_name)/validation.json \
 	    --output-dir=results/$(graph_name)/bundle $(--sign-key)
-bundle-litert:
-	$(install) litert $(sign_extra)
-	$(check_host)/check_graph.py $(--graph) $(--reference) $(--precision) $(on_provider) \
-	    --report=results/$(graph_name)/validation.json $(--workers) $(ARGS)
-	$(here)/bundle_head.py $(--graph) --activations=$(reference) $(or $(--target),--provider=cpu) \
-	    --validation-report=$(check_results)/$(graph_name)/validation.json \
-	    --output-dir=results/$(graph_name)/bundle $(--sign-key)
-bundle-decoder:
-	$(install) $(decode_runtime)-decode $(sign_extra)
-	$(here)/record_decode.py $(the_reference)
-	$(check_host)/check_decode.py $(the_reference) $(--precision-if-given) $(on_provider) \
-	    --report=results/$(graph_name)/validation.json $(--workers) $(ARGS)
-	$(here)/bundle_head.py $(--graph) $(or $(--provider),--provider=cpu) \
+bundle-checked:
+	$(install) $(graph_extras) $(sign_extra)
+	$(check_host)/check_graph.py $(the_check) $(call opt,--inputs,RECORDS) \
+	    --report=results/$(graph_name)/validation.json $(args)
+	$(here)/bundle_head.py $(--graph) $(call opt,--activations,REFERENCE) $(or $(--target),--provider=cpu) \
 	    --validation-report=$(check_results)/$(graph_name)/validation.json \
 	    --output-dir=results/$(graph_name)/bundle $(--sign-key)
 
 verify: ## Verify a bundle against its manifest: [BUNDLE= or GRAPH=] [PUBLIC_KEY= ARGS=--run PROVIDER=]
-	$(install) $(sign_extra) $(replay_extra)
-	$(here)/verify_bundle.py $(bundle) $(--public-key) $(--provider) $(--options) $(ARGS)
+	$(install) $(sign_extra) $(replay_extras)
+	$(here)/verify_bundle.py $(if $(call get,BUNDLE),$(call arg,BUNDLE)) $(--graph) $(--model) $(--name) \
+	    $(--public-key) $(--provider) $(--options) $(args)
 
 private = cache/frontier
 fixtures: ## Prepare prompt-free Frontier fixtures in results/frontier: [TRACE= FORMAT= TOKENIZER=]
 	$(install) fixtures
 	rm -f results/frontier/manifest.json
-	$(here)/plan_pilot.py --private-root=$(private) $(--tokenizer) $(--trace) $(--format) $(ARGS)
+	$(here)/plan_pilot.py --private-root=$(private) $(--tokenizer) $(--trace) $(--format) $(args)
 	$(here)/prepare_fixtures.py --private-root=$(private) $(--tokenizer) $(--expect-cells) \
 	    --pilot-manifest=$(private)/pilot_manifest.json \
 	    --source-windows=$(private)/source_windows.json --source-window-id=w0 \
 	    --output=results/frontier --public-manifest=results/frontier/manifest.json
 
 locate: ## Name the node or layer at fault: GRAPH= [BASELINE= REFERENCE=]; alone, for a failed cpu-check
-	$(install) $(locate_extra)
-	$(here)/locate_fault.py $(--graph) $(--baseline) $(--reference) $(--model-if-given) \
-	    $(--precision-if-given) --report=results/locate.json $(ARGS)
+	$(install) $(if $(has_graph),$(if $(is_tflite),litert,onnx-tools) $(if $(--model),$(records_a_model)),litert)
+	$(here)/locate_fault.py $(--graph) $(--model) $(--reference) $(--baseline) $(--name) $(--inputs) \
+	    $(--precision-if-given) $(--threads) $(args)
 
 report: ## Show every result on one page, as JUnit XML and as a Markdown table
 	$(install) report
-	$(here)/render_report.py $(ARGS)
+	$(here)/render_report.py $(args)
 
 doctor: ## Show what can run on this machine and on each configured host
-	$(install)
 	$(here)/inspect_host.py $(--local-ep-dir) >/dev/null
 	$(here)/trim_cache.py --dry-run >/dev/null
 	$(inspect_each_host)
 
 test: ## Run the quick tests
 	$(install) dev
-	$(python) -m pytest -n 2 -m 'not slow' $(ARGS)
+	$(python) -m pytest -n 2 -m 'not slow' $(args)
 
 test-slow: ## Run the slow tests: exports, the browser, PowerShell, real providers
 	$(install) dev
-	$(python) -m pytest -n 2 --dist loadgroup -m 'slow and not long' $(ARGS)
+	$(python) -m pytest -n 2 --dist loadgroup -m 'slow and not long' $(args)
 
 test-long: ## Run the tests that CI has no time for: the larger real models, and every family and task
 	$(install) dev
-	$(python) -m pytest -n 2 --dist loadgroup -m long $(ARGS)
+	$(python) -m pytest -n 2 --dist loadgroup -m long $(args)
 
 lint: ## Run ruff on all code, and mypy on the source
 	$(install) dev
@@ -226,11 +228,10 @@ lint: ## Run ruff on all code, and mypy on the source
 
 bench: ## Measure each speed and memory target beside its peer
 	$(install) dev
-	$(python) tests/benchmarks/run.py $(ARGS)
+	$(python) tests/benchmarks/run.py $(args)
 
 trim: ## Remove from cache/ what no current report needs: [ARGS=--dry-run]
-	$(install)
-	$(here)/trim_cache.py $(ARGS) >/dev/null
+	$(here)/trim_cache.py $(args) >/dev/null
 
-clean: ## Delete graphs, stored results and logs; reports and references stay
-	rm -rf cache logs
+clean: ## Delete our graphs, stored results and logs; reports, references and your own files stay
+	$(here)/trim_cache.py --all >/dev/null

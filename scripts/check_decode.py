@@ -8,33 +8,20 @@ and present tensors, or an onnxruntime-genai folder. A missing reference is reco
 
 import sys
 from argparse import Namespace
-from contextlib import suppress
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
 from edgeproof.compare.precision import BUDGET_FLAGS, FLAGS
-from edgeproof.errors import StepError
-from edgeproof.graphs import LITERT_SUFFIXES
 from edgeproof.graphs.kv_cache import read_decoder
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from edgeproof.storage.files import existing_file
 from flows.decode.checking import check_decode
-from flows.decode.options import add_reference_flags
+from flows.decode.options import add_reference_flags, report_path
+from flows.decode.recording import record_if_missing
 from flows.decode.reference import Plan
-from flows.models.hub import folder_name
-
-
-def report_path(args: Namespace) -> Path:
-    if args.report:
-        return Path(args.report)
-    runtime = "litert" if args.graph.suffix.lower() in LITERT_SUFFIXES else "onnx"
-    precision = args.precision or "unknown"
-    with suppress(StepError, OSError):  # the step itself will say so
-        precision = args.precision or read_decoder(args.graph).graph.inferred_precision
-    return Path(args.root, "results", folder_name(args.model), f"decode_{runtime}_{precision}.json")
 
 
 def declare(args: Namespace, declared: files.Files) -> None:
@@ -42,6 +29,9 @@ def declare(args: Namespace, declared: files.Files) -> None:
     declared.report = declared.flags["--report"] = report_path(args)
     decoder = read_decoder(args.graph)
     reference = args.reference or Plan.of(args, decoder).path
+    if args.prepare and not args.reference:
+        with Step("record_decode", None, args.root).as_helper() as step:
+            record_if_missing(step, Plan.of(args, decoder))
     declared.flags["--reference"] = existing_file(reference, "Make it with record_decode.py.")
     declared.flags["--graph"] = decoder.graph.path
     declared.reads = [*decoder.files, reference]
@@ -53,7 +43,7 @@ def main() -> int:
     parser.add_argument(
         "--report",
         type=files.written,
-        help="default: results/<model>/decode_<runtime>_<precision>.json",
+        help="default: results/<model or graph>/decode_<runtime>_<precision>.json",
     )
     parser.add_argument("--precision", choices=flags.PRECISIONS, help="default: the graph's own")
     flags.add_provider(parser)

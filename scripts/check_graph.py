@@ -1,50 +1,55 @@
 #!/usr/bin/env python3
-"""Compare every output of an .onnx or .tflite graph with a recorded reference.
+"""Compare every output of an .onnx or .tflite graph with its model, or with a recorded reference.
 
-The reference is an .npz or .safetensors file of <case>_<tensor> arrays (bare tensor names for one
-case), or a folder of ONNX's test_data_set_N folders.
+With --model alone, the reference is recorded first, in the graph's shapes, and a decoder with a KV
+cache goes to check_decode.py. A reference is an .npz or .safetensors file of <case>_<tensor> arrays
+(bare tensor names for one case), or a folder of ONNX's test_data_set_N folders.
 """
 
+import argparse
 import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
-from edgeproof import flags, machine
-from edgeproof.compare.precision import Limits
-from edgeproof.compare.reference import OutputOptions
-from edgeproof.running.graph_check import run_check
-from edgeproof.running.workers import Schedule
-from edgeproof.runtimes.options import RunOptions
+from edgeproof import flags
+from edgeproof.kit import SCRIPTS
+from edgeproof.running.children import hand_over
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
+from flows.graph.checking import check, declare, is_decoder, report_path
+
+
+def is_for_decode_check() -> bool:
+    """Asked before the flags are read, as that script has others."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for flag, kind in (("--graph", files.read), ("--reference", files.read), ("--signature", str)):
+        parser.add_argument(flag, type=kind)
+    known = parser.parse_known_args()[0]
+    return bool(known.graph) and is_decoder(known.graph, known.reference, known.signature)
 
 
 def main() -> int:
     parser = flags.parser(__doc__)
     parser.add_argument("--graph", type=files.read, required=True)
-    parser.add_argument("--reference", type=files.read, required=True)
-    parser.add_argument("--report", type=files.written, required=True)
-    parser.add_argument("--precision", choices=flags.PRECISIONS, default="fp32")
+    flags.add_model_or_reference(parser)
+    parser.add_argument(
+        "--report", type=files.written, help="default: results/<graph>/check_<precision>.json"
+    )
+    parser.add_argument(
+        "--precision", choices=flags.PRECISIONS, help="default: fp32; with no --reference, its own"
+    )
     parser.add_argument("--signature", help="of a .tflite that has several")
     flags.add_provider(parser)
     flags.add_fp16(parser)
     flags.add_gates(parser)
     flags.add_schedule(parser)
-    args = parser.parse()
+    if is_for_decode_check():
+        return hand_over([sys.executable, SCRIPTS / "check_decode.py", *sys.argv[1:]])
+    args = parser.parse(declare)
 
-    with Step("check_graph", args.report, args.root) as step:
-        run_check(
-            step,
-            args.graph,
-            args.reference,
-            Limits.from_flags(args.precision, args),
-            RunOptions.from_flags(args, args.threads or machine.default_threads(4)),
-            Schedule.from_flags(args),
-            OutputOptions.from_flags(args),
-            args.signature,
-            args.fp16_on_cpu,
-        )
+    with Step("check_graph", report_path(args), args.root) as step:
+        check(step, args)
     return step.exit_code
 
 

@@ -10,9 +10,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 from edgeproof import flags
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
+from edgeproof.storage.folders import Origin
 from flows.decode.exporting import GRAPH_NAMES, PRECISIONS, export_decode
-from flows.models.families import DEFAULT_MODEL
-from flows.models.hub import folder_name
+from flows.models import DEFAULT_MODEL
 
 
 def main() -> int:
@@ -26,13 +26,13 @@ def main() -> int:
         "--length", type=flags.positive, default=1024, help="slots of LiteRT's cache"
     )
     parser.add_argument("--output-dir", type=files.written, help="default: under cache/graphs/")
+    flags.add_name(parser)
     args = parser.parse()
 
-    name, stem = folder_name(args.model), f"decode_{args.runtime}_{args.precision}"
-    folder = args.output_dir or args.root / "cache" / "graphs" / name / stem
-    with Step(
-        "export_decode", args.root / "results" / name / f"export_{stem}.json", args.root
-    ) as step:
+    own = Origin.of_model(args.model, args.root).folder(args.root, args.name)
+    stem = f"decode_{args.runtime}_{args.precision}"
+    folder = args.output_dir or args.root / "cache" / "graphs" / own.name / stem
+    with Step("export_decode", own / f"export_{stem}.json", args.root) as step:
         export_decode(step, args.model, args.runtime, args.precision, args.length, folder)
     step.print_summary("graph", "runtime", "precision", "slots")
     return step.exit_code

@@ -33,7 +33,9 @@ def main() -> int:
     with Step("export_encoder", args.report, args.root) as step:
         check.start_report(step)
         encoder = models.find(args.encoder, args.source)
-        check.export_and_check(step, encoder, args.output, args.fixtures, args.optimize)
+        check.export_and_check(
+            step, args.encoder, encoder, args.output, args.fixtures, args.optimize
+        )
     step.fields.update(step.closing_fields(step))
     step.print_summary("status", "export_s", "cpu_parity", "artifact")
     return step.exit_code

@@ -9,11 +9,12 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 from edgeproof import flags
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
-from flows.models.families import DEFAULT_MODEL
-from flows.models.hub import folder_name
+from edgeproof.storage.folders import Origin
+from flows.models import DEFAULT_MODEL
 from flows.models.texts import read_texts
 from flows.row.exporting import EXPORTED, default_output, export_row
 from flows.row.preflight import preflight
+from flows.row.reports import SharedStep
 
 
 def main() -> int:
@@ -32,13 +33,15 @@ def main() -> int:
         "--checked-elsewhere", action="store_true", help="leave out the check's needs"
     )
     flags.add_text_column(parser)
+    flags.add_name(parser)
     args = parser.parse()
 
+    graph = args.output
+    if not graph:
+        name = Origin.of_model(args.model, args.root).folder(args.root, args.name).name
+        graph = default_output(args.root, name, args.length, args.precision)
     if args.preflight:
         with Step("preflight", None, args.root) as step:
-            graph = args.output or default_output(
-                args.root, folder_name(args.model), args.length, args.precision
-            )
             preflight(
                 step,
                 args.model,
@@ -50,8 +53,8 @@ def main() -> int:
             )
         return step.exit_code
     report = args.root / "results" / f"export_row_L{args.length}.json"
-    with Step("export_row", report, args.root) as step:
-        export_row(step, args.model, args.length, args.precision, args.output, args.reference)
+    with SharedStep("export_row", report, args.root) as step:
+        export_row(step, args.model, args.length, args.precision, graph, args.reference)
     step.print_summary("tflite", "tflite_bytes", "L", "precision")
     return step.exit_code
 

@@ -11,11 +11,11 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
 from edgeproof.compare.gates import Check
-from edgeproof.hosts.mirror import Mirror
-from edgeproof.hosts.remote import Job, RemoteStep, run_on
-from edgeproof.hosts.ssh import Host
 from edgeproof.steps.step import Step
 from flows.hosts.inspection import inspect, show
+from flows.hosts.mirror import Mirror
+from flows.hosts.remote import Job, RemoteStep, run_on
+from flows.hosts.ssh import Host
 
 
 def main() -> int:

@@ -21,17 +21,15 @@ from edgeproof.errors import StepError, require
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
+from edgeproof.storage.folders import Origin
 
 
 def main() -> int:
     parser = flags.parser(__doc__)
     parser.add_argument("--graph", type=files.read, help="the graph that fails")
     parser.add_argument("--baseline", type=files.read, help="an ONNX graph that passes")
-    parser.add_argument("--reference", type=files.read, help="the .npz of the failed check")
-    parser.add_argument(
-        "--model", type=files.model, help="of a prefill graph: a folder or a Hugging Face id"
-    )
-    parser.add_argument("--report", type=files.written, help="default: ROOT/results/locate.json")
+    flags.add_model_or_reference(parser)
+    parser.add_argument("--report", type=files.written, help="default: results/<graph>/locate.json")
     parser.add_argument(
         "--precision", choices=flags.PRECISIONS, help="default: inferred, and marked so"
     )
@@ -39,8 +37,10 @@ def main() -> int:
     flags.add_gates(parser)
     args = parser.parse()
 
-    report = args.report or args.root / "results" / "locate.json"
-    with Step("locate_fault", report, args.root) as step:
+    folder = args.root / "results"
+    if args.graph and not args.report:
+        folder = Origin.of_graph(args.graph, args.root).folder(args.root, args.name)
+    with Step("locate_fault", args.report or folder / "locate.json", args.root) as step:
         if not args.baseline and (not args.graph or args.graph.suffix.lower() == ".tflite"):
             from flows.row.layers import locate_layer
 

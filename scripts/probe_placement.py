@@ -28,6 +28,7 @@ def main() -> int:
     rows = parser.add_mutually_exclusive_group(required=True)
     rows.add_argument("--activations", type=files.read, help="for an output head")
     rows.add_argument("--reference", type=files.read, help="for any graph, or encoder fixtures")
+    parser.add_argument("--model", type=files.model, help="whose weights prove a quantized graph")
     parser.add_argument("--report", type=files.written, required=True)
     flags.add_provider(parser, default=None)
     flags.add_fp16(parser)

@@ -15,10 +15,10 @@ from edgeproof.graphs.kv_cache import read_decoder
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import ArrayFile
+from edgeproof.storage.folders import Origin
 from flows.decode.options import add_reference_flags
 from flows.decode.recording import record_if_missing
-from flows.decode.reference import DecodeReference, Plan
-from flows.models.hub import folder_name
+from flows.decode.reference import DecodeReference, Plan, model_name
 
 
 def main() -> int:
@@ -27,10 +27,10 @@ def main() -> int:
     add_reference_flags(parser)
     args = parser.parse()
 
-    report = args.root / "results" / folder_name(args.model) / "record_decode.json"
-    with Step("record_decode", report, args.root) as step:
+    folder = Origin.of_model(args.model, args.root).folder(args.root, model_name(args))
+    with Step("record_decode", folder / "record_decode.json", args.root) as step:
         plan = Plan.of(args, args.graph and read_decoder(args.graph))
-        step.subject = {"model": plan.source.name}
+        step.subject = plan.source.subject(step)
         record_if_missing(step, plan)
         reference = DecodeReference(step.hold(ArrayFile(step.output(plan.path).path)))
         step.checks.append(Check("cases", len(reference.cases), ">", len(plan.windows)))

@@ -11,9 +11,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
 from edgeproof.steps import files
-from edgeproof.steps.step import Step
-from flows.models.families import DEFAULT_MODEL
+from flows.models import DEFAULT_MODEL
 from flows.row.recording import record_rows
+from flows.row.reports import SharedStep
 
 
 def main() -> int:
@@ -29,7 +29,7 @@ def main() -> int:
     flags.add_text_column(parser)
     args = parser.parse()
 
-    with Step("record_rows", args.root / "results" / "record_rows.json", args.root) as step:
+    with SharedStep("record_rows", args.root / "results" / "record_rows.json", args.root) as step:
         record_rows(step, args.model, args.records, args.length, args.keep_in, args.text_column)
     step.print_summary("model", "revision", "records")
     return step.exit_code

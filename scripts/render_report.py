@@ -15,7 +15,7 @@ from edgeproof.compare.gates import Check
 from edgeproof.console import chatter_to
 from edgeproof.errors import StepError, require
 from edgeproof.steps.step import Step
-from edgeproof.storage.files import write_bytes
+from edgeproof.storage.files import discard, write_bytes
 from flows.page.runs import read_runs
 from flows.page.table import Table
 
@@ -27,7 +27,7 @@ def main() -> int:
 
     with Step("render_report", None, args.root) as step:
         for path in paths:  # an old page must not outlive a failure to make the new one
-            path.unlink(missing_ok=True)
+            discard(path, b"| Model | Precision |" if path.suffix == ".md" else b"edgeproof")
         if not (runs := read_runs(results)):
             raise StepError(f"{results} holds no report. Run a check first, such as `make check`.")
         table = Table.of(runs)

@@ -11,10 +11,10 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
-from edgeproof.hosts.remote import RemoteStep, run_on
-from edgeproof.hosts.ssh import Host
 from edgeproof.steps import files
 from flows.hosts.jobs import Command
+from flows.hosts.remote import RemoteStep, run_on
+from flows.hosts.ssh import Host
 
 SCRIPTS = Path(__file__).resolve().parent
 

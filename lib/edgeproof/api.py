@@ -1,18 +1,24 @@
 """The two calls for users' own Python: record a reference, and check a graph from a test."""
 
+import inspect
 import os
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from edgeproof import machine
-from edgeproof.compare.precision import Limits
+from edgeproof.compare.precision import FLAGS, Limits
 from edgeproof.compare.reference import OutputOptions
+from edgeproof.errors import nearest
 from edgeproof.recording import FLOAT64_CASES, Recorder
-from edgeproof.running.graph_check import run_check
+from edgeproof.running.graph_check import check_graph
+from edgeproof.running.loop import open_graph
+from edgeproof.running.references import open_reference
+from edgeproof.runtimes.onnx_profile import short_name
 from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
+from edgeproof.storage.folders import Origin, report_in
 
 StrPath = str | os.PathLike[str]
 
@@ -62,6 +68,10 @@ def assert_graph_matches(
     `limits` overrides gates by their flags' names, such as `min_row_snr_db=60`.
     """
     __tracebackhide__ = True  # pytest shows the caller's line
+    known = [*inspect.signature(assert_graph_matches).parameters][:-1] + list(FLAGS)
+    if unknown := [name for name in limits if name not in known]:
+        hint = nearest(unknown[0], known)
+        raise TypeError(f"assert_graph_matches() has no argument {unknown[0]!r}.{hint}")
     gates = Limits.of(precision, **limits)
     own, session = (
         {k: str(v) for k, v in (x or {}).items()} for x in (provider_options, session_options)
@@ -69,17 +79,12 @@ def assert_graph_matches(
     threads = machine.default_threads(4)
     options = RunOptions(threads, provider, session_config=session, provider_options=own)
     outputs = OutputOptions(logits, exclude, meanings or {}, rename or {})
-    report = Path(root, "results", f"check_{Path(graph).stem}_{precision}.json")
+    folder = Origin.of_graph(Path(graph), Path(root)).folder(Path(root))
+    report = report_in(folder, f"check_{precision}", short_name(provider))
     with Step("check_graph", report, Path(root)) as step:
-        run_check(
-            step,
-            Path(graph),
-            Path(reference),
-            gates,
-            options,
-            outputs=outputs,
-            fp16_on_cpu=fp16_on_cpu,
-        )
+        opened = open_graph(step, Path(graph))
+        cases = open_reference(step, Path(reference), opened, outputs)
+        check_graph(step, opened, cases, gates, options, outputs=outputs, fp16_on_cpu=fp16_on_cpu)
     if step.verdict == "incomplete":  # with no deadline, that is Ctrl-C
         raise KeyboardInterrupt
     if step.verdict != "pass":

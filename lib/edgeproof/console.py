@@ -5,18 +5,37 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TextIO
 
+EXIT_CODE_FILE = "EDGEPROOF_EXIT_CODE_FILE"
 _LOG_LINE_EVERY_S = 10.0
+_kept_streams: list[TextIO] = []  # the real standard error, while `chatter_to` has taken its place
+
+
+def _console() -> TextIO:
+    return _kept_streams[0] if _kept_streams else sys.stderr
 
 
 def say(message: str) -> None:
     # Users' ids and names pass through here, and must not be able to steer a terminal.
     text = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in message)
-    _write(sys.stderr, text + "\n")
+    _write(_console(), text + "\n")
+
+
+def leave_exit_code(code: int) -> None:
+    """For the `edgeproof` command, as Make turns every failure into its own 2."""
+    if path := os.environ.get(EXIT_CODE_FILE):
+        with suppress(OSError):
+            Path(path).write_text(str(code), encoding="ascii")
+
+
+def excerpt(text: str, limit: int = 80) -> str:
+    """The start of a user's text, on one line."""
+    line = " ".join(text.split())
+    return line if len(line) <= limit else f"{line[:limit]}..."
 
 
 def for_programs(text: str) -> bool:
@@ -42,10 +61,10 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], 
 
     With no label, nothing is shown.
     """
-    if label and sys.stderr.isatty() and find_spec("tqdm"):
+    if label and _console().isatty() and find_spec("tqdm"):
         from tqdm import tqdm
 
-        with tqdm(desc=label, total=total, initial=done, leave=False, smoothing=0) as bar:
+        with tqdm(None, label, total, False, _console(), initial=done, smoothing=0) as bar:
             yield bar.update
         return
 
@@ -68,12 +87,15 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], 
 def chatter_to(log: Path) -> Iterator[None]:
     """Send all that libraries print, from Python or from native code, to `log`.
 
-    Only they are silenced: `say` and `progress` must be used outside the block.
+    `say` and `progress` still reach the user.
     """
     log.parent.mkdir(parents=True, exist_ok=True)
     sys.stdout.flush()
     sys.stderr.flush()
     with ExitStack() as undo, log.open("ab") as stream:
+        kept = open(os.dup(2), "w", encoding=sys.stderr.encoding, errors="backslashreplace")  # noqa: SIM115
+        _kept_streams.append(undo.enter_context(kept))
+        undo.callback(_kept_streams.pop)
         for descriptor, redirect in ((1, redirect_stdout), (2, redirect_stderr)):
             undo.callback(os.close, original := os.dup(descriptor))
             undo.callback(os.dup2, original, descriptor)

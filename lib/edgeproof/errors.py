@@ -1,6 +1,8 @@
 """The ways in which a step ends early. Each message names the cause and the way out."""
 
+import difflib
 import importlib
+from collections.abc import Iterable
 from types import ModuleType
 
 from edgeproof import machine
@@ -38,6 +40,13 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise missing_extra(error.name or module, extra) from error
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A sentence that suggests what a misspelt word was meant to be; or nothing."""
+    by_case = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word.lower(), by_case, 1)
+    return f" Did you mean {by_case[close[0]]}?" if close else ""
 
 
 def first_line(error: BaseException | str, limit: int = 400) -> str:

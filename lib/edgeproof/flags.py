@@ -8,7 +8,7 @@ from typing import Any
 
 from edgeproof.compare import precision
 from edgeproof.runtimes.options import CPU_PROVIDER
-from edgeproof.steps.files import Parser, read, written
+from edgeproof.steps.files import Parser, model, read, written
 
 PRECISIONS = tuple(precision.PRECISIONS)
 DEVICE_TYPES = ("NPU", "GPU", "CPU")  # in order of preference
@@ -83,6 +83,19 @@ def add_provider(to: argparse.ArgumentParser, default: str | None = CPU_PROVIDER
             dest=one.dest,
             metavar="'KEY=VALUE ...'",
         )
+
+
+def add_name(to: argparse.ArgumentParser) -> None:
+    to.add_argument("--name", help="the folder under results/ (default: after its source)")
+
+
+def add_model_or_reference(to: argparse.ArgumentParser) -> None:
+    """What a graph is compared with."""
+    to.add_argument("--model", type=model, help="a hub id, a folder or FILE.py:FUNCTION")
+    to.add_argument("--inputs", type=read, help="texts, pairs, or a folder of images or audio")
+    to.add_argument("--reference", type=read, help="recorded inputs and outputs")
+    add_text_column(to)
+    add_name(to)
 
 
 def add_text_column(to: argparse.ArgumentParser) -> None:

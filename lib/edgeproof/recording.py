@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -44,8 +44,16 @@ class Recorder:
         path: Path,
         float64: int = FLOAT64_CASES,
         compress: bool = False,
+        about: Mapping[str, Any] | None = None,
+        samples: Mapping[Any, Sequence[str]] | None = None,
+        library: Callable[[Any], Mapping[str, Any]] = lambda case: {},
+        advance: Callable[[int], object] = lambda count: None,
     ) -> None:
-        """`float64` cases, spread evenly, are run a second time in that type."""
+        """`float64` cases, spread evenly, are run a second time in that type.
+
+        `about` is stored for the whole, and `samples` names the rows of each case. What `library`
+        gives for a case takes the place of the module's own outputs.
+        """
         facts: dict[str, dict[str, Any]] = {}
         sample = list(cases)[:: max(len(cases) // max(float64, 1), 1)][:float64]
         written: set[str] = set()
@@ -55,18 +63,24 @@ class Recorder:
             for case, given in cases.items():
                 untouched = _mapped(given, _cloned) if case in sample else None
                 inputs, outputs = self.run(given)
+                with self._evaluating():
+                    theirs = {name: _as_array(name, x) for name, x in library(case).items()}
                 names = {name: f"{case}_{name}{AS_OUTPUT * (name in inputs)}" for name in outputs}
                 found = {f"{case}_{name}": values for name, values in inputs.items()}
-                found |= {names[name]: values for name, values in outputs.items()}
+                found |= {names[name]: theirs.get(name, x) for name, x in outputs.items()}
                 if repeated := written.intersection(found):
                     raise ValueError(f"two arrays would be named {min(repeated)!r}: rename a case")
                 if not written:  # a graph that only numbers its tensors is matched by this order
                     facts[next(iter(found))] = {"inputs": list(inputs), "outputs": list(outputs)}
+                    facts[next(iter(found))] |= about or {}
+                for stored in names.values() if samples else ():
+                    facts.setdefault(stored, {})["samples"] = (samples or {})[case]
                 for name, meaning in self._meanings.items():
                     facts.setdefault(names[name], {})["meaning"] = meaning
                 written.update(found)
                 kept |= {case: (untouched, inputs, outputs, names)} if case in sample else {}
                 yield from found.items()
+                advance(1)
             if not written:
                 raise ValueError("there are no cases to record")
             # Last, so that a module which keeps a state gives every case as it would have.

@@ -11,7 +11,7 @@ from edgeproof.graphs.kv_cache import read_decoder
 from edgeproof.storage.arrays import ArrayFile
 from flows.decode import answers, cache, weights
 from flows.decode.reference import CHATS, DecodeReference, Plan
-from flows.models.families import DEFAULT_MODEL
+from flows.models import DEFAULT_MODEL
 from support.steps import command, read_report
 
 BARE_LOOP = """

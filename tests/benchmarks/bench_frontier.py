@@ -15,7 +15,7 @@ from flows.frontier import chat
 from flows.frontier.blocks import KeyMaker, PrefixTrie
 from flows.frontier.rows import Row
 from flows.frontier.tokens import Encoder
-from flows.models import hub
+from flows.models import sources
 from support.steps import PUBLIC_DATA, command
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -79,7 +79,9 @@ def race(name, records, target, folder):
     rows = [Row(fields, n, "row", len(json.dumps(fields))) for n, fields in enumerate(records)]
     seconds, results = {"ours": [], "plain": []}, {}
     for side in ("ours", "plain") * 5:
-        encoder = Encoder(hub.resolve(TOKENIZER, weights=False).folder, folder / "tokenizer.log")
+        encoder = Encoder(
+            sources.resolve(TOKENIZER, weights=False).folder, folder / "tokenizer.log"
+        )
         tokenizer = encoder.tokenizer
         tokenizer.apply_chat_template([{"role": "user", "content": "a"}])  # compiles the template
         started = time.process_time()

@@ -5,11 +5,11 @@ from measure import Result, cost
 from onnxruntime.quantization import quantize_dynamic
 
 from edgeproof.graphs import read_graph
-from edgeproof.running.cost import measure_cost
 from edgeproof.running.references import open_reference
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
 from flows.models import variants
+from flows.models.cost import measure_cost
 from support.steps import command, make_command, read_report
 
 

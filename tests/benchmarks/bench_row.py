@@ -10,8 +10,7 @@ from pathlib import Path
 from measure import Result, cost
 
 from edgeproof import machine
-from flows.models import hub
-from flows.models.families import DEFAULT_MODEL
+from flows.models import DEFAULT_MODEL, sources
 from flows.models.weights import Weights
 from flows.row.recording import SAMPLES
 from support.steps import REPO, command, make_command, read_report
@@ -86,7 +85,7 @@ def check(folder, graph, *flags):
 
 
 def run(folder):
-    model = hub.resolve(DEFAULT_MODEL).folder  # a download is no part of the first run
+    model = sources.resolve(DEFAULT_MODEL).folder  # a download is no part of the first run
     target = make_command("cpu-check", f"L={LENGTH}")
     yield recording(folder / "checkpoints", model)
     yield second_checkpoint(folder / "checkpoints", model)

@@ -110,7 +110,7 @@ def test_a_host_without_onnx_is_sent_the_copy_and_alone_says_what_to_install(tmp
         )
         host = "MAC_HOST=mac", f"MAC_PYTHON={lab.python}", f"SSH_CONFIG={lab.config}"
         run_make("check", "GRAPH=half.onnx", "REFERENCE=reference.npz", "PRECISION=fp16", *host)
-    assert read_report("results/mac/check_fp16.json")["fp16"]["first_overflow"] == "square"
+    assert read_report("results/mac/half/check_fp16.json")["fp16"]["first_overflow"] == "square"
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 
 import setup_venv
 from edgeproof.graphs import read_graph
-from edgeproof.hosts.ssh import after_setup
+from flows.hosts.ssh import after_setup
 from support.graphs import random_values, save_graph, value
 from support.networks import network, network_reference
 from support.ssh_host import bare_python
@@ -168,8 +168,7 @@ def test_float8_weights_are_of_eight_bits():
     ends = ([value(name, "f", [8, 64])] for name in "xy")
     save_graph("net.onnx", nodes, *ends, {"w": weight.astype(ml_dtypes.float8_e4m3fn)})
     np.savez("reference.npz", x=x, y=x @ weight)
-    assert run_script("check_graph.py", "--graph=net.onnx", *FILES).returncode == 1
+    flags = "--graph=net.onnx", *FILES, "--meaning=y=values"
+    assert run_script("check_graph.py", *flags).returncode == 1
     assert read_report("r.json")["edgeproof"]["finding"] == "other_precision"
-    assert (
-        run_script("check_graph.py", "--graph=net.onnx", *FILES, "--precision=int8").returncode == 0
-    )
+    assert run_script("check_graph.py", *flags, "--precision=int8").returncode == 0

@@ -52,7 +52,7 @@ def test_session_options_are_in_the_key_and_the_report():
     assert run_script("check_graph.py", *FILES).returncode == 0
     words = " ".join(map("=".join, given.items()))
     assert run_make("check", *MADE, f"SESSION_OPTIONS={words}").returncode == 0
-    with_them = block("results/check_fp32.json")
+    with_them = block("results/net/check_fp32.json")
     assert with_them["key"] != block()["key"] and with_them["placement"]["session_options"] == given
 
 

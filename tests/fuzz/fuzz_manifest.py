@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from edgeproof.bundle import Manifest
 from edgeproof.storage import strict_json
+from flows.bundle.folder import Manifest
 
 _FOLDER = Path(__file__).resolve().parent / "no such bundle"
 _MANIFEST = {

@@ -41,7 +41,7 @@ def noise_rows():
 )
 def test_rounding_is_the_same_model_and_a_scaled_matrix_is_a_bug(precision, fault):
     network("model.onnx", precision)
-    code, finding, sentence = check(f"--precision={precision}")
+    code, finding, sentence = check(f"--precision={precision}", "--meaning=y=values")
     assert (code, finding) == (0, "same") and "dB below the signal" in sentence
     assert 0.3 < read_report("report.json")["rounding"]["outputs"]["y"]["excess"] < 2.5
 
@@ -104,7 +104,7 @@ def test_a_processor_that_can_saturate_is_named_as_a_cause(
     quantize_dynamic("float.onnx", "model.onnx", per_channel=True, reduce_range=seven_bits)
     with pytest.raises(AssertionError):
         edgeproof.assert_graph_matches("model.onnx", "reference.npz", precision="int8")
-    assert read_report("results/check_model_int8.json")["edgeproof"]["finding"] == finding
+    assert read_report("results/model/check_int8.json")["edgeproof"]["finding"] == finding
 
 
 def test_a_long_sum_in_fp32_is_sound():

@@ -163,7 +163,7 @@ def test_a_provider_must_be_there_and_do_the_work(sound):
 
 
 def test_gates_too_loose_to_fail_are_caught_by_the_control(sound):
-    result = check("--min-row-snr-db=-100", "--max-relative-error=1e9")
+    result = check("--min-row-snr-db=-100", "--max-relative-error=1e9", "--meaning=y=values")
     assert result.returncode == 1 and "corrupted output y was not rejected" in last_line(result)
     assert read_report("report.json")["gates"]["min_row_snr_db"] == -100
 

@@ -73,7 +73,7 @@ def test_a_quiet_place_that_is_wrong_is_not_hidden_by_a_noisy_one_that_is_furthe
     scale, sizes = sizes_of(ROWS)
     power = changed(np.full(ROWS.shape, 1e-12), 0, 1e-4)
     got = ROWS + np.array([1e-2, 1e-3, 0, 0])[:, None]
-    noise = Noise(power, power[:, 0], power[:, 0], 1e-4, 0.0)
+    noise = Noise(power, power[:, 0], power[:, 0], 1e-4, Rounding())
     found = Comparison(outputs={"y": {}})
     Values(ROWS, got, ALL, sizes, Meaning("values"), Limits.of("fp16"), noise).judge(
         found, "y", "", scale
@@ -108,7 +108,7 @@ def test_a_copy_that_overflows_shows_no_noise_there():
 
 
 def test_a_case_with_no_noise_run_gets_the_typical_noise_for_its_size():
-    model, (_, sizes), (_, quiet) = NoiseModel(), sizes_of(ROWS), sizes_of(ROWS / 1000)
+    model, (_, sizes), (_, quiet) = NoiseModel(False), sizes_of(ROWS), sizes_of(ROWS / 1000)
     for power in (1e-8, 1e-8, 1e-2):
         model.learn(np.full(ROWS.shape, power), ALL, sizes)
     rest = np.zeros(ROWS.shape), np.zeros(4, int), Rounding()

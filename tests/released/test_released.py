@@ -1,10 +1,12 @@
 """Programs written against a release keep working, and what it stored still opens.
 
-The .json and .zip beside this file were written by that release: see `support/released.py`.
+Each .json and .zip beside this file was written by its release: see `support/released.py`. Only
+what that release's manual shows is pinned.
 """
 
 import hashlib
 import json
+import re
 import shutil
 import zipfile
 from pathlib import Path
@@ -16,39 +18,53 @@ from support import released
 from support.frontier import contents
 from support.steps import REPO, read_report, run_script, verdict
 
-RELEASE = "4d144a0"
-SURFACE = json.loads((released.PINS / f"{RELEASE}.json").read_text())
+SURFACES = {path.stem: json.loads(path.read_text()) for path in released.PINS.glob("*.json")}
+pytestmark = pytest.mark.parametrize("release", sorted(SURFACES))
 
 
-def unpack(folder):
-    zipfile.ZipFile(released.PINS / f"{RELEASE}.zip").extractall(folder)
+def unpack(release, folder):
+    zipfile.ZipFile(released.PINS / f"{release}.zip").extractall(folder)
     return Path(folder)
 
 
+def shown(release, names):
+    """Those that the release's manual shows. Of a key such as `a.b[].c`, each part."""
+    words = set(SURFACES[release]["manual"])
+    return [name for name in names if set(re.findall(r"[\w-]+(?:\.py)?", name)) <= words]
+
+
 @pytest.fixture
-def stored():
-    return unpack(".")
+def stored(release):
+    return unpack(release, ".")
 
 
-@pytest.mark.parametrize("script", SURFACE["scripts"])
-def test_a_script_takes_its_released_flags(script):
-    now, then = released.flags_of(REPO / "scripts" / script), SURFACE["scripts"][script]
-    for flag, was in then.items():
-        assert (now[flag]["default"], now[flag]["nargs"]) == (was["default"], was["nargs"]), flag
-        assert not now[flag]["choices"] or set(was["choices"]) <= set(now[flag]["choices"]), flag
-    required = {flag for flag in now if now[flag]["required"]}
-    assert required <= {flag for flag in then if then[flag]["required"]}
+def test_each_script_takes_the_flags_that_were_shown(release):
+    scripts = SURFACES[release]["scripts"]
+    for script in shown(release, scripts):
+        now, then = released.flags_of(REPO / "scripts" / script), scripts[script]
+        for flag in shown(release, then):
+            was = then[flag]
+            # A default may come to follow from the other flags.
+            assert now[flag]["default"] in (was["default"], "None") or was["required"], flag
+            assert now[flag]["nargs"] in (was["nargs"], "?"), flag
+            assert not now[flag]["choices"] or set(was["choices"]) <= set(now[flag]["choices"]), (
+                flag
+            )
+        required = {flag for flag in now if now[flag]["required"]}
+        assert required <= {flag for flag in then if then[flag]["required"]}
 
 
-def test_make_has_its_released_targets_and_variables():
-    now, then = released.make_surface(REPO), SURFACE["make"]
-    assert set(then["targets"]) <= set(now["targets"])
-    assert then["variables"].items() <= now["variables"].items()
+def test_make_has_the_targets_and_variables_that_were_shown(release):
+    now, then = released.make_surface(REPO), SURFACES[release]["make"]
+    assert set(shown(release, then["targets"])) <= set(now["targets"])
+    variables = shown(release, then["variables"])
+    assert "GRAPH" in variables
+    assert [name for name in variables if now["variables"][name] != then["variables"][name]] == []
 
 
-@pytest.mark.parametrize("name", SURFACE["calls"])
-def test_a_public_call_takes_its_released_arguments(name):
-    now, then = released.public_calls()[name], SURFACE["calls"][name]
+@pytest.mark.parametrize("name", ["assert_graph_matches", "record_reference"])
+def test_a_public_call_takes_its_released_arguments(release, name):
+    now, then = released.public_calls()[name], SURFACES[release]["calls"][name]
     positional = [argument for argument in then if argument[1] == "POSITIONAL_OR_KEYWORD"]
     assert now[: len(positional)] == positional
     assert [argument for argument in then if argument not in now] == []
@@ -62,14 +78,14 @@ def test_the_released_limits_are_arguments(stored):
     assert limits.items() <= report["gates"].items()
 
 
-def test_the_released_commands_pass_on_the_released_files_and_keep_every_report_key():
-    then, now = unpack("then"), unpack("now")
+def test_the_released_commands_pass_on_the_released_files_and_keep_the_keys_shown(release):
+    then, now = unpack(release, "then"), unpack(release, "now")
     shutil.rmtree(now / "public")
     for report in released.COMMANDS:
         released.run(REPO, now, report)
     for report in (*released.COMMANDS, *released.OTHER_REPORTS):
         old, new = (released.key_paths(read_report(folder / report)) for folder in (then, now))
-        assert sorted(old - new) == [], report
+        assert shown(release, sorted(old - new)) == [], report
     assert contents(now / "public/fixtures") == contents(then / "public/fixtures") != {}
 
 
@@ -104,8 +120,8 @@ def as_if_stored_here(root, identity):
     "root, report",
     [("row", "row/results/cpu_check_L16.json"), ("classifier", "classifier/validation/fp32.json")],
 )
-def test_released_rows_are_not_run_again(stored, root, report):
-    fresh = unpack("fresh")
+def test_released_rows_are_not_run_again(release, stored, root, report):
+    fresh = unpack(release, "fresh")
     shutil.rmtree(fresh / root / "cache")
     released.run(REPO, fresh, report)
     (header,) = (fresh / root).glob("cache/rows/*/store.json")

@@ -166,6 +166,15 @@ def public_calls():
     }
 
 
+def manual_words(checkout):
+    """The words of the manual's code spans and blocks."""
+    pages = (
+        page.read_text("utf-8") for page in [checkout / "README.md", *checkout.glob("docs/*.md")]
+    )
+    code = " ".join(span for page in pages for span in re.findall(r"```.*?```|`[^`]+`", page, re.S))
+    return sorted(set(re.findall(r"[\w-]+(?:\.py)?", code)))
+
+
 def pin(checkout, name):
     folder = Path(tempfile.mkdtemp())
     write_inputs(folder)
@@ -175,9 +184,10 @@ def pin(checkout, name):
         "scripts": {path.name: flags_of(path) for path in sorted(checkout.glob("scripts/*.py"))},
         "make": make_surface(checkout),
         "calls": public_calls(),
+        "manual": manual_words(checkout),
     }
     lines = [f" {json.dumps(key)}: {json.dumps(item)}" for key, item in surface["scripts"].items()]
-    rest = json.dumps({key: surface[key] for key in ("make", "calls")})[1:]
+    rest = json.dumps({key: surface[key] for key in ("make", "calls", "manual")})[1:]
     (PINS / f"{name}.json").write_text('{"scripts": {\n' + ",\n".join(lines) + f"\n}},\n{rest}\n")
     with zipfile.ZipFile(PINS / f"{name}.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         for path in sorted(folder.rglob("[!.]*")):

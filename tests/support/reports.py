@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from edgeproof.compare.precision import Limits
-from edgeproof.running.graph_check import run_check
+from edgeproof.running.graph_check import check_graph
+from edgeproof.running.loop import open_graph
+from edgeproof.running.references import open_reference
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
 from support.graphs import random_values, table_graph
@@ -19,7 +21,9 @@ def checked(root, name, wrong=False, case="c0"):
     reference = root / f"{name}.npz"
     np.savez(reference, **{f"{case}_index": np.int64(0), f"{case}_out": table[0]})
     with Step("check_graph", root / "results" / f"{name}.json", root) as step:
-        run_check(step, graph, reference, Limits.of("fp32"), RunOptions())
+        opened = open_graph(step, graph)
+        cases = open_reference(step, reference, opened)
+        check_graph(step, opened, cases, Limits.of("fp32"), RunOptions())
     assert step.verdict == ("fail" if wrong else "pass"), step.message
     return step.report
 

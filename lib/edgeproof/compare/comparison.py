@@ -1,6 +1,7 @@
 """The judge's findings for one case, and the gates that need all cases together."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -34,6 +35,14 @@ class Totals:
     @property
     def excess(self) -> float:
         return excess_of(self.error, self.noise)
+
+
+def place(index: Sequence[Any], shape: tuple[int, ...], samples: Sequence[str]) -> str:
+    """An index into an output, and the user's own name for the sample that it lies in."""
+    text = f"at [{', '.join(map(str, index))}]"
+    if len(samples) > 1 and index and shape[0] == len(samples):  # one alone names its whole case
+        return f"{text}, for {samples[int(index[0])]!r}"
+    return text
 
 
 def excess_of(error: Any, noise: Any) -> Any:

@@ -6,13 +6,13 @@ is the difference small enough for the task? If not, the precision is too coarse
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, astuple
+from dataclasses import asdict, astuple, replace
 from typing import Any
 
 import numpy as np
 
 from edgeproof.compare import metrics, tasks
-from edgeproof.compare.comparison import Comparison, Pool
+from edgeproof.compare.comparison import Comparison, Pool, place
 from edgeproof.compare.gates import Check
 from edgeproof.compare.meaning import LABEL_KINDS, Meaning, infer, masks
 from edgeproof.compare.noise import Noise, NoiseModel, Rounding, least_noise, moved_power
@@ -43,7 +43,8 @@ class Judge:
         limits: Limits,
         options: OutputOptions | None = None,
     ) -> None:
-        self.tensors, self.reference, self.limits = tensors, reference, limits
+        self.reference, self.limits = reference, limits
+        self.tensors = self._with_tail(tensors)
         options = options or OutputOptions()
         names = reference.output_names
         if unknown := {*(options.logits or ()), *options.meanings} - set(names):
@@ -58,6 +59,10 @@ class Judge:
         self._noise: dict[str, NoiseModel] | None = None
         self._runs: NoiseRuns = lambda case: ({}, [])
         self._typical_rounding: dict[str, Rounding] = {}
+
+    def _with_tail(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        tail = self.reference.tail
+        return {**tensors, tail.output: Tensor("float32", None)} if tail else tensors
 
     def _meaning(self, name: str, options: OutputOptions) -> Meaning:
         reference = self.reference
@@ -96,7 +101,7 @@ class Judge:
     def for_graph(self, tensors: Mapping[str, Tensor]) -> "Judge":
         """For another conversion of the same model, whose noise is still to be learned."""
         other = copy.copy(self)
-        other.tensors, other._noise = tensors, None
+        other.tensors, other._noise = self._with_tail(tensors), None
         return other
 
     @property
@@ -150,9 +155,12 @@ class Judge:
         counted = np.asarray(counted & ~masks(np.where(counted, expected, 0)))
         return np.where(counted, expected, 0).astype(np.float64), counted
 
-    def learn_noise(self, cases: Iterable[str], runs: NoiseRuns) -> None:
-        """From now on, errors are judged against the noise that `runs` shows for those cases."""
-        self._runs, self._noise = runs, {name: NoiseModel() for name in self.meanings}
+    def learn_noise(self, cases: Iterable[str], runs: NoiseRuns, in_steps: bool = False) -> None:
+        """From now on, errors are judged against the noise that `runs` shows for those cases.
+
+        `in_steps` says that the graph rounds activations to steps that many rows share.
+        """
+        self._runs, self._noise = runs, {name: NoiseModel(in_steps) for name in self.meanings}
         for case in cases:
             for name, model in self._noise.items():
                 values, counted = self._signal(case, name)
@@ -223,6 +231,7 @@ class Judge:
                 sizes = scale.sizes(as_rows(expected))
                 values = Values(expected, got, counted, sizes, self.meanings[name], self.limits)
                 values.noise = self._noise_of(case, name, values)
+                values.samples = self.reference.samples(case)
                 values.judge(into, name, self.reference.where(case, name), scale)
         return into
 
@@ -332,6 +341,9 @@ class Judge:
         explained = max((self.limits.max_excess or 0) ** 2 * max(flips, default=0), by_chance)
         bug = bool(count > min(explained, (wrong.size + 1) // 2))
         check = Check("exact_mismatches", count, "==", 0)
+        if count:
+            first = np.unravel_index(wrong.argmax(), wrong.shape)
+            check = replace(check, detail=place(first, wrong.shape, self.reference.samples(case)))
         into.add(self.reference.where(case, name), check, bug=bug, doubt=1.01 * (bug and lossy))
 
     def _top_k_scores(self, case: str, name: str) -> np.ndarray | None:

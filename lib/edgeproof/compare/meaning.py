@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from edgeproof.graphs import Tensor
 from edgeproof.storage.arrays import Arrays
 
 LABEL_KINDS = ("logits", "probabilities")
-KINDS = (*LABEL_KINDS, "embedding", "scores", "ids", "values")
+# What the rounding of an `intermediate` output costs is judged in an output that is made from it.
+KINDS = (*LABEL_KINDS, "embedding", "scores", "ids", "values", "intermediate")
 _EXP_UNDERFLOWS = -104.0  # in float32; that is what an additive mask is for
 _STANDS_APART = 100
 
@@ -23,6 +24,9 @@ class Meaning:
     axis: int | None = -1  # of the classes; None if each value is a yes or no of its own
     valid: str | None = None  # the input that is 1 where a position counts; `~name` for 0
     id_columns: tuple[int, ...] = ()  # of the last axis
+    blank: int | None = None  # of CTC, whose labels spell a transcript
+    # Other readings that nothing rules out. Their gates must hold too.
+    rivals: tuple["Meaning", ...] = field(default=(), compare=False)
 
     @classmethod
     def parse(cls, stated: Any, source: object) -> dict[str, Any]:
@@ -54,7 +58,7 @@ class Meaning:
         return np.broadcast_to(real.reshape(real.shape + (1,) * (len(shape) - real.ndim)), shape)
 
     def __str__(self) -> str:
-        changed = [f for f in fields(self)[1:] if getattr(self, f.name) != f.default]
+        changed = [f for f in fields(self)[1:-1] if getattr(self, f.name) != f.default]
         settings = (f"{f.name}={_shown(getattr(self, f.name))}" for f in changed)
         return ",".join([self.kind, *settings])
 
@@ -73,6 +77,7 @@ _READERS: dict[str, Any] = {
     "kind": lambda kind: KINDS[KINDS.index(kind.lower())],
     "axis": lambda axis: None if _is_none(axis) else int(axis),
     "valid": lambda name: None if _is_none(name) else str(name),
+    "blank": int,
     "id_columns": lambda columns: tuple(map(int, re.findall(r"-?\d+", str(columns)))),
 }
 
@@ -104,7 +109,8 @@ class _Seen:
 
     def __init__(self, words: set[str]) -> None:
         self._words = words
-        self.floats = self.all_zero = self.unit_rows = self.few_classes = self.per_sample = True
+        self.floats = self.unit_rows = self.per_sample = True
+        self.picture_axes = {1, -1}  # where its channels may lie, by the sides of an input picture
         self.lowest, self.highest = np.inf, -np.inf
         self.sum_to_one: set[int] | None = None  # the axes along which it does
         self.padding_masks: set[str] | None = None
@@ -121,7 +127,7 @@ class _Seen:
         plain = np.atleast_1d(np.where(masks(values) | np.isnan(values), 0, values))
         rows = plain.reshape(-1, plain.shape[-1])
         self.lowest, self.highest = min(self.lowest, rows.min()), max(self.highest, rows.max())
-        self.few_classes &= values.ndim == 2 and 2 <= values.shape[1] <= 16
+        self.picture_axes &= _channel_axes(values.shape, inputs)
         self.per_sample &= values.ndim == 1 and any(
             x.ndim > 1 and len(x) == len(values) for x in inputs.values()
         )
@@ -153,6 +159,17 @@ class _Seen:
             elif words & {"pad", "padding"} and _padded_at_end(~real):
                 found.add(f"~{name}")
         return found
+
+
+def _channel_axes(shape: tuple[int, ...], inputs: Arrays) -> set[int]:
+    """Those that leave the other axes in the proportions of an input's sides."""
+    pictures = [x.shape for x in inputs.values() if x.ndim == len(shape) > 3]
+    sides = [side for own in pictures for side in (own[2:], own[1:-1]) if min(side) > 4]
+    return {
+        axis
+        for axis, own in ((1, shape[2:]), (-1, shape[1:-1]))
+        if any(np.ptp(np.divide(own, side)) < 1 / max(side) for side in sides)
+    }
 
 
 def _padded_at_end(real: np.ndarray) -> bool:
@@ -188,7 +205,11 @@ def infer(
                 seen.add(values, inputs)
     meaning = Meaning(stated.get("kind") or _kind(words, tensor, seen, labels, sole_output))
     if meaning.kind in LABEL_KINDS:
-        meaning = replace(meaning, axis=_class_axis(meaning.kind, tensor, seen))
+        axes = [stated["axis"]] if "axis" in stated else _class_axes(meaning.kind, tensor, seen)
+        rivals = [replace(meaning, axis=axis) for axis in axes[1:]]
+        if meaning.kind == "logits" and not (labels or "kind" in stated or "logit" in words):
+            rivals.append(Meaning("values"))
+        meaning = replace(meaning, axis=axes[0], rivals=tuple(rivals))
     elif meaning.kind == "values" and "kind" not in stated and len(seen.whole) > 1:
         # A column of zeros is an id only if it was put beside the others; else it is just unused.
         ids = seen.whole & (~seen.zero | (tensor.made_by == "Concat"))
@@ -222,17 +243,21 @@ def _kind(words: set[str], tensor: Tensor, seen: _Seen, labels: bool | None, sol
             return "probabilities"
         # Logits lie on both sides of 0, within the range of `exp`. A measured quantity need not.
         centred = _EXP_UNDERFLOWS < seen.lowest < 0 < seen.highest < -_EXP_UNDERFLOWS
-        if tensor.made_by == "LogSoftmax" or named or (centred and sole and seen.few_classes):
+        one_a_sample = len(seen.shape) == 2 and seen.shape[1] > 1
+        if tensor.made_by == "LogSoftmax" or named or (centred and sole and one_a_sample):
             return "logits"
     return "values"
 
 
-def _class_axis(kind: str, tensor: Tensor, seen: _Seen) -> int | None:
+def _class_axes(kind: str, tensor: Tensor, seen: _Seen) -> list[int | None]:
+    """Each axis on which the classes may lie. None stands for a yes or no in each value."""
     if kind == "probabilities":
-        return min(seen.sum_to_one) if seen.sum_to_one else None
-    axis = -1
+        return [min(seen.sum_to_one or (), default=None)]
+    if seen.per_sample or not seen.shape:
+        return [None]
+    axes = [-1]
     if tensor.channel_axis is not None and tensor.channel_axis < len(seen.shape) - 1:
-        axis = tensor.channel_axis
-    elif tensor.channel_axis is None and len(seen.shape) > 3 and seen.shape[1] < seen.shape[-1]:
-        axis = 1  # a picture has more columns than classes
-    return None if seen.per_sample or not seen.shape or seen.shape[axis] == 1 else axis
+        axes = [tensor.channel_axis]
+    elif tensor.channel_axis is None and len(seen.shape) > 3:
+        axes = sorted(seen.picture_axes or (1, -1), key=lambda axis: seen.shape[axis])
+    return [None if seen.shape[axis] == 1 else axis for axis in axes]

@@ -15,6 +15,7 @@ from edgeproof.compare.sizes import Sizes, as_rows, mean_of
 
 # Kernels approximate exp, tanh and erf to about two of float32's steps, and no nudge shows that.
 _FLOAT32_ERROR = 2.0**-22
+_SMALL_ROW = 0.1  # of its output's RMS
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Noise:
     of_rows: np.ndarray
     of_peaks: np.ndarray  # of each row's largest value, with nothing granted for its size
     overall: float
-    of_reference: float  # its part of `overall`
+    reference: Rounding  # its part of these
 
 
 def moved_power(
@@ -71,7 +72,9 @@ def moved_power(
 class NoiseModel:
     """The noise of one output, learned from the cases that nudged copies ran."""
 
-    def __init__(self) -> None:
+    def __init__(self, rows_share_steps: bool) -> None:
+        """With `rows_share_steps`, a quantizer gives small rows the error of large ones."""
+        self._rows_share_steps = rows_share_steps
         self._powers: list[float] = []
         self._shares: list[float] = []  # of the signal's power
         self._columns: dict[int, list[np.ndarray]] = defaultdict(list)  # shares of a case's noise
@@ -99,7 +102,11 @@ class NoiseModel:
             typical = float(min(np.median(self._powers), by_share))
         moved = np.zeros((len(counted), 1)) if moved is None else moved
         count = counted.sum(1)
-        rows = np.maximum(mean_of(moved.sum(1), count), typical)
+        granted = np.full(len(count), typical)
+        if not self._rows_share_steps:  # a row far smaller than the rest must show its own noise
+            share = np.square(sizes.of_rows) / (_signal_power(counted, sizes) or np.inf)
+            granted *= np.minimum(share / _SMALL_ROW**2, 1)
+        rows = np.maximum(mean_of(moved.sum(1), count), granted)
         # A value has its share of its row's noise: by its size, or as its column had elsewhere.
         by_size = np.square(sizes.of_values / np.maximum(sizes.of_rows, 1e-300)[:, None])
         by_column = np.mean(self._columns.get(counted.shape[1]) or [np.zeros(counted.shape[1])], 0)
@@ -110,7 +117,7 @@ class NoiseModel:
             np.maximum(rows, mean_of(floor.sum(1), count)) + reference.worst_row**2,
             np.maximum(known[np.arange(len(rows)), peaks], rows) + reference.worst_value**2,
             overall + reference.overall**2,
-            reference.overall**2,
+            reference,
         )
 
 

@@ -12,7 +12,8 @@ from edgeproof.errors import StepError
 
 _FLOATS = ("float64", "float32", "float16", "bfloat16")
 _EIGHT_BITS = ("int8", "uint8", "float8e4m3fn", "float8e4m3fnuz", "float8e5m2", "float8e5m2fnuz")
-_FOUR_BITS = ("int4", "uint4", "float4e2m1")
+_FOUR_BITS = ("int4", "uint4", "float4e2m1", "float4bnb")
+TWO_BITS = ("int2", "uint2")  # coarser than any precision that can be claimed
 _BYTES = (*_FLOATS, "int16", "uint16", *_EIGHT_BITS)
 
 
@@ -40,6 +41,7 @@ class Limits:
     atol: float = 0.0  # differences up to this count as none
     mask_below: float | None = None  # values this low on both sides count as the same mask
     given: tuple[str, ...] = ()  # the names of those that the user set
+    preset: bool = False  # a contract of users' own scripts, which nothing widens
 
     @classmethod
     def of(cls, precision: str, **given: float | None) -> "Limits":
@@ -142,7 +144,7 @@ PRECISIONS = {
         Limits("int8", 3.0, 15.0, 0.05, 0.02, 0.98, 10.0, 15.0, 0.5), 0.05,
     ),
     "int4": Precision(
-        _FOUR_BITS, (*_BYTES, *_FOUR_BITS, "int2", "uint2"), 23, _HALF_MAX,
+        _FOUR_BITS, (*_BYTES, *_FOUR_BITS), 23, _HALF_MAX,
         "use smaller blocks, keep the most harmful layers in 8 bits, or use int8",
         Limits("int4", 3.0, 8.0, 0.25, 0.2, 0.85, 3.0, 6.0, 1.5), 0.6,
     ),
@@ -150,7 +152,7 @@ PRECISIONS = {
 
 
 def _entry(precision: str, **changes: Any) -> Limits:
-    return replace(PRECISIONS[precision].limits, **changes)
+    return replace(PRECISIONS[precision].limits, **changes, preset=True)
 
 
 def _prefill(

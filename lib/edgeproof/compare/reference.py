@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cache
@@ -51,12 +51,23 @@ class OutputOptions:
         }
 
 
+@dataclass(frozen=True)
+class Tail:
+    """The rest of a model, for a graph that ends before it: `run` takes the graph's inputs and
+    outputs, and gives the model's own output."""
+
+    output: str
+    key: str
+    run: Callable[[Arrays, Arrays], Arrays]
+
+
 class Cases(ABC):
     """What the judge needs of any kind of reference."""
 
     path: Path
     cases: list[str]
     output_names: list[str]
+    tail: Tail | None = None
 
     @abstractmethod
     def output(self, case: str, name: str) -> np.ndarray: ...
@@ -68,7 +79,20 @@ class Cases(ABC):
         return {}
 
     def where(self, case: str, name: str) -> str:
-        return f"case {case}, output {name}"
+        return f"{self.title(case)}, output {name}"
+
+    @property
+    def about(self) -> dict[str, Any]:
+        """What its recorder says of the whole."""
+        return {}
+
+    def title(self, case: str) -> str:
+        samples = self.samples(case)
+        return f"case {case}" + (f" ({samples[0]!r})" if len(samples) == 1 else "")
+
+    def samples(self, case: str) -> Sequence[str]:
+        """The user's own text or file for each sample of the batch, if that was recorded."""
+        return ()
 
     def stored_name(self, name: str) -> str:
         return name
@@ -87,6 +111,10 @@ class Cases(ABC):
     def run_in_float64(self, case: str) -> bool:
         """For a case that is about to fail. Returns whether its rounding is newly known."""
         return False
+
+
+def about(arrays: NamedArrays) -> dict[str, Any]:
+    return arrays.facts(next(iter(arrays.names))) if arrays.names else {}
 
 
 def stored_rounding(facts: Mapping[str, Any]) -> Rounding | None:
@@ -135,6 +163,18 @@ class Reference(Cases):
     def _facts(self, case: str, name: str) -> dict[str, Any]:
         stored = self._prefixes[case] + self._outputs[name]
         return self._arrays.facts(self._items.get(stored, [stored])[0])
+
+    def samples(self, case: str) -> Sequence[str]:
+        stated = self._facts(case, self.output_names[0]).get("samples")
+        return list(map(str, stated)) if isinstance(stated, list) else ()
+
+    @property
+    def about(self) -> dict[str, Any]:
+        return about(self._arrays)
+
+    def add_tail(self, tail: Tail) -> None:
+        self.tail, self._outputs = tail, {**self._outputs, tail.output: tail.output}
+        self.output_names = list(self._outputs)
 
     def stored_name(self, name: str) -> str:
         return self._outputs[name]

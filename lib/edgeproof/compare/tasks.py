@@ -1,5 +1,7 @@
 """Does the difference matter? The measures of each kind of output."""
 
+from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from edgeproof.compare.meaning import Meaning
 from edgeproof.compare.precision import Limits
 
 Measures = dict[str, Any]
+Place = Callable[[Sequence[Any]], str]  # words for an index into the output
 _LEAST_PROBABILITY = 1e-6  # a quantized softmax gives exact zeros, which KL would call infinite
 
 
@@ -25,6 +28,7 @@ def label_checks(
     bridged: np.ndarray | None,
     limits: Limits,
     measures: Measures,
+    place: Place,
 ) -> list[Check]:
     """`bridged` says for each value how far the noise can move it."""
     counted = _classes_last(counted, meaning.axis)
@@ -62,13 +66,34 @@ def label_checks(
     if logits and not binary:  # softmax ignores their common offset, which plain SNR calls signal
         centered = (np.where(counted, x - x.mean(1, where=counted, keepdims=True), 0) for x in pair)
         measures["centered_snr_db"] = metrics.snr_db(*centered)
+
+    def worst(harm: np.ndarray) -> str:
+        index: list[Any] = np.argwhere(rows)[harm.argmax()].tolist() if rows.ndim else []
+        if meaning.axis is not None and expected.ndim:
+            index.insert(meaning.axis % expected.ndim, ":")
+        return place(index)
+
+    moved, limit = worst(np.abs(right - found).max(1)), limits.max_probability_difference
     checks = [
-        Check("probability_difference", difference, "<=", limits.max_probability_difference),
-        Check("argmax_disagreements", flips, "<=", 0),
+        Check("probability_difference", difference, "<=", limit, moved),
+        Check("argmax_disagreements", flips, "<=", 0, worst(gaps - margin) if flips else ""),
     ]
     if "max_probability_difference" in limits.given and "max_kl_divergence" not in limits.given:
         return checks  # the user has said how far probabilities may move
-    return [*checks, Check("kl_divergence", divergence, "<=", limits.max_kl_divergence)]
+    return [*checks, Check("kl_divergence", divergence, "<=", limits.max_kl_divergence, moved)]
+
+
+def transcript_check(
+    blank: int, expected: np.ndarray, got: np.ndarray, measures: Measures, place: Place
+) -> Check:
+    """Of CTC's logits, as [clip, frame, label]."""
+
+    def spelled(logits: np.ndarray) -> list[int]:
+        return [label for label, _ in groupby(logits.argmax(-1).tolist()) if label != blank]
+
+    changed = [n for n in range(len(expected)) if spelled(expected[n]) != spelled(got[n])]
+    measures.update(transcripts=len(expected), same_transcripts=len(expected) - len(changed))
+    return Check("changed_transcripts", len(changed), "<=", 0, place(changed[:1]) * bool(changed))
 
 
 def _kl_divergence(right: np.ndarray, found: np.ndarray) -> np.ndarray:
@@ -77,12 +102,12 @@ def _kl_divergence(right: np.ndarray, found: np.ndarray) -> np.ndarray:
 
 
 def cosine_check(
-    expected: np.ndarray, got: np.ndarray, limits: Limits, measures: Measures
+    expected: np.ndarray, got: np.ndarray, limits: Limits, measures: Measures, row: Callable
 ) -> Check:
     """Of rows. One that the reference has as zeros has no direction."""
     cosines = np.where(expected.any(1), (_unit(expected) * _unit(got)).sum(1), 1.0)
     measures["cosine"] = float(cosines.min())
-    return Check("cosine", measures["cosine"], ">=", limits.min_cosine, f"row {cosines.argmin()}")
+    return Check("cosine", measures["cosine"], ">=", limits.min_cosine, row(cosines.argmin()))
 
 
 def _unit(rows: np.ndarray) -> np.ndarray:

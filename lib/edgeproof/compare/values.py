@@ -1,7 +1,9 @@
 """The gates on one float output of one case: against its noise, and then for its task."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from edgeproof.compare.comparison import (
     Totals,
     channel_sums,
     excess_of,
+    place,
 )
 from edgeproof.compare.gates import Check
 from edgeproof.compare.meaning import LABEL_KINDS, Meaning
@@ -34,6 +37,14 @@ class Values:
     meaning: Meaning
     limits: Limits
     noise: Noise | None = None
+    samples: Sequence[str] = ()
+
+    def _place(self, index: Sequence[Any]) -> str:
+        return place(index, self.expected.shape, self.samples)
+
+    def _row(self, row: Any, column: Any = ":") -> str:
+        shape = self.expected.shape
+        return self._place([*np.unravel_index(row, shape[:-1]), column][: len(shape)])
 
     @cached_property
     def error(self) -> np.ndarray:
@@ -64,12 +75,26 @@ class Values:
         self._judge_single_values(into, measures, where)
         if self.noise and limits.max_excess and not limits.fixed_by_user:
             limit = limits.max_case_excess
-            check = Check("case_excess", totals.excess, "<=", limit)
+            worst = self._row(self._row_error.argmax()) if len(self.samples) > 1 else ""
+            check = Check("case_excess", totals.excess, "<=", limit, worst)
             into.add(where, check, bug=True, doubt=totals.excess / limit)
         if limits.max_relative_l2 is not None:
             error = measures["relative_l2"] = 10 ** (-measures["snr_db"] / 20)
             into.add(where, Check("relative_l2", error, "<=", limits.max_relative_l2))
-        self._judge_task(into, measures, where, scale)
+        cost = self._task_gates(measures, where, scale)
+        if not cost.passed and (beyond := self._beyond_pytorchs_rounding()):
+            cost = beyond._task_gates({}, where, scale)
+        into.checks += cost.checks
+        into.doubt = max(into.doubt, cost.doubt)
+
+    def _beyond_pytorchs_rounding(self) -> "Values | None":
+        """With only the part of each error that PyTorch's own fp32 does not make: a graph that
+        rounds no worse than that cannot be too coarse."""
+        limits = self.limits
+        if limits.precision != "fp32" or limits.preset or limits.given or not self.noise:
+            return None
+        own = (limits.max_excess or 0) * self.noise.reference.worst_value
+        return replace(self, got=self.got - np.clip(self.got - self.expected, -own, own))
 
     def _totals(self) -> Totals:
         count, power = int(self.counted.sum()), np.square(self.error).reshape(self.counted.shape)
@@ -87,9 +112,11 @@ class Values:
             at_peaks = np.square(self.error[np.arange(len(self.peaks)), self.peaks])
             peaks = excess_of(at_peaks, self.noise.of_peaks)[as_rows(self.counted).sum(1) > 1]
             noise, of_values = count * self.noise.overall, self.noise.of_values.reshape(power.shape)
-            own = metrics.decibels(size, np.array(count * self.noise.of_reference))
+            own = metrics.decibels(size, np.array(count * self.noise.reference.overall**2))
             least = min(least, float(own) - _BEYOND_REFERENCE_DB)
         margin = float(metrics.decibels(size, np.array(min(noise, error)))) - least
+        if self.meaning.kind == "intermediate":
+            margin = np.inf
         # The size of a channel says something only of plain values.
         squares *= self.meaning.kind == "values"
         channels = channel_sums(
@@ -140,7 +167,7 @@ class Values:
         if allowed is not fixed and self._row_error[row] and sizes[row]:
             least = float(snr[row] + 20 * np.log10(min(over[row], 1e9)))
         observed = float(snr[row]) if sizes[row] or over[row] > 1 else np.inf
-        check = Check("worst_row_snr_db", observed, ">=", least, f"row {row}")
+        check = Check("worst_row_snr_db", observed, ">=", least, self._row(row))
         self._add_worst(into, where, flag, check, float(over[row]))
 
     def _judge_single_values(self, into: Comparison, measures: tasks.Measures, where: str) -> None:
@@ -157,24 +184,39 @@ class Values:
             most = float(allowed[at] / sizes[at])
         observed = float(relative[at]) if sizes[at] or over[at] > 1 else 0.0
         got, expected = as_rows(self.got)[at], as_rows(self.expected)[at]
-        place = f"{got:.6g} for {expected:.6g} at row {at[0]}, {at[1]}"
+        found = f"{got:.6g} for {expected:.6g} {self._row(*at)}"
         if np.isfinite(most):
-            check = Check("relative_error", observed, "<=", most, place)
+            check = Check("relative_error", observed, "<=", most, found)
             self._add_worst(into, where, flag, check, float(over[at]))
 
-    def _judge_task(
-        self, into: Comparison, measures: tasks.Measures, where: str, scale: Scale
+    def _task_gates(self, measures: tasks.Measures, where: str, scale: Scale) -> Comparison:
+        """Where an inferred meaning leaves several readings, none may hide a harm."""
+        into = Comparison()
+        for meaning in self.meaning.rivals:
+            self._judge_as(meaning, into, {}, where, scale)
+        self._judge_as(self.meaning, into, measures, where, scale)
+        return into
+
+    def _judge_as(
+        self, meaning: Meaning, into: Comparison, measures: tasks.Measures, where: str, scale: Scale
     ) -> None:
-        limits, meaning, sides = self.limits, self.meaning, (self.expected, self.got, self.counted)
+        limits, sides = self.limits, (self.expected, self.got, self.counted)
         bridged = None
         if self.noise and limits.max_excess:
             bridged = limits.max_excess * np.sqrt(self.noise.of_values).reshape(self.counted.shape)
         if meaning.kind in LABEL_KINDS:
-            for check in tasks.label_checks(meaning, *sides, bridged, limits, measures):
+            for check in tasks.label_checks(
+                meaning, *sides, bridged, limits, measures, self._place
+            ):
                 # With more noise, a changed label may turn out to be a near-tie.
                 dense = measures["samples"] > max(self.expected.shape[:1], default=1)
                 in_doubt = dense and check.name == "argmax_disagreements"
                 into.add(where, check, doubt=1.01 * in_doubt)
+            if meaning.blank is not None:
+                spelled = tasks.transcript_check(meaning.blank, *sides[:2], measures, self._place)
+                into.add(where, spelled)
+            return
+        if meaning.kind == "intermediate":
             return
         if meaning.kind == "scores":
             margin = limits.tie_margin
@@ -184,13 +226,15 @@ class Values:
         rows, counted = as_rows(self.expected), as_rows(self.counted)
         checks = {}
         if meaning.kind == "embedding":
-            checks["min_cosine"] = tasks.cosine_check(rows, as_rows(self.got), limits, measures)
+            checks["min_cosine"] = tasks.cosine_check(
+                rows, as_rows(self.got), limits, measures, self._row
+            )
         variation = scale.variation(rows, counted)
         variation = np.where(variation > 0, variation, np.square(self.sizes.of_rows))
         snr = metrics.decibels(variation, self._row_error)
         measures["variation_snr_db"] = worst = float(snr.min())
         if (least := limits.min_variation_snr_db) is not None:
-            check = Check("variation_snr_db", worst, ">=", least, f"row {snr.argmin()}")
+            check = Check("variation_snr_db", worst, ">=", least, self._row(snr.argmin()))
             checks["min_variation_snr_db"] = check
         by_default = limits.max_excess is not None and not limits.fixed_by_user
         into.add(where, *(c for flag, c in checks.items() if by_default or flag in limits.given))

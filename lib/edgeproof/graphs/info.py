@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from edgeproof.compare.precision import PRECISIONS
+from edgeproof.compare.precision import PRECISIONS, TWO_BITS
 
 DECODE_ADVICE = "This graph carries a KV cache, which `make decode-check GRAPH= MODEL=` proves."
 LARGE_BYTES = 2 << 30
@@ -40,7 +40,7 @@ class Constant:
     dtype: str
     shape: tuple[int, ...]
     varints: bool = False  # protobuf's numbers of any length, not raw values
-    quantizer: "tuple[Constant, int] | None" = None  # the scale and axis by which it is rounded
+    quantizer: "tuple[Constant, int, int] | None" = None  # the scale, axis and block that round it
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,10 @@ class Graph:
             for name, entry in PRECISIONS.items()
         }
         return counts[precision] / max(sum(counts.values()), 1)
+
+    @property
+    def has_two_bit_weights(self) -> bool:
+        return any(c.dtype in TWO_BITS and len(c.shape) > 1 for c in self.constants)
 
     @property
     def precision(self) -> str:

@@ -24,6 +24,7 @@ _BLOCK = 1 << 20  # values in memory at a time
 _FEWEST_IN_A_VECTOR = 16  # shorter ones are sizes and settings
 _FLOAT_BITS = {"float64": 64, "float32": 32, "float16": 16, "bfloat16": 16}
 _FLOAT32_MANTISSA, _INT8_MANTISSA = 23, 6
+BNB_FP4 = np.outer([1, -1], [0, 0.0625, 8, 12, 4, 6, 2, 3]).ravel() / 12
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,8 @@ class Nudge:
                 elif constant.dtype in _FLOAT_BITS:
                     coarse = constant.dtype == "float32" and len(constant.shape) > 1
                     _nudge_floats(raw, constant.dtype, self._float32_step if coarse else 1, picker)
+                elif constant.dtype == "float4bnb":
+                    _nudge_bnb_floats(raw, picker)
                 elif constant.dtype.startswith("float"):
                     _nudge_small_floats(raw, bits, picker)
                 elif raw.size and not np.isin(raw[:4096], (0, 1)).all():  # else it is a mask
@@ -215,6 +218,15 @@ def _nudge_small_floats(raw: np.ndarray, bits: int, picker: _Picker) -> None:
         raw[places] = stored ^ (size ^ moved) << shift
 
 
+def _nudge_bnb_floats(raw: np.ndarray, picker: _Picker) -> None:
+    """The codes of bitsandbytes' FP4 are not in the order of their values."""
+    codes = np.argsort(BNB_FP4, kind="stable").astype(np.uint8)
+    ranks = np.argsort(codes).astype(np.uint8)
+    raw[:] = ranks[raw >> 4] << 4 | ranks[raw & 15]
+    _nudge_integers(raw, 4, False, picker)
+    raw[:] = codes[raw >> 4] << 4 | codes[raw & 15]
+
+
 def _nudge_varints(raw: np.ndarray, picker: _Picker) -> None:
     """Only each number's first byte, and with no carry, so that no length changes."""
     firsts = np.flatnonzero(raw[:-1] < 0x80) + 1
@@ -226,13 +238,12 @@ def _nudge_varints(raw: np.ndarray, picker: _Picker) -> None:
 def _nudge_before_quantizer(constant: Constant, folder: Path, random: np.random.Generator) -> None:
     """Weights that the file holds as floats, and that the graph itself quantizes."""
     assert constant.quantizer
-    scale, axis = constant.quantizer
+    scale, axis, block = constant.quantizer
     if (constant.dtype, scale.dtype) != ("float32", "float32") or not all(constant.shape):
         return
     steps = np.fromfile(folder / scale.file, "<f4", math.prod(scale.shape), offset=scale.span.start)
     weights = np.memmap(folder / constant.file, "<f4", "r+", constant.span.start, constant.shape)
-    if len(scale.shape) > 1:  # one for each block along the axis
-        block = -(-weights.shape[axis] // scale.shape[axis])
+    if block:
         steps = steps.reshape(scale.shape).take(np.arange(weights.shape[axis]) // block, axis)
     elif steps.size > 1:
         steps = steps.reshape(-1, *[1] * (weights.ndim - 1 - axis % weights.ndim))

@@ -6,6 +6,7 @@ The field numbers are those of onnx.proto.
 
 import math
 import mmap
+import re
 import struct
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -28,14 +29,31 @@ TYPES = {
 }  # fmt: skip
 NO_TENSOR = "not a tensor"  # a sequence, a map, or an optional output
 _DYNAMIC = {"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul"}
-_QUANTIZED = {*_DYNAMIC, "DequantizeLinear", "MatMulInteger", "MatMulNBits", "QuantizeLinear"}
+_QUANTIZED = {
+    *_DYNAMIC, "DequantizeLinear", "MatMulBnb4", "MatMulInteger", "MatMulNBits", "QuantizeLinear",
+}  # fmt: skip
 # The inputs that hold zero points or indices: exact integers, which stand beside the weights.
 _EXACT_INPUTS = {
     "DequantizeLinear": (2,), "QuantizeLinear": (2,), "MatMulInteger": (2, 3),
     "MatMulNBits": (3, 4), "GatherBlockQuantized": (1, 3), "DynamicQuantizeLSTM": (9, 11),
     "DynamicQuantizeMatMul": (3,), "MatMulIntegerToFloat": (4, 5), "QLinearMatMul": (2, 5, 7),
+    "QMoE": (11, 12, 13),
 }  # fmt: skip
-_PACKED_INPUT = {"MatMulNBits": 1, "GatherBlockQuantized": 0}  # several values to a uint8
+# The inputs that hold several values in each uint8, and the attribute that gives their bits.
+_PACKED_INPUTS = {
+    "MatMulNBits": {1: "bits"},
+    "GatherBlockQuantized": {0: "bits"},
+    "MatMulBnb4": {1: "bits"},
+    "MatMulNBitsMlp": {3: "bits", 6: "bits"},
+    "MatMulNBitsQkv": {3: "bits", 6: "bits", 9: "bits"},
+    "QMoE": {2: "expert_weight_bits", 5: "expert_weight_bits", 8: "expert_weight_bits"},
+}
+# Outside ONNX's own domain, these are known to hold one value in each byte.
+_UNPACKED = re.compile(
+    "QLinear|QOrdered|QGemm|QAttention|QEmbed|DynamicQuantize|(De)?[Qq]uantizeLinear|MulInteger"
+    "|MatMulInteger|NhwcMaxPool|GroupQueryAttention"
+)
+_FEWEST_PACKED = 64  # bytes; fewer are settings
 
 _Operator = tuple[Node, dict[str, Message]]  # with its attributes by name
 
@@ -49,6 +67,7 @@ class _Scanner(ProtobufReader):
         self.stored: list[tuple[str, Constant]] = []
         self.operators: list[_Operator] = []
         self.locations: set[str] = set()
+        self.foreign: list[Node] = []  # of another domain than ONNX's own
 
     def scan(self, graph: Message, nodes: list[range], depth: int = 0) -> None:
         if depth > MAX_SUBGRAPH_DEPTH:
@@ -58,6 +77,8 @@ class _Scanner(ProtobufReader):
             inputs, outputs = ([self.text([span]) for span in node[side]] for side in (1, 2))
             attributes = self.scan_attributes(node[5], depth, "".join(outputs[:1]))
             self.operators.append((Node(self.text(node[4]), inputs, outputs), attributes))
+            if self.text(node[7]) not in ("", "ai.onnx"):
+                self.foreign.append(self.operators[-1][0])
             if self.text(node[4]) == "EPContext" and self.numbers(attributes, "embed_mode") == [0]:
                 compiled = attributes.get("ep_cache_context", {4: []})[4]  # only a main one has it
                 self.locations.update(filter(None, [file := self.text(compiled)]))
@@ -119,27 +140,49 @@ class _Scanner(ProtobufReader):
         """The count of values by type, and the constants, as their operators read them."""
         stored = dict(self.stored)
         exact: set[Any] = set()
-        bits: dict[Any, int] = {}
+        packed: dict[Any, str] = {}
         quantizers = {}
         for node, attributes in self.operators:
             slots = _EXACT_INPUTS.get(node.operator, ())
             exact.update(name for slot, name in enumerate(node.inputs) if slot in slots)
-            if node.operator in _PACKED_INPUT:
-                packed = node.inputs[_PACKED_INPUT[node.operator]]
-                bits[packed] = [*self.numbers(attributes, "bits"), 4][0]
+            for slot, key in _PACKED_INPUTS.get(node.operator, {}).items():
+                if slot < len(node.inputs):
+                    packed[node.inputs[slot]] = self._packed_type(node, attributes, slot, key)
             if node.operator == "QuantizeLinear" and (scale := stored.get(str(node.inputs[1]))):
-                quantizers[node.inputs[0]] = scale, [*self.numbers(attributes, "axis"), 1][0]
+                axis, block = (self.numbers(attributes, key) for key in ("axis", "block_size"))
+                quantizers[node.inputs[0]] = scale, [*axis, 1][0], [*block, 0][0]
         counts: Counter[str] = Counter()
         constants = []
         for name, constant in self.stored:
             count = math.prod(constant.shape)
-            if constant.dtype == "uint8" and bits.get(name) in (2, 4):
-                count *= 8 // bits[name]
-                constant = replace(constant, dtype=f"uint{bits[name]}")
+            if constant.dtype == "uint8" and packed.get(name, "uint8") != "uint8":
+                count *= 4 if packed[name] == "uint2" else 2
+                shape = constant.shape if len(constant.shape) > 1 else (1, *constant.shape)
+                constant = replace(constant, dtype=packed[name], shape=shape)
             counts[constant.dtype] += count
             if name not in exact and count > 1:
                 constants.append(replace(constant, quantizer=quantizers.get(name)))
         return dict(counts), tuple(constants)
+
+    def _packed_type(self, node: Node, attributes: dict[str, Message], slot: int, key: str) -> str:
+        if node.operator == "MatMulBnb4":  # NF4's codes are in the order of their values
+            return "uint4" if self.numbers(attributes, "quant_type") == [1] else "float4bnb"
+        own = self.numbers(attributes, f"fc{(slot + 1) // 3}_{key}")  # of one of QMoE's matrices
+        bits = [*filter(None, own), *self.numbers(attributes, key), 4][0]
+        kind = self.text(attributes.get("quant_type", {4: []})[4]) or "int"
+        if bits not in (2, 4, 8) or kind != "int":
+            raise _unknown_packing(self._name, f"{node.operator} ({bits} bits, {kind})")
+        return f"uint{bits}"
+
+    def refuse_unknown_packing(self, functions: set[str]) -> None:
+        """Bytes that we took for 8-bit values could earn a coarser graph a pass as int8."""
+        stored = dict(self.stored)
+        for node in self.foreign:
+            if node.operator in {*_PACKED_INPUTS, *functions} or _UNPACKED.match(node.operator):
+                continue
+            for held in filter(None, (stored.get(str(name)) for name in node.inputs)):
+                if held.dtype in ("uint8", "int8") and math.prod(held.shape) >= _FEWEST_PACKED:
+                    raise _unknown_packing(self._name, node.operator)
 
     def rounds_to(self) -> frozenset[str]:
         casts = (self.numbers(found, "to") for n, found in self.operators if n.operator == "Cast")
@@ -172,6 +215,13 @@ class _Scanner(ProtobufReader):
         return int(axis[1][-1]) if fixed else self.text(axis[2]) or "?"
 
 
+def _unknown_packing(file: str, operator: str) -> StepError:
+    return StepError(
+        f"{file} holds the weights of {operator} in a packed form that edgeproof does not know, so "
+        "their rounding cannot be judged. Quantize with MatMulNBits, or with DequantizeLinear."
+    )
+
+
 def _type_name(codes: list[int]) -> str:
     return TYPES.get(codes[-1], f"onnx type {codes[-1]}") if codes else "unknown"
 
@@ -186,6 +236,7 @@ def parse_onnx(data: Any, path: Path) -> Graph:
         for function in reader.messages(model[25]):
             reader.scan(defaultdict(list), function[7])
             reader.scan_attributes(function[11], 0)
+        reader.refuse_unknown_packing({reader.text(f[1]) for f in reader.messages(model[25])})
         defaults = {reader.text(tensor[8]) for tensor in reader.messages(graph[5])}
         inputs, outputs = reader.tensors(graph[11], defaults), reader.tensors(graph[12], None)
         opset = {reader.text(o[1]) or "ai.onnx": int(o[2][-1]) for o in reader.messages(model[8])}

@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from edgeproof.errors import StepError, first_line, require
-from edgeproof.hosts.kit import pack_code
+from edgeproof.kit import pack_code
 from edgeproof.storage.temporary import temporary_folder
 
 PATIENCE_S = 10  # a worker that is silent for longer may be frozen, and is passed over

@@ -1,5 +1,7 @@
 """Child processes that end with their parent, even after kill -9."""
 
+import os
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -29,3 +31,12 @@ def child_process(command: Sequence[str], **options: Any) -> Iterator["subproces
             process.wait()
             with suppress(OSError):
                 process.stdin.close() if process.stdin else None
+
+
+def hand_over(command: Sequence[object]) -> int:
+    """Let another program take this one's place, so that signals reach it."""
+    words = list(map(str, command))
+    if sys.platform != "win32":
+        os.execv(words[0], words)
+    signal.signal(signal.SIGINT, lambda *_: None)  # it gets Ctrl-C too, and reports it
+    return subprocess.run(words).returncode

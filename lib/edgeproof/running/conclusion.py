@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from edgeproof.compare.gates import Check
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.precision import PRECISIONS
 from edgeproof.errors import Incomplete
@@ -44,6 +45,12 @@ def conclude(
     if found.unfinished and found.whole.passed:
         raise Incomplete(f"{found.unfinished} Run it again to go on.")
     finding = found.finding or _finding(graph, judge, found, step.env.get("cpu"))
+    if graph and graph.has_two_bit_weights and not judge.limits.fixed_by_user:
+        step.checks.append(Check("two_bit_weights", True, "==", False))
+        finding = "other_precision", (
+            f"Not as exact as {judge.limits.precision}: the graph stores weights in 2 bits, for "
+            "which there are no default gates; give limits of your own, with --min-row-snr-db"
+        )  # fmt: skip
     if finding[0] in ("bug", "too_coarse", "over_limit"):
         finding = _coarser_arithmetic(target, judge, found) or finding
     step.finding, step.conclusion = finding

@@ -12,6 +12,7 @@ from edgeproof.compare import metrics
 from edgeproof.compare.comparison import Comparison
 from edgeproof.compare.gates import Check, Control
 from edgeproof.compare.judge import Judge
+from edgeproof.compare.precision import PRECISIONS
 from edgeproof.errors import Incomplete
 from edgeproof.graphs.nudge import DITHERS, Nudge, dithered
 from edgeproof.running.controls import controls, run_wrong
@@ -25,6 +26,7 @@ _FIRST_SAMPLE = 4  # cases: the one that looks worst, and cheap ones of several 
 _BEYOND_DOUBT = {0: np.inf, 1: np.inf, 2: 10.0, 4: 2.0, 8: 1.0}
 _REPEATS_WITHIN_DB = 40  # above the noise that is plausible: a device may sum in any order
 _FLOAT64_MAY_EXPLAIN_DB = 35
+_BIASED_SUMS_REACH_DB = 60
 
 
 @dataclass
@@ -61,8 +63,12 @@ def examine(
     *,
     noise: bool = True,
     with_controls: bool = True,
+    while_loaded: Callable[[], None] = lambda: None,
 ) -> Examination:
-    """Without `noise`, the precision's fixed limits decide. `judge` keeps the noise it learns."""
+    """Without `noise`, the precision's fixed limits decide. `judge` keeps the noise it learns.
+
+    `while_loaded` may make further runs of the graph, before its nudged copies take its place.
+    """
     missing = {key.id for key in loop.missing(list(work.keys.values()))}
     noise = noise and judge.limits.max_excess is not None
     if noise and len(missing) == len(work.keys):
@@ -80,6 +86,7 @@ def examine(
         # Now, while the graph is loaded. The first one is nearly always enough.
         for _, _, run in islice(work.wrong_runs(), int(with_controls and not certain)):
             run_wrong(loop, run)
+        while_loaded()
         if noise and not certain:
             examiner.measure_noise()
         else:
@@ -111,12 +118,18 @@ class _Examiner:
 
     def measure_noise(self) -> None:
         found, judge, batch = self.found, self._judge, _FIRST_SAMPLE
-        wanted = dict.fromkeys(self._first_sample(), 1)
+        wanted, graph = dict.fromkeys(self._first_sample(), 1), self._work.graph
+        # A device may quantize a float graph by itself.
+        in_steps = PRECISIONS[judge.limits.precision].quantizes and (
+            graph.quantizes_activations
+            or any(tensor.step for tensor in graph.outputs.values())
+            or not PRECISIONS[graph.precision].quantizes
+        )
         while True:
             found.copies |= wanted
             for copy in range(1, max(wanted.values(), default=0) + 1):
                 self._run_copy(copy, [case for case in wanted if wanted[case] >= copy])
-            judge.learn_noise(found.copies, lru_cache(1)(self._noise_runs))
+            judge.learn_noise(found.copies, lru_cache(1)(self._noise_runs), in_steps)
             self.judge_all(judge.compare)
             wanted, batch = self._in_doubt(batch), 2 * batch
             if not (wanted or self._ran_in_float64() or self._ran_dithered()):
@@ -203,7 +216,12 @@ class _Examiner:
             return False
         for case in sorted(found.copies, key=lambda case: -found.cases[case].excess):
             measures = found.cases[case].outputs.values()
-            slight = all(m.get("snr_db", np.inf) >= limits.min_rounding_snr_db for m in measures)
+            # In every row: dither drowns a small row, and with it any fault that is confined to it.
+            slight = all(
+                m.get("snr_db", np.inf) >= limits.min_rounding_snr_db
+                and m.get("worst_row_snr_db", np.inf) >= _BIASED_SUMS_REACH_DB
+                for m in measures
+            )
             if not slight or found.cases[case].excess <= 2:
                 break
             if case not in self._dithered:

@@ -15,23 +15,23 @@ def feed_for(graph: Graph, reference: Cases, case: str) -> Arrays:
     for name, values in reference.inputs(case).items():
         where = f"{reference.path}: case {case!r}, input {name!r}"
         tensor = graph.inputs[name]
-        if not _fits(values.shape, tensor):
+        if not fits(values.shape, tensor):
             raise StepError(
                 f"{where} has the shape {list(values.shape)}, but {graph.path} takes "
                 f"{list(tensor.shape or ())}. Record that shape, or export with dynamic axes."
             )
-        feed[name] = _converted(values, tensor, where)
+        feed[name] = converted(values, tensor, where)
     return feed
 
 
-def _fits(shape: tuple[int, ...], tensor: Tensor) -> bool:
+def fits(shape: tuple[int, ...], tensor: Tensor) -> bool:
     if tensor.shape is None:
         return True
     sizes = zip(shape, tensor.shape, strict=False)
     return len(shape) == len(tensor.shape) and all(isinstance(b, str) or a == b for a, b in sizes)
 
 
-def _converted(values: np.ndarray, tensor: Tensor, where: str) -> np.ndarray:
+def converted(values: np.ndarray, tensor: Tensor, where: str) -> np.ndarray:
     """Floats are rounded to the graph's type, as in deployment. Nothing else may change a value."""
     if tensor.dtype == "str" and values.dtype.kind == "U":
         return values
@@ -44,9 +44,9 @@ def _converted(values: np.ndarray, tensor: Tensor, where: str) -> np.ndarray:
             steps = np.round(values / tensor.quantization[0]) + tensor.quantization[1]
             return np.clip(steps, np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
         with np.errstate(all="ignore"):
-            converted = values.astype(dtype, copy=False)
-        if values.dtype.kind == dtype.kind == "f" or np.array_equal(converted, values):
-            return converted
+            typed = values.astype(dtype, copy=False)
+        if values.dtype.kind == dtype.kind == "f" or np.array_equal(typed, values):
+            return typed
     raise StepError(
         f"{where} is {values.dtype}, which does not fit the graph's {tensor.dtype}. "
         "Record it in that type."

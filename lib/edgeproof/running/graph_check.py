@@ -1,6 +1,7 @@
 """Check any graph against its reference: the loop, the judge and the placement, put together."""
 
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,21 +13,19 @@ from edgeproof.compare.reference import OutputOptions, Reference
 from edgeproof.graphs import Graph
 from edgeproof.running import placement
 from edgeproof.running.conclusion import conclude
+from edgeproof.running.controls import run_wrong
 from edgeproof.running.examine import Examination, examine
+from edgeproof.running.example import describe_example
 from edgeproof.running.fp16_check import check_in_fp16
-from edgeproof.running.loop import CheckLoop, open_graph
-from edgeproof.running.references import open_reference
-from edgeproof.running.replay import describe_example
-from edgeproof.running.workers import Schedule
+from edgeproof.running.loop import CheckLoop
+from edgeproof.running.workers import Run, Schedule
 from edgeproof.running.workload import Workload
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step
-
-_NO_LOCATE = (
-    "`make locate` takes ONNX graphs: check an ONNX export against the same reference, to tell a "
-    "fault of the converter from one of the model's wrapper"
-)
+from edgeproof.storage.folders import Origin
+from edgeproof.storage.keys import content_key, digest_of, named
+from edgeproof.storage.store import CaseKey
 
 
 @dataclass(frozen=True)
@@ -48,32 +47,70 @@ def check_graph(
     """Run what is missing, then judge every case afresh. The evidence goes into `step`."""
     options = options.fitted_to(graph.format)
     judge, work = Judge(graph.outputs, reference, limits, outputs), Workload(graph, reference)
-    step.subject.setdefault("model", graph.path.name)
-    step.subject["precision"] = limits.precision
-    step.fields.update(graph=graph.describe(), gates=judge.describe([]))
-    step.count = CaseCount(len(work.keys), 0)
+    begin(step, judge, work)
     step.unchecked += [f"signature {name}" for name in graph.other_signatures]
-
+    step.next_on_failure = step.next_on_failure or locate_command(
+        graph, reference.path, limits.precision, outputs
+    )
     with CheckLoop(step, graph, options, schedule) as loop:
-        found = examine(loop, judge, work)
-        if options.on_cpu:
-            check_in_fp16(step, loop, judge, work, found, fp16_on_cpu)
-        if first := loop.store.read(work.keys[case := work.cases[0]]):
-            config = options.session_config if options.on_cpu else {}
-            step.fields["example"] = describe_example(case, first, limits.min_row_snr_db, config)
-    numbers = sorted({entry["session"] for entry in found.entries.values()})
-    checked = Checked(case_fields(found), [loop.store.session(number) for number in numbers])
-    step.fields.update(gates=judge.describe(found.whole.checks))
-    step.count = CaseCount(len(work.keys), len(found.entries))
+        found = run_and_judge(step, loop, judge, work, fp16_on_cpu)
     step.notes += _left_open(graph, judge, options)
     unmatched = reference.unmatched
     detail = f"{', '.join(unmatched[:8])}; --exclude leaves one out" if unmatched else ""
     step.checks.append(Check("reference_tensors_not_in_graph", len(unmatched), "==", 0, detail))
+    return Checked(case_fields(found), finish(step, loop, judge, found))
+
+
+def begin(step: Step, judge: Judge, work: Workload) -> None:
+    """What a report holds, however early its step stops."""
+    step.subject.setdefault("model", work.graph.path.name)
+    step.subject["precision"] = judge.limits.precision
+    step.fields.update(graph=work.graph.describe(), gates=judge.describe([]), cases=[])
+    step.count = CaseCount(len(work.cases), 0)
+    _name_source(step, work.graph, work.reference.about)
+
+
+def run_and_judge(
+    step: Step, loop: CheckLoop, judge: Judge, work: Workload, fp16_on_cpu: bool
+) -> Examination:
+    """The graph as it ships, its example for a bundle, and the copy that rounds to fp16."""
+    options = loop.options
+
+    def add_example() -> None:
+        config = options.session_config if options.on_cpu else {}
+        for feed, told in work.examples():
+            key = CaseKey(f"example {content_key(of=feed)[:8]}", content_key(feed=feed), True)
+            if (outputs := run_wrong(loop, Run([key], feed.copy))) is not None:
+                sample = describe_example(outputs, judge.limits.min_row_snr_db, config)
+                step.fields["example"] = {"case": "example", **sample, **told}
+                return
+
+    found = examine(loop, judge, work, while_loaded=add_example)
+    if options.on_cpu:
+        check_in_fp16(step, loop, judge, work, found, fp16_on_cpu)
+    return found
+
+
+def finish(step: Step, loop: CheckLoop, judge: Judge, found: Examination) -> list[dict[str, Any]]:
+    """Conclude, and gate the placement. Returns the facts of each load that gave a case."""
+    graph, options = loop.graph, loop.options
+    step.fields.update(gates=judge.describe(found.whole.checks), cases=case_fields(found))
+    step.count = CaseCount(len(judge.reference.cases), len(found.entries))
     conclude(step, graph, judge, found, options.target(graph.format))
-    placement.judge(step, graph, options, checked.sessions)
-    if found.finding:  # locate computes as this CPU does, and would find nothing
-        step.next_on_failure = ""
-    return checked
+    numbers = sorted({entry["session"] for entry in found.entries.values()})
+    sessions = [loop.store.session(number) for number in numbers]
+    placement.judge(step, graph, options, sessions)
+    return sessions
+
+
+def _name_source(step: Step, graph: Graph, recorded: Mapping[str, Any]) -> None:
+    """The model that the reference names; or else the graph, which is then all that is known."""
+    origin = Origin.of_graph(graph.path, step.root)
+    step.subject.setdefault("source", origin.id)
+    if not isinstance(source := recorded.get("source"), dict):
+        files = named(map(step.input, graph.files), graph.path.parent)
+        source = {"model": origin.shown, "revision": None, "weights_sha256": digest_of(files)}
+    step.fields["source"] = source
 
 
 def case_fields(found: Examination) -> list[dict[str, Any]]:
@@ -108,38 +145,17 @@ def _left_open(graph: Graph, judge: Judge, options: RunOptions) -> list[str]:
     return notes
 
 
-def run_check(
-    step: Step,
-    graph_path: Path,
-    reference_path: Path,
-    limits: Limits,
-    options: RunOptions,
-    schedule: Schedule | None = None,
-    outputs: OutputOptions | None = None,
-    signature: str | None = None,
-    fp16_on_cpu: bool = False,
-) -> None:
-    """The whole of the `check_graph` step, from two paths."""
-    graph = open_graph(step, graph_path, signature)
-    reference = open_reference(step, reference_path, graph, outputs)
-    step.fields["cases"] = []
-    step.next_on_failure = _NO_LOCATE
-    if graph.format == "onnx":
-        step.next_on_failure = locate_command(graph_path, reference_path, limits.precision, outputs)
-    checked = check_graph(step, graph, reference, limits, options, schedule, outputs, fp16_on_cpu)
-    step.fields["cases"] = checked.cases
-
-
 def locate_command(
-    graph: Path,
-    reference: Path,
+    graph: Graph,
+    reference: Path | None,
     precision: str,
     outputs: OutputOptions | None,
     baseline: Path | None = None,
 ) -> str:
     """The command that finds the node at fault, ready to paste."""
     good = baseline or "<an ONNX graph that passes>"
-    variables = {"GRAPH": graph, "BASELINE": good, "REFERENCE": reference, "PRECISION": precision}
+    variables = {"GRAPH": graph.path, "BASELINE": good, "REFERENCE": reference}
+    variables["PRECISION"] = precision
     if flags := outputs.as_flags() if outputs else []:
         variables["ARGS"] = shlex.join(flags)
     return "make locate " + " ".join(f"{k}={shlex.quote(str(v))}" for k, v in variables.items())

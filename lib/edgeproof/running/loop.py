@@ -85,7 +85,7 @@ class CheckLoop(StoredCases):
         keep: bool = True,
     ) -> None:
         self._started = time.monotonic()
-        self.graph, self._step, self._options, self._keep = graph, step, options, keep
+        self.graph, self._step, self.options, self._keep = graph, step, options, keep
         self._schedule = schedule or Schedule()
         self._log_name = log_name or (lambda n: f"{step.name}_{self.key[:8]}_{n}.runtime.log")
         self._files = [step.input(path) for path in graph.files] if keep else []
@@ -103,7 +103,7 @@ class CheckLoop(StoredCases):
                 "graph_sha256": [file.sha256 for file in self._files],
                 "signature": self.graph.signature,
                 "identity": self._workers.identity,
-                "options": self._options.describe(),
+                "options": self.options.describe(),
             }
             self.key = content_key(**header)
             if self._keep:
@@ -125,10 +125,10 @@ class CheckLoop(StoredCases):
 
     def _start_workers(self) -> Workers:
         if not self._schedule.cluster:
-            return LocalWorker(self.graph, self._options, self._schedule, self._step.root / "cache")
+            return LocalWorker(self.graph, self.options, self._schedule, self._step.root / "cache")
         from edgeproof.hosts.cluster import ClusterWorkers
 
-        return ClusterWorkers(self.graph, self._files, self._options, self._schedule)
+        return ClusterWorkers(self.graph, self._files, self.options, self._schedule)
 
     def run(
         self,

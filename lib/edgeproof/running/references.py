@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from edgeproof.compare.reference import AS_OUTPUT, OutputOptions, Reference
+from edgeproof.compare.reference import AS_OUTPUT, OutputOptions, Reference, about
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
 from edgeproof.graphs.onnx_file import NO_TENSOR
@@ -74,7 +74,7 @@ def _holds(arrays: NamedArrays, tensor: str) -> bool:
 
 def _by_position(graph: Graph, arrays: NamedArrays, options: OutputOptions) -> dict[str, str]:
     """The stored names of tensors that the graph only numbers, from the order of recording."""
-    order = arrays.facts(next(iter(arrays.names))) if arrays.names else {}
+    order = about(arrays)
     found = {}
     for side, pattern in _BY_POSITION.items():
         names: Collection[str] = getattr(graph, side)

@@ -1,12 +1,14 @@
 """The runs that give a reference's cases, and those that are wrong on purpose."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
+from typing import Any
 
 from edgeproof.compare.reference import Cases
 from edgeproof.graphs import Graph
 from edgeproof.graphs.nudge import Nudge
 from edgeproof.graphs.onnx_file import NO_TENSOR
+from edgeproof.running import example
 from edgeproof.running.feeds import feed_for, wrong_feeds
 from edgeproof.running.workers import Run
 from edgeproof.storage.arrays import Arrays
@@ -47,14 +49,24 @@ class Workload:
         graph = self.graph
         if graph.stateful or any(tensor.dtype == NO_TENSOR for tensor in graph.outputs.values()):
             return content_key(feed=feed, whole=True)
-        return content_key(feed=feed)
+        tail = self.reference.tail
+        return content_key(feed=feed, tail=tail.key) if tail else content_key(feed=feed)
+
+    def _run(self, key: CaseKey, feed: Callable[[], Arrays]) -> Run:
+        if tail := self.reference.tail:
+            return Run([key], feed, lambda outputs: [outputs | tail.run(feed(), outputs)])
+        return Run([key], feed)
 
     def runs(self, cases: Sequence[str]) -> list[Run]:
-        return [Run([self.keys[case]], partial(self.feed, case)) for case in cases]
+        return [self._run(self.keys[case], partial(self.feed, case)) for case in cases]
+
+    def examples(self) -> Iterator[tuple[Arrays, dict[str, Any]]]:
+        """Feeds that hold none of the user's data, each with what the report says of it."""
+        return example.attempts(map(self.feed, self.cases))
 
     def wrong_runs(self) -> Iterator[tuple[str, str, Run]]:
         """Each with its name, and the case that it must be told apart from. One must be."""
         for case in self.cases[:: max(len(self.cases) // _CASES_TRIED_AS_CONTROL, 1)]:
             for name, feed in wrong_feeds(self.feed(case)):
                 key = CaseKey(f"{case} {name}", self._key(feed), control=True)
-                yield f"wrong inputs ({name}, case {case})", case, Run([key], feed.copy)
+                yield f"wrong inputs ({name}, case {case})", case, self._run(key, feed.copy)

@@ -37,10 +37,15 @@ class Files:
     flags: dict[str, Any] = field(default_factory=dict)  # those that hold a path; "" is a bare one
     flags_from_root: dict[str, Any] = field(default_factory=dict)  # which count from --root
     keys_from_root: list[str] = field(default_factory=list)  # the report's keys that do
-    model: str | None = None  # the name of a model of which a host gets only some files
+    subject: dict[str, str] = field(default_factory=dict)  # as it is known here, and not there
     modules: list[str] = field(default_factory=list)  # needed beside numpy and the runtime
     rounds_fp16: bool = False  # it runs a copy of an fp16 graph that really rounds
     error: str | None = None  # why the list is not whole
+    left_out: list[str] = field(default_factory=list)  # flags that a host does not get
+
+    def leave_out(self, *flags: str) -> None:
+        self.left_out += flags
+        self.flags = {flag: path for flag, path in self.flags.items() if flag not in flags}
 
 
 class Parser(argparse.ArgumentParser):
@@ -51,9 +56,17 @@ class Parser(argparse.ArgumentParser):
             "--list-files", action="store_true", help="print what it would read and write, as JSON"
         )
 
+        self.add_argument(
+            "--prepare",
+            action="store_true",
+            help="with --list-files: first do what needs the model",
+        )
+
     def parse(self, implied: Callable[[Any, Files], None] | None = None) -> argparse.Namespace:
         """`implied` adds the files that no flag names."""
         args = self.parse_args()
+        if threads := getattr(args, "threads", None):  # PyTorch reads these as it loads
+            os.environ.update(OMP_NUM_THREADS=str(threads), MKL_NUM_THREADS=str(threads))
         if args.list_files:
             files = self._named_files(args)
             try:
@@ -72,7 +85,7 @@ class Parser(argparse.ArgumentParser):
         files.rounds_fp16 = given.get("fp16_on_cpu") is False
         for action in self._actions:
             value = given.get(action.dest)
-            if action.type is model and value and os.path.exists(written(value)):
+            if action.type is model and value and written(value).exists():
                 value = written(value)
             if isinstance(value, Path):
                 files.flags[next(iter(action.option_strings), "")] = value

@@ -15,6 +15,8 @@ from types import TracebackType
 def _explain(kind: type, error: BaseException, trace: TracebackType | None) -> None:
     if isinstance(error, KeyboardInterrupt):
         line, code = "incomplete: stopped by a signal. Run it again to go on.", 3
+    elif kind.__name__ == "StepError" or isinstance(error, OSError):
+        line, code = f"error: {error}", 2
     elif isinstance(error, ModuleNotFoundError):
         way_out = f"Run `{sys.executable} -m pip install {error.name}`, or leave PYTHON= out."
         line, code = f"error: {error.name} is not installed for this Python. {way_out}", 2
@@ -27,9 +29,10 @@ def _explain(kind: type, error: BaseException, trace: TracebackType | None) -> N
 
 def guard_a_script() -> None:
     """Does nothing in a user's own program."""
-    kit = os.path.realpath(os.path.join(os.path.dirname(__file__), "..", "..", ".."))
+    library = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
+    kits = os.path.join(library, "kit"), os.path.dirname(os.path.dirname(library))
     script = os.path.realpath(next(iter(getattr(sys, "argv", ())), ""))
-    if os.path.dirname(script) == os.path.join(kit, "scripts"):
+    if os.path.dirname(script) in [os.path.join(kit, "scripts") for kit in kits]:
         sys.excepthook = _explain
         # A third of the time that torch takes to load and unload goes to collecting no garbage.
         gc.set_threshold(50_000)

@@ -3,8 +3,8 @@
 import errno
 import time
 import traceback
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from types import TracebackType
@@ -12,19 +12,21 @@ from typing import Any, TypeVar
 
 from edgeproof import machine
 from edgeproof.compare.gates import Check, Control
-from edgeproof.console import for_programs, say
+from edgeproof.console import for_programs, leave_exit_code, say
 from edgeproof.errors import GateFailure, Incomplete, StepError, first_line
 from edgeproof.graphs import SUFFIXES
 from edgeproof.steps import summary
 from edgeproof.steps.report import EXIT_CODES, SCHEMA, CaseCount, verdict_of
 from edgeproof.steps.signals import Stop
 from edgeproof.storage import strict_json
-from edgeproof.storage.files import HashedFile, exclusive, existing_file, relative
+from edgeproof.storage.files import HashedFile, discard, exclusive, existing_file, relative
 from edgeproof.storage.keys import code_key, content_key
 from edgeproof.storage.temporary import sweep, temporary_folder
 
 T = TypeVar("T")
 AnyStep = TypeVar("AnyStep", bound="Step")
+# The sentences of these findings hold their own next step.
+_SAYS_ALL = ("bug", "too_coarse", "other_precision", "overflow")
 
 
 class Step:
@@ -74,7 +76,7 @@ class Step:
         """One sentence on the graph, if the step judged one."""
         if not self.conclusion or self.verdict not in ("pass", "fail"):
             return ""
-        if self.verdict == "fail" and self.finding == "same":
+        if self.verdict == "fail" and self.finding in ("same", "close"):
             return f"No pass, although the outputs that were compared agree: {self.message}."
         if self.finding == "bug" and self.next_on_failure:
             return f"{self.conclusion}; next: {self.next_on_failure}"
@@ -193,9 +195,15 @@ class Step:
             self._entry_error, self.report = error, None
         return self
 
+    @contextmanager
+    def as_helper(self) -> Iterator["Step"]:
+        """For work that is part of another step: it gives no verdict, and its errors escape."""
+        with self._cleanup:
+            yield self
+
     def set_aside(self, report: Path) -> None:
         """Take the old verdict away first, so that not even kill -9 can leave it standing."""
-        report.unlink(missing_ok=True)
+        discard(report, b'"edgeproof"')
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
@@ -265,7 +273,7 @@ class Step:
                 told.append(f"skipped, not checked: {', '.join(self.count.skipped)}")
             told += self.told
             told += [f"note: {note}" for note in self.notes]
-            if self.verdict == "fail" and self.next_on_failure and self.finding != "bug":
+            if self.verdict == "fail" and self.next_on_failure and self.finding not in _SAYS_ALL:
                 told.append(f"next: {self.next_on_failure}")
             for line in filter(None, [self.opening, *(f"  {line}" for line in told)]):
                 say(line)
@@ -273,6 +281,7 @@ class Step:
             say(f"  note: {self.advice}")
         where = f" [{self.report}, {time.monotonic() - self._started:.1f} s]" if self.report else ""
         say(f"{self.verdict}: {self.name}: {self.message}{where}")
+        leave_exit_code(self.exit_code)
 
 
 def _refuse_foreign_file(report: Path) -> None:

@@ -130,7 +130,7 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 @contextmanager
-def atomic_folder(path: Path) -> Iterator[Path]:
+def atomic_folder(path: Path, keep_in: Path | None = None) -> Iterator[Path]:
     """An empty folder that replaces `path`, whole, if the block succeeds."""
     path = path.resolve()
     replaced = path.with_name(f".{path.name}.replaced")
@@ -143,6 +143,9 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         if path.exists():
             path.rename(replaced)
         partial.rename(path)
+        if keep_in:
+            keep_in.parent.mkdir(parents=True, exist_ok=True)
+            replaced.rename(keep_in)
         shutil.rmtree(replaced, ignore_errors=True)
 
 
@@ -154,6 +157,14 @@ def move_aside(path: Path, label: str) -> None:
         os.replace(path, kept)
     except OSError:  # a full disk: an outdated pass that stays in place is the greater harm
         path.unlink()
+
+
+def discard(path: Path, mark: bytes) -> None:
+    """Make room for a new file. The old one is deleted only if it holds `mark`, as ours do."""
+    if path.is_file() and path.stat().st_size and mark not in path.read_bytes():
+        move_aside(path, sha256_file(path)[:12])
+        say(f"{path} was not written by edgeproof, so it is now in {path.parent / 'earlier'}")
+    path.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -2,11 +2,12 @@
 
 import hashlib
 import json
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from edgeproof.command import kit
+from edgeproof.kit import LIBRARY, SCRIPTS
 from edgeproof.storage.files import HashedFile, sha256_file
 
 
@@ -28,8 +29,22 @@ def content_key(**parts: Any) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
+def named(files: Iterable[HashedFile], folder: Path) -> dict[str, str]:
+    """The files of a folder, for a key. There, a file's name decides whether it is loaded."""
+    return {file.path.relative_to(folder).as_posix(): file.sha256 for file in files}
+
+
+def digest_of(files: Mapping[str, str]) -> str:
+    """One SHA-256 for some named files: of a single file, its own."""
+    return next(iter(files.values())) if len(files) == 1 else content_key(files=files)
+
+
 @cache
 def code_key() -> str:
     """Of the library and the scripts, whole: a list of the files that matter would go stale."""
-    files = [path for folder in ("lib", "scripts") for path in (kit() / folder).rglob("*.py")]
-    return content_key(code={path.relative_to(kit()).as_posix(): path for path in files})
+    return content_key(
+        code=[
+            {path.relative_to(folder).as_posix(): path for path in folder.rglob("*.py")}
+            for folder in (LIBRARY, SCRIPTS)
+        ]
+    )

@@ -50,7 +50,7 @@ def _is_forsaken(path: Path) -> bool:
     return time.time() - path.lstat().st_mtime > _FORSAKEN_AFTER_S
 
 
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path, ignore_errors=True)
     else:
@@ -67,13 +67,13 @@ def sweep(folder: Path | None = None) -> None:
                     listed = path.read_bytes() if not folder and name.endswith(_LIST) else b""
                     for other in filter(None, listed.split(b"\0")):
                         sweep(Path(os.fsdecode(other)))
-                    _remove(path)
+                    remove(path)
 
 
 @cache
 def _own_list() -> Path:
     path = Path(tempfile.gettempdir(), _name(_LIST))
-    atexit.register(_remove, path)
+    atexit.register(remove, path)
     return path
 
 
@@ -94,7 +94,7 @@ def temporary_path(folder: Path, suffix: str = "") -> Iterator[Path]:
     try:
         yield (path := folder / _name(suffix))
     finally:
-        _remove(path)
+        remove(path)
 
 
 @contextmanager

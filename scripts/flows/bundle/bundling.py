@@ -1,23 +1,26 @@
 """Bundle a graph whose report passes, under a manifest that says only what the report shows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from edgeproof import bundle
 from edgeproof.compare.gates import Check
 from edgeproof.compare.reference import OutputOptions
 from edgeproof.errors import StepError
 from edgeproof.graphs import LITERT_SUFFIXES, Graph
 from edgeproof.graphs.kv_cache import read_decoder
+from edgeproof.running import example
 from edgeproof.running.feeds import feed_for
 from edgeproof.runtimes.options import target_of
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.array_formats import files_of
 from edgeproof.storage.arrays import Arrays
-from flows.bundle import claims, signatures
+from edgeproof.storage.files import HashedFile
+from edgeproof.storage.strict_json import encode
+from flows.bundle import claims, private, signatures
+from flows.bundle import folder as bundle
 from flows.bundle.evidence import Evidence, read_evidence, slug, weight_files
 from flows.models.fixtures import open_cases
 from flows.models.head.activations import Activations, HeadWork
@@ -45,14 +48,15 @@ def make_bundle(step: Step, request: Request) -> bundle.Manifest | None:
     given = files_of(request.activations) if request.activations else []
     activations = [step.input(file) for file in given]
     evidence = read_evidence(strict_json.read(request.report), request.report)
-    if not (activations or evidence.is_decoder):
+    has_example = private.is_public(evidence.document.get("example"))
+    if not (activations or evidence.is_decoder or (has_example and evidence.head_rows is None)):
         raise StepError(f"{request.report} was made with a reference. Give it, as --activations.")
     model = evidence.text("model") or request.graph.name
     step.subject = {"model": model, "precision": evidence.text("precision") or "a16w8"}
     kind = "tflite" if request.graph.suffix.lower() in LITERT_SUFFIXES else "onnx"
     targets = [target_of(request.provider, kind)] if request.provider else request.targets
     step.checks += [*evidence.checks, evidence.target_check(targets)]
-    step.next_on_failure = f"{request.folder} was left as it is. Probe again: `make npu-probe`."
+    step.next_on_failure = f"{request.folder} was left as it is. Check the graph again."
     if not _passing(step):
         return None
 
@@ -64,7 +68,7 @@ def make_bundle(step: Step, request: Request) -> bundle.Manifest | None:
         return None
     graph = evidence.read_graph(path)
     external = {name: step.input(file) for name, file in weight_files(graph).items()}
-    example = _example(step, evidence, graph, request.activations)
+    feed = _example(step, evidence, graph, request.activations)
     component = request.component or _component(evidence, model)
     step.checks += [
         evidence.weights_check({name: file.sha256 for name, file in external.items()}),
@@ -78,14 +82,24 @@ def make_bundle(step: Step, request: Request) -> bundle.Manifest | None:
     graph_name = path.name if keeps_name else f"graph{path.suffix.lower()}"
     if taken := {graph_name, bundle.REPORT} & set(external):
         raise StepError(f"a bundle has its own {min(taken)}. Rename the graph's weight file.")
+    copies: dict[str, HashedFile | bytes] = {graph_name: graph_file, **external}
+    revision = _revision(evidence, request)
+    unknown = {"model": model, "revision": evidence.text("checkpoint_revision")}
+    source = evidence.source or {**unknown, "weights_sha256": None}
+    if evidence.head_rows is None:
+        names = {file.sha256: name for name, file in {graph_name: graph_file, **external}.items()}
+        document = private.shipped(evidence.document, names)
+        evidence, copies[bundle.REPORT] = replace(evidence, document=document), encode(document)
+    else:  # a head's report has only figures, and its format names it as it is
+        copies[bundle.REPORT] = report
     metadata = {
         "graph_file": graph_name,
         "example_inputs_file": bundle.INPUTS,
-        "checkpoint_revision": _revision(evidence, request),
+        "checkpoint_revision": revision,
+        "source": source,
         **claims.metadata(evidence, graph),
     }
-    copies = {graph_name: graph_file, bundle.REPORT: report, **external}
-    manifest = bundle.write_bundle(request.folder, copies, component, metadata, example)
+    manifest = bundle.write_bundle(request.folder, copies, component, metadata, feed)
     step.output(request.folder / bundle.MANIFEST)
     if signer:
         step.output(signatures.sign(signer, request.folder))
@@ -101,10 +115,16 @@ def _passing(step: Step) -> bool:
 
 
 def _example(step: Step, evidence: Evidence, graph: Graph, path: Path | None) -> Arrays:
-    if evidence.is_decoder or not path:
-        stored = strict_json.field(evidence.document, "example", dict, "the report")
+    stored = evidence.document.get("example")
+    if evidence.is_decoder:
         feed = strict_json.field(stored, "feed", dict, "the report")
-        return {name: np.array(values, np.int32) for name, values in feed.items()}
+        feed = {name: np.array(values, np.int32) for name, values in feed.items()}
+        if not private.is_public(stored):
+            feed["token_ids"] = np.ones_like(feed["token_ids"])
+        return feed
+    if evidence.head_rows is None and private.is_public(stored):
+        return example.made_up(strict_json.field(stored, "inputs", dict, "the report"))
+    assert path
     if evidence.head_rows is not None:
         activations = Activations.read(path)
         step.checks.append(Check("rows_in_activations", len(activations.x), ">=", evidence.cases))
@@ -114,9 +134,7 @@ def _example(step: Step, evidence: Evidence, graph: Graph, path: Path | None) ->
         {name: str(stored) for name, stored in names.items()} if isinstance(names, dict) else {}
     )
     cases = open_cases(step, path, graph, OutputOptions(exclude=graph.outputs, rename=rename))
-    example = evidence.document.get("example")
-    case = example.get("case") if isinstance(example, dict) else None
-    return feed_for(graph, cases, case if case in cases.cases else cases.cases[0])
+    return next(example.attempts(feed_for(graph, cases, case) for case in cases.cases))[0]
 
 
 def _component(evidence: Evidence, model: str) -> str:
@@ -129,7 +147,8 @@ def _component(evidence: Evidence, model: str) -> str:
 
 
 def _revision(evidence: Evidence, request: Request) -> str:
-    recorded, given = evidence.text("checkpoint_revision"), (request.revision or "").strip()
+    recorded = evidence.text("checkpoint_revision") or (evidence.source or {}).get("revision")
+    given = (request.revision or "").strip()
     if not (recorded or given) and evidence.head_rows is None:
         return "not recorded"
     if not (recorded or given):

@@ -6,12 +6,12 @@ Bundling writes them, and verifying derives them again. Nothing here needs NumPy
 from collections.abc import Mapping
 from typing import Any
 
-from edgeproof.bundle import REPORT
 from edgeproof.compare.precision import CLASSIFIER, FLAGS, PRECISIONS, Limits
 from edgeproof.graphs import Graph, Tensor
 from edgeproof.runtimes.onnx_profile import CPU, NPU
 from edgeproof.storage import strict_json
 from flows.bundle.evidence import Evidence
+from flows.bundle.folder import REPORT
 from flows.models.head import gates
 
 Claims = dict[str, Any]

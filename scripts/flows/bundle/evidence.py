@@ -17,6 +17,7 @@ from edgeproof.runtimes import litert_log, onnx_profile
 from edgeproof.runtimes.onnx_profile import CPU, NPU, short_name
 from edgeproof.steps.report import JUDGING_STEPS, Report
 from edgeproof.storage import strict_json
+from flows.bundle.private import WITHHELD
 from flows.models.head import gates
 
 MIN_NPU_EVENTS = 4
@@ -64,6 +65,11 @@ class Evidence:
         ]
         return next((part[key] for part in holders if isinstance(part.get(key), str)), None)
 
+    @property
+    def source(self) -> dict[str, Any] | None:
+        stated = self.document.get("source")
+        return stated if self.block and isinstance(stated, dict) else None
+
     def target_check(self, accepted: list[str]) -> Check:
         wanted = self.target if self.target in accepted else accepted[0]
         remedy = f"probe on {wanted}, or name the report's target with --provider"
@@ -97,7 +103,8 @@ class Evidence:
         detail = f"the report has no such hash for {', '.join(unproven)}" if unproven else ""
         if self.is_decoder and not unproven:  # a package is whole only with its tokenizer
             held = {self.graph_sha256, *external.values()}
-            unproven = [p for p, h in self.files if h not in held and not p.endswith(".npz")]
+            gone = (path for path, sha256 in self.files if sha256 not in held)
+            unproven = [path for path in gone if not path.endswith((".npz", WITHHELD))]
             detail = f"{', '.join(unproven)} was validated with it, and is gone" if unproven else ""
         return Check("weight_files_not_validated", len(unproven), "==", 0, detail)
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from edgeproof import bundle
 from edgeproof.compare.gates import Check
 from edgeproof.errors import GateFailure
 from edgeproof.graphs import Graph
@@ -15,11 +14,20 @@ from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.temporary import temporary_folder
 from flows.bundle import claims, signatures
+from flows.bundle import folder as bundle
 from flows.bundle.evidence import Evidence, read_evidence, weight_files
 
 
-def verify(step: Step, folder: Path, run: RunOptions | None, public_key: Path | None) -> None:
-    """With `run`, the example is also replayed so."""
+def verify(
+    step: Step,
+    folder: Path,
+    run: RunOptions | None,
+    public_key: Path | None,
+    own_graph: Path | None = None,
+    model: str | None = None,
+) -> None:
+    """With `run`, the example is also replayed so. The bundle must hold `own_graph`, and be of
+    `model` as that is now."""
     manifest = bundle.Manifest.read(folder)
     present = [name for name in manifest.files if (folder / name).is_file()]
     hashes = {name: step.input(folder / name).sha256 for name in present}
@@ -49,6 +57,13 @@ def verify(step: Step, folder: Path, run: RunOptions | None, public_key: Path | 
     external = {name: step.input(path).sha256 for name, path in weight_files(graph).items()}
     step.checks.append(evidence.weights_check(external))
     step.checks.append(_claims_check(manifest.metadata, evidence, graph))
+    if own_graph:
+        step.checks.append(
+            _holds_graph(step, own_graph, evidence, {hashes[graph_name], *external.values()})
+        )
+    if model:
+        step.checks += _is_of_model(step, model, manifest.metadata.get("source"))
+    step.next_on_failure = "Make the bundle again."
     where = claims.qualified_for(evidence.target)
     step.notes.append(f"{manifest.component} is qualified for {where}.")
     if run and all(check.passed for check in step.checks):
@@ -57,11 +72,31 @@ def verify(step: Step, folder: Path, run: RunOptions | None, public_key: Path | 
         )
 
 
+def _holds_graph(step: Step, path: Path, evidence: Evidence, held: set[str]) -> Check:
+    graph = evidence.read_graph(path if path.is_dir() else step.input(path).path)
+    others = [str(file) for file in graph.files if step.input(file).sha256 not in held]
+    detail = f"the bundle does not hold {', '.join(others)}" if others else ""
+    return Check("graph_is_the_bundled_one", not others, "==", True, detail)
+
+
+def _is_of_model(step: Step, model: str, source: Any) -> list[Check]:
+    """A hub's model is not fetched for this: its folder has one revision."""
+    if not (Path(model).expanduser().is_dir() and isinstance(source, dict)):
+        return []
+    from flows.models import sources  # numpy, which the rest does without
+
+    now = sources.resolve(model, step.root).identity(step)["weights_sha256"]
+    same = source.get("weights_sha256") in (now, None)
+    detail = "" if same else f"{model} has other weights than the bundle was made from"
+    return [Check("model_is_the_bundled_one", same, "==", True, detail)]
+
+
 def _claims_check(stated: dict[str, Any], evidence: Evidence, graph: Graph) -> Check:
     derived = claims.metadata(evidence, graph)
     if "claims" not in stated:  # then only an NPU bundle may have prose of its maker's own
         kept = ["validation"] if evidence.target != NPU else []
         derived = {key: derived[key] for key in kept}
+    derived |= {"source": evidence.source} if evidence.source else {}
     untrue = [key for key, value in strict_json.plain(derived).items() if stated.get(key) != value]
     return Check("claims_beyond_the_evidence", len(untrue), "==", 0, ", ".join(untrue))
 
@@ -69,7 +104,7 @@ def _claims_check(stated: dict[str, Any], evidence: Evidence, graph: Graph) -> C
 def _replay(
     step: Step, graph: Graph, inputs: Path, evidence: Evidence, report: Path, options: RunOptions
 ) -> None:
-    from edgeproof.running.replay import replay  # numpy, which the rest does without
+    from flows.bundle.replay import replay  # numpy, which the rest does without
 
     example = evidence.document.get("example") if evidence.block else None
     log = step.log("verify_bundle.runtime.log")

@@ -1,7 +1,6 @@
 """List cache/ by kind, and remove the entries that no current report needs."""
 
-import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,17 +11,8 @@ from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import exclusive
 from edgeproof.storage.keys import code_key
-
-# Where each kind's entries lie. A lab host's results lie one folder deeper. Nothing else is ours
-# to remove: cache/frontier, for one, holds the private side of fixtures.
-_KINDS = {
-    "graphs": ("graphs/*/*", "quantize/*", "fp16/*"),
-    "stored results": ("rows/[!.]*", "*/rows/[!.]*"),
-    "converted structures": ("structures/*",),
-    "recorded records": ("records/*",),
-    "notes of finished steps": ("steps/*", "*/steps/*"),
-    "left by stopped steps": ("*.partial",),
-}
+from edgeproof.storage.temporary import remove
+from flows.cache import ours
 
 
 @dataclass
@@ -50,7 +40,10 @@ def hold_every_lock(step: Step) -> None:
 def trim(step: Step, in_use: InUse, dry_run: bool) -> None:
     cache = step.root.resolve() / "cache"
     total, kinds = _size(cache), {}
-    entries = {kind: sorted(_entries(cache, patterns)) for kind, patterns in _KINDS.items()}
+    entries = {
+        kind: [e for e in ours.entries(cache, *patterns) if cache / "frontier" not in e.parents]
+        for kind, patterns in ours.KINDS.items()
+    }
     gone: set[Path] = set()
     for kind, found in entries.items():
         spare = [entry for entry in found if not _is_needed(kind, entry, in_use, gone, step.root)]
@@ -58,7 +51,7 @@ def trim(step: Step, in_use: InUse, dry_run: bool) -> None:
         gone.update(spare)
     kinds["other"] = {"bytes": total - sum(k["bytes"] for k in kinds.values()), "unneeded_bytes": 0}
     for entry in () if dry_run else gone:
-        shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
+        remove(entry)
     for kind, sizes in kinds.items():
         if sizes["bytes"]:
             held, spare_bytes = map(_readable, sizes.values())
@@ -71,12 +64,20 @@ def trim(step: Step, in_use: InUse, dry_run: bool) -> None:
     step.message_on_pass = f"of the {_readable(total)} in cache/, {done} {_readable(freed)}"
 
 
-def _entries(cache: Path, patterns: Iterable[str]) -> Iterator[Path]:
-    """None behind a link: that folder may serve other projects too."""
-    for entry in {entry for pattern in patterns for entry in cache.glob(pattern)}:
-        ours = entry.relative_to(cache).parts[0] != "frontier" and entry.suffix != ".lock"
-        if ours and entry.parent.resolve() == cache.resolve() / entry.parent.relative_to(cache):
-            yield entry
+def clean(step: Step) -> None:
+    """All that we wrote into cache/ and logs/, and the folders that this leaves empty."""
+    found = ours.everything(step.root)
+    freed = sum(map(_size, found))
+    for entry in found:
+        remove(entry)
+        remove(entry.with_name(f".{entry.name}.lock"))
+        for parent in entry.relative_to(step.root).parents[:-1]:
+            with suppress(OSError):
+                (step.root / parent).rmdir()
+    step.checks.append(Check("entries_left", sum(entry.exists() for entry in found), "==", 0))
+    kept = [f"{name}/" for name in ("cache", "logs") if (step.root / name).exists()]
+    step.message_on_pass = f"{_readable(freed)} freed"
+    step.notes += [f"What else {' and '.join(kept)} may hold was left as it is."] if kept else []
 
 
 def _is_needed(kind: str, entry: Path, in_use: InUse, gone: set[Path], root: Path) -> bool:

@@ -12,6 +12,7 @@ from edgeproof.compare.reference import OutputOptions, Reference
 from edgeproof.console import chatter_to
 from edgeproof.errors import GateFailure, StepError, require
 from edgeproof.graphs import Graph
+from edgeproof.recording import Recorder
 from edgeproof.running import graph_check
 from edgeproof.running.loop import open_graph
 from edgeproof.running.references import open_reference
@@ -22,7 +23,7 @@ from edgeproof.storage import strict_json
 from edgeproof.storage.store import refuse_repeated_ids
 from edgeproof.storage.strict_json import field
 from flows.classifier.folder import GRAPH_NAMES, Folder
-from flows.models import hub
+from flows.models import sources
 
 THREADS = 4
 _RECORD_AGAIN = "Restore it, or record the reference again with `make onnx-check`."
@@ -60,11 +61,13 @@ def check_variant(
     logits = _logits_name(graph)
     outputs = OutputOptions(logits=[logits], rename={logits: "logits"})
     reference = open_reference(step, folder.reference, graph, outputs)
+    if reference.stated_meaning(logits).get("kind") == "values":  # a regression has no labels
+        outputs = OutputOptions(rename=outputs.rename)
     rerun_in_float64(step, reference, logits)
     _require_same_cases(folder, shapes, reference)
     baseline = None if variant == "fp32" else folder.graph("fp32")
     step.next_on_failure = graph_check.locate_command(
-        path, folder.reference, variant, outputs, baseline
+        graph, folder.reference, variant, outputs, baseline
     )
     checked = graph_check.check_graph(
         step, graph, reference, limits, options, schedule, outputs, fp16_on_cpu
@@ -92,7 +95,8 @@ def rerun_in_float64(step: Step, reference: Reference, logits: str) -> None:
     def recorder() -> Any:
         from flows.classifier.export import Classifier
 
-        return Classifier(hub.resolve(step.subject["model_source"]), step.log()).recorder
+        model = Classifier(sources.resolve(step.subject["model_source"]), step.log())
+        return Recorder(model.module, meanings=model.meanings)
 
     def rounding(case: str) -> dict[str, Rounding]:
         with suppress(StepError, KeyError), chatter_to(step.log()):
@@ -161,12 +165,12 @@ def _require_same_cases(folder: Folder, listed: dict[str, Any], reference: Refer
 def _case_fields(case: dict[str, Any], shape: list[Any], logits: str) -> dict[str, Any]:
     """A measure is null where the logits had a wrong shape or type, or were not finite."""
     measures = case["outputs"][logits]
-    samples = measures.get("samples")
+    samples, flips = measures.get("samples"), measures.get("argmax_disagreements")
     return {
         "id": case["id"],
         "shape": shape,
         "samples": samples,
-        "argmax_agreements": samples and samples - measures["argmax_disagreements"],
+        "argmax_agreements": samples and samples - flips,
         "max_absolute_logit_difference": measures.get("max_abs_difference"),
         "max_absolute_probability_difference": measures.get("probability_difference"),
         "single_run_seconds": case["seconds"],

@@ -34,9 +34,9 @@ def answer_length(context: int) -> int:
     return min(ANSWER_TOKENS, context // 4)
 
 
-def prompt_feed(prompt: Prompt, **more: Any) -> Arrays:
+def prompt_feed(ids: list[int], **more: Any) -> Arrays:
     """As engines do, all but the last token are prefilled."""
-    *start, last = prompt.ids
+    *start, last = ids
     return feed_of(
         [Call(start, 0), Call([last], len(start), decode=True, scored=True)], BANDS, **more
     )
@@ -45,9 +45,11 @@ def prompt_feed(prompt: Prompt, **more: Any) -> Arrays:
 def answer(loop: CheckLoop, reference: DecodeReference) -> list[Answer]:
     runs = []
     for prompt in reference.prompts:
-        feed = prompt_feed(prompt, generate=answer_length(reference.context))
+        feed = prompt_feed(prompt.ids, generate=answer_length(reference.context))
         runs.append(Run([CaseKey(f"answer {prompt.id}", content_key(feed=feed))], feed.copy))
-    loop.run([run for run in runs if loop.missing(run.keys)], "answers")
+    if missing := [run for run in runs if loop.missing(run.keys)]:
+        warm_up = prompt_feed(reference.prompts[0].ids)  # so that the first timing is a fair one
+        loop.run([Run([CaseKey("warm-up", "", control=True)], warm_up.copy), *missing], "answers")
     answers = []
     for prompt, run in zip(reference.prompts, runs, strict=True):
         if not (out := loop.store.read(run.keys[0])):

@@ -7,25 +7,20 @@ from typing import Any
 
 from edgeproof import machine
 from edgeproof.compare.precision import BUDGET_FLAGS, Budget, Limits
-from edgeproof.errors import Incomplete, StepError
+from edgeproof.console import excerpt
+from edgeproof.errors import StepError
 from edgeproof.graphs.kv_cache import Decoder, read_decoder
-from edgeproof.running import placement
-from edgeproof.running.conclusion import conclude, name_precision
-from edgeproof.running.fp16_check import check_in_fp16
-from edgeproof.running.graph_check import case_fields
+from edgeproof.running import graph_check, placement
+from edgeproof.running.conclusion import name_precision
 from edgeproof.running.loop import CheckLoop
-from edgeproof.running.replay import describe_example
-from edgeproof.running.workers import Run, Schedule
+from edgeproof.running.workers import Schedule
 from edgeproof.runtimes.options import RunOptions
-from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import ArrayFile
-from edgeproof.storage.keys import content_key
-from edgeproof.storage.store import CaseKey
 from flows.decode import answers, recording, weights
 from flows.decode.cache import check_cache
 from flows.decode.package import check_package
-from flows.decode.reference import DecodeReference, Plan
+from flows.decode.reference import DecodeReference, Plan, is_our_export
 from flows.models.token_figures import told
 
 _SHOWN_CHARACTERS = 110
@@ -40,14 +35,13 @@ def check_decode(step: Step, flags: Namespace) -> None:
         Limits.of(precision, max_excess=flags.max_excess),
         Budget.from_flags(precision, flags),
     )
-    step.fields.update(
-        graph=graph.describe(), layout=decoder.layout.describe(), budget=asdict(budget)
-    )
+    judge, work = weights.judge_for(reference, limits), weights.TokenWork(graph, reference)
+    graph_check.begin(step, judge, work)
+    step.fields.update(layout=decoder.layout.describe(), budget=asdict(budget))
     given = {name: getattr(flags, name) for name in BUDGET_FLAGS}
     step.fields["budget_given"] = {
         name: limit for name, limit in given.items() if limit is not None
     }
-    step.count = CaseCount(len(reference.cases), 0)
     schedule, started = Schedule.from_flags(flags), time.monotonic()
     threads = flags.threads or machine.default_threads(4)
     shipped = RunOptions.from_flags(flags, threads).fitted_to(graph.format)
@@ -62,28 +56,17 @@ def check_decode(step: Step, flags: Namespace) -> None:
         schedule = replace(
             schedule, deadline_s=max(schedule.deadline_s + started - time.monotonic(), 1e-9)
         )
-    judge = weights.judge_for(reference, limits)
     with CheckLoop(step, graph, shipped, schedule) as loop:
-        step.fields["example"] = _example(loop, reference, limits)
         answered = answers.answer(loop, reference)
-        found, figures = weights.check_weights(loop, graph, judge, reference, budget)
-        if shipped.on_cpu:
-            skip = flags.fp16_on_cpu or bool(decoder.layout.prefill_file)
-            check_in_fp16(step, loop, judge, weights.TokenWork(graph, reference), found, skip)
-    step.count.done = len(found.entries)
-    step.fields.update(figures, cases=case_fields(found))
-    step.fields["gates"] = judge.describe(found.whole.checks)
-    conclude(step, graph, judge, found, shipped.target(graph.format))
-
-    sessions = [
-        loop.store.session(n) for n in sorted({e["session"] for e in found.entries.values()})
-    ]
-    placement.judge(step, graph, shipped, sessions)
+        skip = flags.fp16_on_cpu or bool(decoder.layout.prefill_file)
+        found = graph_check.run_and_judge(step, loop, judge, work, skip)
+        step.fields |= weights.measure_tokens(loop, work, found, budget)
+    sessions = graph_check.finish(step, loop, judge, found)
     package = check_package(step, decoder, reference, answered, threads, schedule.time_limit_s)
     step.checks += package.checks
     step.unchecked += package.unchecked
     step.fields["not_checked"] = step.unchecked
-    if step.finding == "same" and (
+    if step.finding in ("same", "close") and (
         wrong := [check for check in package.checks if not check.passed]
     ):
         step.finding = "package"
@@ -111,6 +94,8 @@ def _open_reference(step: Step, flags: Namespace, decoder: Decoder) -> DecodeRef
     if not (path := flags.reference):
         plan = Plan.of(flags, decoder)
         step.subject["model"] = plan.source.name
+        if is_our_export(flags.graph, step.root):
+            step.subject |= plan.source.subject(step)
         recording.record_if_missing(step, plan)
         path = plan.path
     step.input(path)
@@ -163,17 +148,6 @@ def _cache_holds(
     return found.passed
 
 
-def _example(loop: CheckLoop, reference: DecodeReference, limits: Limits) -> dict[str, Any]:
-    """A first prompt, by which a bundle is replayed. It also warms the graph up for the timings."""
-    feed = answers.prompt_feed(reference.prompts[0])
-    run = Run([CaseKey("example", content_key(feed=feed))], feed.copy)
-    loop.run([run] if loop.missing(run.keys) else [], "")
-    if not (outputs := loop.store.read(run.keys[0])):
-        raise Incomplete("the weights are still to be checked. Run it again to go on.")
-    sample = {"log_probs": outputs["log_probs"]}
-    return {**describe_example("example", sample, limits.min_row_snr_db, {}), "feed": feed}
-
-
 def _summary(fields: dict[str, Any], placed: dict[str, Any]) -> list[str]:
     share = placed.get("node_share")
     on = str(placed.get("target")) + (f" ({share:.0%} of the nodes)" if share is not None else "")
@@ -187,11 +161,6 @@ def _summary(fields: dict[str, Any], placed: dict[str, Any]) -> list[str]:
             if answer["same"]
             else {k: answer[k] for k in ("transformers", "graph")}
         )
-        lines.append(f"> {_short(answer['prompt'])}")
-        lines += [f"  {side + ':':13} {_short(text)}" for side, text in sides.items()]
+        lines.append(f"> {excerpt(answer['prompt'], _SHOWN_CHARACTERS)}")
+        lines += [f"  {s + ':':13} {excerpt(text, _SHOWN_CHARACTERS)}" for s, text in sides.items()]
     return lines
-
-
-def _short(text: str) -> str:
-    line = " ".join(text.split())
-    return line if len(line) <= _SHOWN_CHARACTERS else f"{line[:_SHOWN_CHARACTERS]}..."

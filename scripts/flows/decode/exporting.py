@@ -1,6 +1,5 @@
 """Export a language model with the exporter that its runtime's makers ship."""
 
-import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,12 +9,12 @@ from edgeproof.compare.gates import Check
 from edgeproof.console import chatter_to, say
 from edgeproof.errors import StepError, first_line, missing_extra
 from edgeproof.graphs.kv_cache import read_decoder
+from edgeproof.running.children import child_process
 from edgeproof.steps.step import Step
 from edgeproof.storage.files import atomic_folder, atomic_path, exclusive
 from edgeproof.storage.keys import content_key
 from flows.decode import litert_export
-from flows.decode.model_facts import ModelFacts
-from flows.models import hub
+from flows.models import sources
 
 PRECISIONS = tuple(litert_export.RECIPES)
 GRAPH_NAMES = {"litert": "model.litertlm", "onnx": "model.onnx"}
@@ -29,17 +28,18 @@ _MARK = ".edgeproof"  # in a folder that an export made, and so may replace
 def export_decode(
     step: Step, model: str, runtime: str, precision: str, length: int, folder: Path
 ) -> None:
-    source = hub.resolve(model)
-    step.subject = {"model": source.name, "precision": precision}
-    facts = ModelFacts.of(source)
-    slots = min(length, facts.positions or length) if runtime == "litert" else None
+    source = sources.resolve(model, step.root)
+    step.subject = source.subject(step, precision=precision)
+    source.refuse_own_code()
+    source.take_folder(step)
+    slots = min(length, source.config.positions or length) if runtime == "litert" else None
     graph = folder / GRAPH_NAMES[runtime]
     packages = {
         name: machine.package_version(name)
         for name in (*_EXPORTERS[runtime], "torch", "transformers")
     }
     key = content_key(
-        model={path.name: step.input(path) for path in source.files()},
+        model=source.hashes(step),
         settings=[runtime, precision, slots, str(folder)],
         packages=packages,
     )
@@ -82,7 +82,7 @@ def _share(path: Path, precision: str) -> float:
 
 
 def _build_with_genai(
-    source: hub.Source, precision: str, folder: Path, work: Path, log: Path
+    source: sources.Source, precision: str, folder: Path, work: Path, log: Path
 ) -> None:
     if not find_spec("onnxruntime_genai"):
         raise missing_extra("onnxruntime-genai", "onnx-decode")
@@ -90,7 +90,9 @@ def _build_with_genai(
     with atomic_folder(folder) as partial, log.open("wb") as stream:
         flags = ["-i", source.folder, "-o", partial, "-p", precision, "-e", "cpu", "-c", work]
         command = [sys.executable, "-m", "onnxruntime_genai.models.builder", *map(str, flags)]
-        if subprocess.run(command, stdout=stream, stderr=stream).returncode:
+        with child_process(command, stdout=stream, stderr=stream) as builder:
+            code = builder.wait()
+        if code:
             lines = log.read_text(encoding="utf-8", errors="replace").strip().splitlines()
             raise RuntimeError(lines[-1] if lines else "it stopped")
         (partial / _MARK).touch()

@@ -6,8 +6,8 @@ from typing import Any
 
 from edgeproof.errors import require
 from flows.decode import litert_shims
-from flows.models.hub import Source
 from flows.models.loading import load_tokenizer
+from flows.models.sources import Source
 
 RECIPES = {"fp32": "", "int8": "dynamic_wi8_afp32", "int4": "dynamic_wi4b32_afp32"}
 _LONGEST_PREFILL = 128

@@ -1,17 +1,25 @@
 """The flags that say what a reference holds, which recording and checking must agree on."""
 
 import argparse
+from contextlib import suppress
+from pathlib import Path
 
 from edgeproof import flags
+from edgeproof.errors import StepError
+from edgeproof.graphs import LITERT_SUFFIXES
+from edgeproof.graphs.kv_cache import read_decoder
+from edgeproof.runtimes.onnx_profile import short_name
 from edgeproof.steps import files
-from flows.models.families import DEFAULT_MODEL
+from edgeproof.storage.folders import Origin, report_in
+from flows.decode.reference import is_our_export
+from flows.models import DEFAULT_MODEL
 
 
 def add_reference_flags(to: argparse.ArgumentParser) -> None:
     group = to.add_argument_group("the reference")
     group.add_argument("--model", default=DEFAULT_MODEL, help="a hub id or a folder")
     group.add_argument(
-        "--records", type=files.read, help="chats or texts: JSONL, JSON, CSV or lines"
+        "--inputs", "--records", dest="records", type=files.read, help="chats or texts"
     )
     group.add_argument(
         "--context", type=flags.positive, help="tokens (default: a fixed cache's, or at most 2048)"
@@ -20,3 +28,19 @@ def add_reference_flags(to: argparse.ArgumentParser) -> None:
         "--steps", type=flags.positive, help="of those, how many are decoded singly (default: 512)"
     )
     flags.add_text_column(to)
+    flags.add_name(to)
+
+
+def report_path(args: argparse.Namespace) -> Path:
+    """In the model's folder for our own export, and else in the graph's."""
+    if args.report:
+        return Path(args.report)
+    runtime = "litert" if args.graph.suffix.lower() in LITERT_SUFFIXES else "onnx"
+    precision = args.precision or "unknown"
+    with suppress(StepError, OSError):  # the step itself will say so
+        precision = args.precision or read_decoder(args.graph).graph.inferred_precision
+    origin = Origin.of_graph(args.graph, args.root)
+    if is_our_export(args.graph, args.root):
+        origin = Origin.of_model(args.model or DEFAULT_MODEL, args.root)
+    folder = origin.folder(args.root, args.name)
+    return report_in(folder, f"decode_{runtime}_{precision}", short_name(args.provider))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from edgeproof.compare.tokens import log_probabilities
-from edgeproof.console import chatter_to, progress, say
+from edgeproof.console import chatter_to, excerpt, progress, say
 from edgeproof.errors import StepError, first_line, require
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
@@ -33,12 +33,16 @@ def record_if_missing(step: Step, plan: Plan) -> None:
     with exclusive(plan.path):
         with suppress(StepError), ArrayFile(plan.path) as arrays:
             DecodeReference(arrays)
+            for name in arrays.names:  # a damaged one shows only as it is read
+                arrays[name]
             return
         texts = read_texts(plan.records, chats=True, column=plan.column)
         require("torch", "torch")
         say(f"recording {plan.source.name}: {len(texts)} records, and {plan.context} tokens")
         with chatter_to(step.log("record_decode.log")):
-            recorder = _Recorder(plan, step.scratch())
+            recorder = _Recorder(
+                plan, step.scratch(), plan.source.identity(Step("", None, step.root))
+            )
         write_arrays(plan.path, recorder.arrays(texts), compress=True)
 
 
@@ -47,7 +51,8 @@ def _as_bytes(value: Any) -> np.ndarray:
 
 
 class _Recorder:
-    def __init__(self, plan: Plan, scratch: Path) -> None:
+    def __init__(self, plan: Plan, scratch: Path, identity: dict[str, Any]) -> None:
+        self._identity = identity
         self._plan, self._torch = plan, require("torch", "torch")
         self._tokenizer = load_tokenizer(plan.source)
         self._tokenizer.save_pretrained(scratch)  # as an exporter does
@@ -72,6 +77,7 @@ class _Recorder:
                 yield from self._scored(
                     ids,
                     [(f"record {text.id}", 0, min(len(prompt.ids), len(ids) - 1), len(ids) - 1)],
+                    excerpt(prompt.text),
                 )
                 if (
                     len(prompts) < _PROMPTS
@@ -96,6 +102,7 @@ class _Recorder:
             "format": reference.FORMAT,
             "model": plan.source.name,
             "revision": plan.source.revision,
+            "source": self._identity,
             "vocabulary": self._vocabulary,
             "context": plan.context,
             "windows": plan.windows,
@@ -205,11 +212,13 @@ class _Recorder:
             logits, past = self._logits(ids[start : start + _CHUNK], past)
             yield from logits
 
-    def _scored(self, ids: np.ndarray, spans: list[tuple[str, int, int, int]]) -> Named:
+    def _scored(
+        self, ids: np.ndarray, spans: list[tuple[str, int, int, int]], text: str = ""
+    ) -> Named:
         """Each span is a case: its id, its first scored and first decoded token, and its end."""
         rows = enumerate(self._rows(ids[:-1]))
         for name, start, prefilled, end in spans:
-            self._cases.append(case := Case(name, f"c{len(self._cases)}", start, prefilled))
+            self._cases.append(case := Case(name, f"c{len(self._cases)}", start, prefilled, text))
             found: list[tuple[Any, ...]] = []
             for place, logits in rows:
                 if place >= start:

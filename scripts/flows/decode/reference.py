@@ -14,10 +14,11 @@ from edgeproof.graphs.kv_cache import Decoder
 from edgeproof.storage import strict_json
 from edgeproof.storage.arrays import ArrayFile
 from edgeproof.storage.files import HashedFile, existing_file
-from edgeproof.storage.keys import code_key, content_key
+from edgeproof.storage.folders import Origin
+from edgeproof.storage.keys import code_key, content_key, named
 from edgeproof.storage.strict_json import field
-from flows.decode.model_facts import ModelFacts
-from flows.models import hub
+from flows.models import DEFAULT_MODEL, sources
+from flows.models.families import Config
 
 FORMAT = 1
 WATCHED, BANDS = 256, 64  # see compare/tokens.py
@@ -25,6 +26,8 @@ LOG_PROBS = "log_probs"
 SAMPLES = Path(__file__).resolve().parents[2] / "samples"
 CHATS, LONG_TEXT = SAMPLES / "chats.jsonl", SAMPLES / "records.jsonl"
 DEFAULT_STEPS = 512
+_CAP = 2048  # tokens, where neither the graph nor a flag ends the context sooner
+_PAST_THE_WINDOW = 256
 _WINDOW, _FEWEST_WINDOWS = 64, 8
 _REMEDY = "Record it again with record_decode.py."
 
@@ -33,7 +36,7 @@ _REMEDY = "Record it again with record_decode.py."
 class Plan:
     """What is to be recorded, and where its content puts it."""
 
-    source: hub.Source
+    source: sources.Source
     records: Path
     context: int
     windows: list[tuple[int, int]]  # of the long text: the positions that are decoded
@@ -43,24 +46,43 @@ class Plan:
 
     @classmethod
     def of(cls, flags: Any, decoder: Decoder | None) -> "Plan":
-        source = hub.resolve(flags.model)
-        facts, records = ModelFacts.of(source), existing_file(flags.records or CHATS)
+        name = model_name(flags)
+        source = sources.resolve(flags.model or DEFAULT_MODEL, flags.root)
+        records = existing_file(flags.records or CHATS)
         ends = (decoder.layout.slots, decoder.positions) if decoder else (None, None)
-        context = facts.context(*ends, flags.context)
+        context = context_of(source.config, *ends, flags.context)
         if context < 16:
             raise StepError(f"a context of {context} tokens shows too little. Give 16 or more.")
-        windows = decoded_windows(context, flags.steps or DEFAULT_STEPS, facts.window)
+        windows = decoded_windows(context, flags.steps or DEFAULT_STEPS, source.config.window)
         inputs = [HashedFile.of(path) for path in (*source.files(), records)]
         key = content_key(
-            inputs=inputs,
+            inputs=[named(inputs[:-1], source.folder), inputs[-1]],
             column=flags.text_column,
             windows=windows,
             name=source.name,
             code=[code_key(), LONG_TEXT, CHATS],
         )
-        folder = flags.root / "results" / hub.folder_name(flags.model)
+        folder = Origin.of_model(source.given, flags.root).folder(flags.root, name)
         path = folder / f"decode_reference_{key[:12]}.npz"
         return cls(source, records, context, windows, inputs, path, flags.text_column)
+
+
+def is_our_export(graph: Path | None, root: Path) -> bool:
+    return not graph or graph.resolve().is_relative_to((root / "cache" / "graphs").resolve())
+
+
+def model_name(flags: Any) -> str | None:
+    """--name is the model's; but beside a graph of the user's own, it is that graph's."""
+    return flags.name if is_our_export(flags.graph, flags.root) else None
+
+
+def context_of(config: Config, slots: int | None, allowed: int | None, asked: int | None) -> int:
+    """How far a check goes: to the end of a fixed cache, or else of the model or of the cap."""
+    if slots:
+        return min(slots, asked or slots)
+    most = min(filter(None, (config.positions, allowed)), default=1 << 30)
+    window = config.window if config.window and config.window < most else 0
+    return min(most, asked or max(_CAP, window + _PAST_THE_WINDOW))
 
 
 def decoded_windows(context: int, steps: int, sliding: int | None) -> list[tuple[int, int]]:
@@ -84,6 +106,7 @@ class Case:
     stored: str  # the prefix of its arrays
     start: int
     prefilled: int
+    text: str = ""  # the start of the user's own
 
 
 @dataclass(frozen=True)
@@ -121,7 +144,11 @@ class DecodeReference(Cases):
             self.cut: list[str] = list(about["cut"])
         except (LookupError, TypeError, ValueError):
             raise StepError(f"{self.path} is damaged. {_REMEDY}") from None
-        self.cases = list(self.by_id)
+        self.cases, self._about = list(self.by_id), about
+
+    @property
+    def about(self) -> dict[str, Any]:
+        return dict(self._about)
 
     def _json(self, name: str) -> Any:
         return strict_json.parse(self._arrays[name].tobytes(), self.path)
@@ -136,7 +163,10 @@ class DecodeReference(Cases):
         return {"kind": "values"}
 
     def where(self, case: str, name: str) -> str:
-        return f"case {case}"
+        return self.title(case)
+
+    def samples(self, case: str) -> Sequence[str]:
+        return [text] if (text := self.by_id[case].text) else []
 
     @cached_property
     def long_text(self) -> np.ndarray:

@@ -13,16 +13,18 @@ from edgeproof.compare.gates import Check
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.precision import Budget, Limits
 from edgeproof.compare.tokens import kl_divergence
-from edgeproof.graphs import Graph, Tensor
-from edgeproof.running.examine import Examination, examine
+from edgeproof.graphs import Tensor
+from edgeproof.running.examine import Examination
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.workers import Run
 from edgeproof.running.workload import Workload
 from edgeproof.runtimes.decoding import Call, feed_of
 from edgeproof.storage.arrays import Arrays
+from flows.decode.answers import prompt_feed
 from flows.decode.reference import BANDS, LOG_PROBS, DecodeReference
 
 PROMPT_CHUNK = 256  # where the graph takes any number of tokens
+_EXAMPLE_TOKENS = 12
 
 
 class TokenWork(Workload):
@@ -41,6 +43,11 @@ class TokenWork(Workload):
     def size(self, case: str) -> int:
         return len(self.reference.array(case, "tokens"))
 
+    def examples(self) -> Iterator[tuple[Arrays, dict[str, Any]]]:
+        """The start of the long text, which is ours."""
+        feed = prompt_feed(self.reference.long_text[:_EXAMPLE_TOKENS].tolist())
+        yield feed, {"feed": feed, "built_in": True}
+
     def wrong_runs(self) -> Iterator[tuple[str, str, Run]]:
         """None: the wrong runs are the cache's controls, where int4's noise cannot hide them."""
         return iter(())
@@ -52,14 +59,13 @@ def judge_for(reference: DecodeReference, limits: Limits) -> Judge:
     return Judge({LOG_PROBS: Tensor("float32", None)}, reference, limits)
 
 
-def check_weights(
-    loop: CheckLoop, graph: Graph, judge: Judge, reference: DecodeReference, budget: Budget
-) -> tuple[Examination, dict[str, Any]]:
-    """The examination, with the budget's gates added, and the figures for the report."""
-    work = TokenWork(graph, reference)
-    found = examine(loop, judge, work)
+def measure_tokens(
+    loop: CheckLoop, work: TokenWork, found: Examination, budget: Budget
+) -> dict[str, Any]:
+    """Adds the budget's gates to `found`, and returns the figures for the report."""
+    reference = work.reference
     if len(found.entries) < len(work.keys):
-        return found, {}
+        return {}
     columns: list[tuple[np.ndarray, ...]] = []
     for case, entry in found.entries.items():
         outputs = loop.store.outputs(work.keys[case], entry)
@@ -87,4 +93,4 @@ def check_weights(
         Check("perplexity_ratio", figures["perplexity_ratio"], "<=", budget.max_perplexity_ratio),
     ]
     found.whole.add("", *(check for check in checks if check.limit is not None))
-    return found, {"against_transformers": figures, "kl_by_position": by_position}
+    return {"against_transformers": figures, "kl_by_position": by_position}

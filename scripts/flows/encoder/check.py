@@ -7,16 +7,17 @@ from edgeproof import machine
 from edgeproof.compare.gates import Check
 from edgeproof.compare.precision import ENCODER
 from edgeproof.compare.reference import OutputOptions
-from edgeproof.console import chatter_to, say
 from edgeproof.errors import StepError
 from edgeproof.running import graph_check
 from edgeproof.running.loop import open_graph
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
+from edgeproof.storage.folders import Origin
 from edgeproof.storage.keys import content_key
 from flows.encoder import export
 from flows.encoder.models import Encoder
-from flows.models import onnx_export
+from flows.models import exporting, onnx_export
+from flows.models.earlier import put_older_aside
 from flows.models.fixtures import open_cases
 
 
@@ -34,9 +35,10 @@ def _status(step: Step) -> dict[str, Any]:
 
 
 def export_and_check(
-    step: Step, encoder: Encoder, output: Path, fixtures: Path, optimize: bool
+    step: Step, given: str, encoder: Encoder, output: Path, fixtures: Path, optimize: bool
 ) -> None:
-    step.subject = {"model": encoder.name, "precision": "fp32"}
+    origin = Origin.of_model(given, step.root).id
+    step.subject = {"model": encoder.name, "source": origin, "precision": "fp32"}
     weights = [step.input(path).sha256 for path in encoder.weights]
     step.fields.update(
         scope=f"{encoder.name}; fixed shape, fp32; the encoder alone, on the CPU",
@@ -48,16 +50,14 @@ def export_and_check(
             raise StepError(f"{path} is not a name for {flag}. Give an {suffix} file.")
     key = content_key(
         model=[weights, step.fields["source_sha256"], encoder.variant],
-        exporter=onnx_export.exporter_identity(),
+        exporter=exporting.libraries(),
         settings=[optimize, str(output), str(fixtures)],
     )
 
-    def build() -> tuple[list[Path], dict[str, Any]]:
-        say(f"recording and exporting {encoder.name}")
-        with chatter_to(step.log()):
-            return export.build(encoder, output, fixtures, optimize)
-
-    step.fields.update(step.cached(key, build))
+    put_older_aside(step, given, set(weights))
+    step.fields |= step.cached(
+        key, lambda: export.build(encoder, output, fixtures, optimize, step.log())
+    )
     _check_parity(step, output, fixtures)
 
 

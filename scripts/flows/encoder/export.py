@@ -1,4 +1,4 @@
-"""Record an encoder on two fixed pictures, then write its graph."""
+"""`encoder-check` as a preset of the one exporter: one shape, and two fixed pictures."""
 
 import math
 import time
@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from edgeproof.console import chatter_to
 from edgeproof.errors import GateFailure, StepError, first_line, require
-from edgeproof.graphs import read_graph
-from edgeproof.recording import Recorder
 from edgeproof.storage.arrays import ArrayFile
 from edgeproof.storage.files import atomic_path
 from flows.encoder.models import Encoder, Shape
-from flows.models import onnx_export
+from flows.models import exporting
 from flows.models.onnx_export import EXTRA
-from flows.onnx_tools import files
+from flows.models.parts import Case, Feeds, Part, as_module
 
 _SQUARES = ((0.75, 64, 192), (-0.5, 32, 96))  # value, first row and column, end; one a channel
 
@@ -32,45 +31,42 @@ def pictures(shape: Shape) -> dict[str, np.ndarray]:
 
 
 def build(
-    encoder: Encoder, output: Path, fixtures: Path, optimize: bool
+    encoder: Encoder, output: Path, fixtures: Path, optimize: bool, log: Path
 ) -> tuple[list[Path], dict[str, Any]]:
-    model, shape = encoder.load()
-    torch = require("torch", EXTRA)
+    with chatter_to(log):
+        (model, shape), torch = encoder.load(), require("torch", EXTRA)
 
-    class Latent(torch.nn.Module):  # type: ignore[name-defined]
-        def forward(self, pixels: Any) -> Any:
-            result = self.model(pixels)
-            return result if isinstance(result, torch.Tensor) else result[0]
+    def part(name: str) -> Part:
+        """The fixtures and the graph have each their own name for the output."""
 
-    module = Latent()
-    module.model = model
-    # The reference comes first, from a model that no exporter has touched.
-    cases = {name: torch.tensor(pixels) for name, pixels in pictures(shape).items()}
-    recorder = Recorder(module, ["pixels"], ["reference"])
-    with atomic_path(fixtures) as recorded:  # it appears only with the graph
-        recorder.write(cases, recorded, compress=True)
+        def forward(pixels: Any) -> dict[str, Any]:
+            result = model(pixels)
+            return {name: result if torch.is_tensor(result) else result[0]}
+
+        return Part("", as_module(forward, model), Feeds({}, cases, cases["ramp"].feed, 2), None)
+
+    cases = {name: Case({"pixels": torch.tensor(x)}) for name, x in pictures(shape).items()}
+    with atomic_path(fixtures) as recorded, chatter_to(log):  # it appears only with the graph
+        exporting.record(part("reference"), cases, recorded, {})
         with ArrayFile(recorded) as arrays:
             latents = [arrays[f"{name}_reference"] for name in cases]
         if not np.isfinite(latents).all():
             raise StepError(f"{encoder.name} gives NaN or infinity in PyTorch. Check its weights.")
-        seconds = _export(module, cases["ramp"], output, optimize)
-    facts = {"input_shape": shape, "output_shape": latents[0].shape, "export_s": seconds}
-    return [*read_graph(output).files, fixtures], facts
-
-
-def _export(module: Any, example: Any, output: Path, optimize: bool) -> float:
-    """Returns the seconds that it took."""
-    onnx = require("onnx", EXTRA)
-    started = time.perf_counter()
-    program = onnx_export.export(module, {"pixels": example}, ["latent"], optimize=optimize)
-    with files.staged(output) as partial:
-        program.save(partial, external_data=True)
+        started = time.perf_counter()
+        settings = {"optimize": optimize, "weights_apart": True}
+        written = exporting.write_graph(part("latent"), output, log, **settings)
         seconds = time.perf_counter() - started
-        try:
-            onnx.checker.check_model(partial)
-        except onnx.checker.ValidationError as error:
-            raise GateFailure(
-                f"the ONNX checker rejects the export ({first_line(error)}). "
-                "Try it with, or without, --optimize."
-            ) from error
-    return seconds
+        _refuse_invalid(output)
+    facts = {"input_shape": shape, "output_shape": latents[0].shape, "export_s": seconds}
+    return [*written, fixtures], facts
+
+
+def _refuse_invalid(output: Path) -> None:
+    onnx = require("onnx", EXTRA)
+    try:
+        onnx.checker.check_model(output)
+    except onnx.checker.ValidationError as error:
+        raise GateFailure(
+            f"the ONNX checker rejects the export ({first_line(error)}). "
+            "Try it with, or without, --optimize."
+        ) from error

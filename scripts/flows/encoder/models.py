@@ -12,7 +12,7 @@ from typing import Any
 
 from edgeproof.errors import StepError, first_line, require
 from edgeproof.storage import strict_json
-from flows.models import hub, tasks
+from flows.models import sources, tasks
 from flows.models.loading import load_model
 from flows.models.onnx_export import EXTRA
 
@@ -46,8 +46,8 @@ def find(encoder: str, source: Path | None) -> Encoder:
             f"--source goes with a Cosmos .safetensors checkpoint, which {encoder} is not. "
             "Give that file, or leave the source out."
         )
-    model = hub.resolve(encoder)
-    weights, settings = model.files(["*.safetensors"]), model.files(["*.json"])
+    model = sources.resolve(encoder)
+    weights, settings = model.weight_files, model.files(["*.json"])
     return Encoder(model.name, weights, settings, partial(_load_vision_model, model))
 
 
@@ -61,9 +61,9 @@ def _find_cosmos(checkpoint: Path, source: Path | None) -> Encoder:
             "Rename it or its folder; for a transformers model, give the folder."
         )
     folder = _cosmos_folder(source)
-    sources = [folder / name for name in _COSMOS_FILES]
+    code = [folder / name for name in _COSMOS_FILES]
     load = partial(_load_cosmos, checkpoint, folder)
-    return Encoder(checkpoint.name, [checkpoint], sources, load, compression)
+    return Encoder(checkpoint.name, [checkpoint], code, load, compression)
 
 
 def _cosmos_folder(source: Path | None) -> Path:
@@ -113,7 +113,7 @@ def _load_cosmos(checkpoint: Path, folder: Path) -> tuple[Any, Shape]:
     return module, _COSMOS_SHAPE
 
 
-def _load_vision_model(source: hub.Source) -> tuple[Any, Shape]:
+def _load_vision_model(source: sources.Source) -> tuple[Any, Shape]:
     model = load_model(source, "AutoModel", optional="pooler")
     model = getattr(model, "vision_model", model)  # of CLIP and its kin
     if model.main_input_name != "pixel_values" and not hasattr(model.config, "num_channels"):

@@ -8,8 +8,8 @@ from decimal import Decimal
 from pathlib import Path
 
 from edgeproof.errors import StepError
-from edgeproof.storage.tables import Header
 from flows.frontier.rows import Row, read_lines
+from flows.models.tables import Header
 
 COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 _NAMES = [column.lower() for column in COLUMNS]

@@ -15,8 +15,8 @@ from edgeproof.machine import package_version
 from flows.frontier import chat
 from flows.frontier.rows import Row
 from flows.frontier.segments import SegmentCache, cut_tokens, encode_whole
-from flows.models.hub import Source
 from flows.models.loading import load_tokenizer
+from flows.models.sources import Source
 
 ID_BYTES = array("I").itemsize
 CHECK_EVERY = 50
@@ -55,7 +55,7 @@ class Encoder:
             require("transformers", "fixtures").logging.set_verbosity_error()
             require("jinja2", "fixtures")
             try:
-                tokenizer = load_tokenizer(Source("--tokenizer", self._folder or Path(), None))
+                tokenizer = load_tokenizer(Source("", "--tokenizer", self._folder or Path(), None))
                 tokenizer.backend_tokenizer.no_truncation()
                 tokenizer.backend_tokenizer.no_padding()
             except (StepError, AttributeError) as error:  # its cause may hold a private path

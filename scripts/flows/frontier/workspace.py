@@ -12,18 +12,15 @@ from edgeproof.storage.keys import content_key
 from flows.frontier import ROLES, bands
 from flows.frontier.private import same_file
 from flows.frontier.tokens import Encoder
-from flows.models import hub
-
-_TOKENIZER_FILES = (*hub.TOKENIZER_FILES, "additional_chat_templates/*.jinja")
+from flows.models import hub, sources
 
 
 class Workspace:
-    def __init__(self, step: Step, tokenizer: hub.Source | None) -> None:
+    def __init__(self, step: Step, tokenizer: sources.Source | None) -> None:
         self.step = step
         self.encoder = Encoder(tokenizer.folder if tokenizer else None, step.log())
-        files = tokenizer.files(_TOKENIZER_FILES) if tokenizer else []
         self._tools = {
-            "tokenizer": tokenizer and {file.name: step.input(file) for file in files},
+            "tokenizer": tokenizer and tokenizer.hashes(step, tokenizer.files(hub.TOKENIZER_FILES)),
             "versions": [package_version(name) for name in ("transformers", "tokenizers")],
         }
 

@@ -13,7 +13,7 @@ from edgeproof.errors import StepError, require
 from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step
 from edgeproof.storage.keys import content_key
-from flows.models import hub
+from flows.models import sources
 from flows.models.families import FINAL_NORMS
 from flows.models.head.activations import Activations
 from flows.models.head.gates import MIN_ROWS
@@ -23,6 +23,7 @@ from flows.models.texts import read_texts
 DEFAULT_TEXTS = Path(__file__).resolve().parents[2] / "samples" / "head_texts.jsonl"
 MAX_TEXTS = 128
 MAX_TOKENS = 128
+_OPENING = "Twelve lanterns"
 
 Picks = list[tuple[list[int], list[int]]]  # a text's tokens, and the positions to keep
 
@@ -35,19 +36,23 @@ def capture(
     texts = _spread(list(dict.fromkeys(text.text for text in given)), MAX_TEXTS)
     if len(texts) < 2:
         raise StepError(f"{texts_path} has one distinct text, so none can be held out. Add more.")
-    source = hub.resolve(model)
-    step.subject = {"model": source.name, "precision": "fp32"}
+    sets = [texts[0::2], texts[1::2]]
+    if texts_path != DEFAULT_TEXTS:  # the first held-out row ships, as the bundle's example
+        sets[1].insert(0, _OPENING)
+    source = sources.resolve(model, step.root)
+    step.subject = source.subject(step, precision="fp32")
+    source.take_folder(step)
     paths = [folder / "calibration.npz", folder / "held_out.npz"]
     key = content_key(
-        model={path.name: step.input(path) for path in source.files()},
-        texts=texts,
+        model=source.hashes(step),
+        texts=sets,
         rows=rows,
         paths=[str(path) for path in paths],
         versions=[machine.package_version(name) for name in ("torch", "transformers")],
     )
 
     def build() -> tuple[list[Path], None]:
-        _record(step, source, texts, paths, rows)
+        _record(step, source, sets, paths, rows)
         return paths, None
 
     step.cached(key, build)
@@ -90,7 +95,9 @@ def pick_positions(sets: Sequence[Sequence[list[int]]], rows: int) -> list[Picks
     return picks
 
 
-def _record(step: Step, source: hub.Source, texts: list[str], paths: list[Path], rows: int) -> None:
+def _record(
+    step: Step, source: sources.Source, sets: list[list[str]], paths: list[Path], rows: int
+) -> None:
     say(f"loading {source.name}")
     with chatter_to(step.log()):
         torch = require("torch", "torch")
@@ -99,8 +106,11 @@ def _record(step: Step, source: hub.Source, texts: list[str], paths: list[Path],
             MAX_TOKENS,
             getattr(model.config.get_text_config(), "max_position_embeddings", MAX_TOKENS),
         )
-        tokens = [tokenizer(text[: 64 * limit])["input_ids"][:limit] for text in texts]
-    picks = pick_positions([tokens[0::2], tokens[1::2]], rows)
+        tokens = [[tokenizer(t[: 64 * limit])["input_ids"][:limit] for t in s] for s in sets]
+    if sets[1][0] == _OPENING:  # first, or a text that opens alike would take its rows away
+        picks = pick_positions(tokens[::-1], rows)[::-1]
+    else:
+        picks = pick_positions(tokens, rows)
     if min(sum(len(at) for _, at in chosen) for chosen in picks) < MIN_ROWS:
         raise StepError(f"the texts give under {MIN_ROWS} tokens for a set. Give longer texts.")
     decoder = getattr(model.base_model, "language_model", model.base_model)  # if multimodal

@@ -18,7 +18,7 @@ from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step
 from edgeproof.storage.keys import content_key
 from flows.head.checkpoint import FloatHead
-from flows.models import hub
+from flows.models import sources
 from flows.models.head import gates
 from flows.models.head.activations import CPU_SESSION, REMEDY, Activations, HeadWork, head_row
 from flows.models.head.note import Note
@@ -31,7 +31,7 @@ _EXTERNAL_ROW_KEYS = ("snr_db", "max_abs_diff", "top1_match", "finite")
 @dataclass(frozen=True)
 class _Job:
     step: Step
-    source: hub.Source
+    source: sources.Source
     head: FloatHead
     calibration: Activations
     held_out: Activations
@@ -50,8 +50,8 @@ def export_head(
     files = [step.input(path, REMEDY) for path in (calibration_path, held_out_path)]
     if output.suffix.lower() != ".onnx":
         raise StepError(f"{output} is not a name for a graph. Give --output an .onnx file.")
-    source = hub.resolve(model)
-    step.subject = {"model": source.name, "precision": "a16w8"}
+    source = sources.resolve(model, step.root)
+    step.subject = source.subject(step, precision="a16w8")
     head = FloatHead(source.folder, shard_columns)
     if head.hidden * (head.vocabulary + 4 * head.hidden) > _MAX_WEIGHTS:
         raise StepError(f"the head of {model} does not fit one ONNX file. Give a smaller model.")
@@ -63,7 +63,7 @@ def export_head(
         )
     key = content_key(
         files=[*files, *map(step.input, head.files)],
-        model=[source.name, source.revision],
+        model=[source.name, source.identity(step)],
         settings=[recipes_to_try, shard_columns, str(output)],
         versions=[runtime_identity("onnx"), machine.package_version("onnx")],
     )
@@ -105,6 +105,7 @@ def _write(job: _Job, recipe: str, float_rows: list[gates.Row]) -> None:
         model=job.source.name,
         checkpoint_revision=job.source.revision or f"sha256:{identity}",
         recipe=recipe,
+        source=job.source.identity(step),
         quantization=f"opset {OPSET}, MatMul only, QDQ, QUInt16 activations/QInt8 weights, "
         f"per-tensor, {recipe} recipe, {ranges}",
         onnx_version=machine.package_version("onnx") or "unknown",

@@ -10,7 +10,7 @@ from typing import Any
 from edgeproof import machine
 from edgeproof.console import say
 from edgeproof.errors import StepError, first_line
-from edgeproof.hosts.agent import pip_command
+from flows.hosts.agent import pip_command
 
 # Work, the extra that brings it, and the modules that it needs.
 _NEEDS = {
@@ -37,8 +37,7 @@ def inspect(root: Path, ep_dir: str | None) -> dict[str, Any]:
     for work, (extra, modules) in _NEEDS.items():
         missing = [name.replace("_", "-") for name in modules if not find_spec(name)]
         fix = pip_command(missing) if missing else None
-        # Programs written against the first release read it as "mend".
-        targets[work] = {"ready": not missing, "extra": extra, "fix": fix, "mend": fix}
+        targets[work] = {"ready": not missing, "extra": extra, "fix": fix}
     psutil = __import__("psutil") if find_spec("psutil") else None
     return {
         "os": platform.platform(),

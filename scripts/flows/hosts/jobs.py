@@ -4,15 +4,16 @@ import posixpath
 import subprocess
 import sys
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 
 from edgeproof.errors import StepError
 from edgeproof.graphs import LITERT_SUFFIXES, Graph, read_graph
 from edgeproof.graphs.fp16_copy import RoundedCopy, has_fp16
-from edgeproof.hosts.mirror import Mirror
-from edgeproof.hosts.remote import Job
 from edgeproof.steps.files import Files, written
 from edgeproof.storage import strict_json
+from flows.hosts.mirror import Mirror
+from flows.hosts.remote import Job
 
 _RUNTIMES = {**dict.fromkeys(LITERT_SUFFIXES, "ai_edge_litert"), ".onnx": "onnxruntime"}
 
@@ -20,7 +21,7 @@ _RUNTIMES = {**dict.fromkeys(LITERT_SUFFIXES, "ai_edge_litert"), ".onnx": "onnxr
 class Command:
     def __init__(self, script: Path, words: Sequence[str], host: str) -> None:
         listed = subprocess.run(
-            [sys.executable, script, "--list-files", *words], stdout=subprocess.PIPE
+            [sys.executable, script, "--list-files", "--prepare", *words], stdout=subprocess.PIPE
         )
         if listed.returncode or not listed.stdout.startswith(b"{"):  # bad flags, or --help
             sys.stdout.buffer.write(listed.stdout)
@@ -65,5 +66,9 @@ class Command:
         for flag, path in files.flags_from_root.items():
             paths[flag] = posixpath.relpath(f"/{there(Path(path))}", f"/{there(Path(files.root))}")
         bare = {Path(files.flags[""]): paths.pop("")} if "" in paths else {}
-        words = [bare.get(written(word), word) for word in self._words]
+        words = [
+            bare.get(written(word), word)
+            for before, word in pairwise(["", *self._words])
+            if not {before, word.partition("=")[0]}.intersection(files.left_out)
+        ]
         return [*words, *(f"{flag}={path}" for flag, path in paths.items())]

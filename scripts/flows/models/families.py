@@ -8,7 +8,6 @@ from edgeproof.errors import StepError
 from edgeproof.storage import strict_json
 from flows.models.weights import Weights
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # What families call the same part, in the order in which the names are tried.
 FINAL_NORMS = ("norm", "final_layernorm", "final_norm", "ln_f")
 FINAL_NORM_WEIGHTS = ("language_model.norm.weight", "model.norm.weight", "norm.weight")
@@ -48,7 +47,7 @@ FAMILIES = {
 
 @dataclass(frozen=True)
 class Config:
-    """The text model's part of a config.json, read without transformers."""
+    """A config.json, read without transformers. The text model's values stand for the whole's."""
 
     path: Path
     values: dict[str, Any]
@@ -61,8 +60,27 @@ class Config:
             raise StepError(f"{path} is no model's config. Give a transformers model.")
         model_type = str(whole.get("model_type"))
         if isinstance(text := whole.get("text_config"), dict):
-            return cls(path, {**whole, "model_type": f"{model_type}_text", **text})
+            own = {"architectures": whole.get("architectures")}
+            return cls(path, {**whole, "model_type": f"{model_type}_text", **text, **own})
         return cls(path, {**whole, "model_type": model_type})
+
+    @property
+    def architecture(self) -> str:
+        named = self.values.get("architectures")
+        return str(named[0]) if isinstance(named, list) and named else "AutoModel"
+
+    def size(self, *keys: str) -> int | None:
+        sizes = (self.values.get(key) for key in keys)
+        return next((size for size in sizes if type(size) is int and size > 0), None)
+
+    @property
+    def positions(self) -> int | None:
+        return self.size("max_position_embeddings", "n_positions")
+
+    @property
+    def window(self) -> int | None:
+        """Of its sliding attention."""
+        return self.size("sliding_window") if self.values.get("use_sliding_window", True) else None
 
     @property
     def family(self) -> Family:

@@ -1,112 +1,90 @@
-"""Find a model's folder from a hub id or a path. Once a model is cached, no network is used."""
+"""Fetch a model from the hub, or complete its cached copy. A whole copy needs no network."""
 
-import os
+import glob
 import re
 import sys
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from edgeproof.errors import StepError, first_line, require
 
 TOKENIZER_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.spm", "*.codes")
 MODEL_FILES = (*TOKENIZER_FILES, "*.safetensors")
-WEIGHT_FILES = ("config.json", "*.safetensors", "*.safetensors.index.json")
-MODULE_FILES = ("[0-9]_*/*.json", "[0-9]_*/*.safetensors")  # of sentence-transformers
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?")
+# Those of sentence-transformers' modules, and further chat templates.
+SUBFOLDERS = ("[0-9]*_*", "*_[0-9]_*", "additional_chat_templates")
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?")
+# Every model has one of these.
+_ANCHORS = ("config.json", "adapter_config.json", "modules.json", "tokenizer_config.json")
+# With any of these, a model computes something else than without it.
+_DECISIVE = ("modules.json", "adapter_config.json", "generation_config.json", "chat_template.jinja")
 
 
-@dataclass(frozen=True)
-class Source:
-    name: str  # the hub id, or the folder's own name: never a path of this machine
-    folder: Path
-    revision: str | None  # the hub's commit; None for a folder
-
-    def files(self, patterns: Sequence[str] = MODEL_FILES) -> list[Path]:
-        return sorted({path for pattern in patterns for path in self.folder.glob(pattern)})
-
-    def fetch_unless(
-        self, present: Sequence[str], patterns: Sequence[str] = TOKENIZER_FILES
-    ) -> None:
-        """Another program may have cached only a part of the model, such as its weights."""
-        if self.revision and not self.files(present):
-            nested = any("/" in pattern for pattern in patterns)
-            ignored = [] if nested else ["*/*"]
-            _download(
-                self.name, self.revision, allow_patterns=list(patterns), ignore_patterns=ignored
-            )
-
-
-def resolve(model: str, weights: bool = True, modules: bool = False) -> Source:
-    """`model` is a folder, a hub id, or `id@revision`."""
-    folder = Path(model).expanduser()
-    if folder.is_dir():
-        source = Source(folder.resolve().name, folder, None)
-    elif _HUB_ID.fullmatch(model) and not folder.exists():
-        source = _from_hub(model, weights)
-        if modules and source.files(["modules.json"]):
-            source.fetch_unless(MODULE_FILES, MODULE_FILES)
-    else:
-        raise StepError(f"{model} is neither a folder nor a hub id. Give the model's folder.")
-    if weights and not (source.files(["config.json"]) and source.files(["*.safetensors"])):
-        raise StepError(
-            f"{model} needs a config.json and .safetensors weights (pickled weights are never "
-            "loaded). Write them with the model's save_pretrained()."
-        )
-    return source
-
-
-def folder_name(model: str) -> str:
-    """For a model's folder in results/ and cache/."""
-    return Path(os.path.abspath(model)).name
-
-
-def _from_hub(model: str, weights: bool) -> Source:
+def snapshot(model: str, weights: bool) -> tuple[Path, list[str]]:
+    """The model's folder; and, with no network, the files of which it is unknown if they exist."""
     hub = require("huggingface_hub", "litert")
-    name, _, revision = model.partition("@")
-    cached = hub.try_to_load_from_cache(
-        name, "config.json" if weights else "tokenizer_config.json", revision=revision or None
-    )
-    if isinstance(cached, str) and _is_whole(folder := Path(cached).parent, weights):
-        return Source(name, folder, folder.name)
-    patterns = list(MODEL_FILES if weights else TOKENIZER_FILES)
-    folder = _download(name, revision or None, allow_patterns=patterns, ignore_patterns=["*/*"])
-    return Source(name, folder, folder.name)
-
-
-def _download(name: str, revision: str | None, **patterns: list[str]) -> Path:
-    hub = require("huggingface_hub", "litert")
+    require("huggingface_hub.errors", "litert")
     if not sys.stderr.isatty():  # a log gets plain lines
-        hub.utils.disable_progress_bars()
+        require("huggingface_hub.utils", "litert").disable_progress_bars()
+    name, _, revision = model.partition("@")
+    folder = None
     try:
-        return Path(hub.snapshot_download(name, revision=_commit(name, revision), **patterns))
+        folder = _anchored(hub, name, revision or None)
+        listed = _listing(hub, name, folder.name)
     except Exception as error:  # the hub's and the HTTP client's errors share no base class
-        model = f"{name}@{revision}" if revision else name
-        if any(isinstance(e, hub.errors.GatedRepoError) for e in (error, error.__cause__)):
-            raise StepError(
-                f"{model} is gated. Accept its licence on its page at the hub, then log in with "
-                "`hf auth login`, or set HF_TOKEN."
-            ) from error
-        raise StepError(
-            f"{model} is not a folder, and the hub did not give it ({first_line(error)}). "
-            "Check the name and the network, log in if it is private, or give a folder."
-        ) from error
+        if folder is None:
+            raise _refusal(hub, model, error) from error
+        return folder, _unknown(hub, name, folder)
+    wanted = [path for path in listed if _is_wanted(path, weights)]
+    if missing := [path for path in wanted if not (folder / path).exists()]:
+        try:
+            patterns = list(map(glob.escape, missing))
+            hub.snapshot_download(name, revision=folder.name, allow_patterns=patterns)
+        except Exception as error:
+            raise _refusal(hub, f"{missing[0]} of {model}", error) from error
+    return folder, []
 
 
-def _commit(name: str, revision: str | None) -> str | None:
-    """Of the config as it is served, as transformers finds it: a mirror's listing may name a
-    commit that it does not hold."""
-    hub = require("huggingface_hub", "litert")
-    with suppress(require("huggingface_hub.errors", "litert").RemoteEntryNotFoundError):
-        return Path(hub.hf_hub_download(name, "config.json", revision=revision)).parent.name
-    return revision  # a tokenizer alone
+def _anchored(hub: Any, name: str, revision: str | None) -> Path:
+    """The snapshot in which transformers would find the model's config. A mirror's listing may
+    name a commit that it does not hold."""
+    for anchor in _ANCHORS:
+        if isinstance(cached := hub.try_to_load_from_cache(name, anchor, revision=revision), str):
+            return Path(cached).parent
+    for anchor in _ANCHORS:
+        with suppress(hub.errors.RemoteEntryNotFoundError):
+            return Path(hub.hf_hub_download(name, anchor, revision=revision)).parent
+    return Path(hub.hf_hub_download(name, "tokenizer.json", revision=revision)).parent
 
 
-def _is_whole(folder: Path, weights: bool) -> bool:
-    """Whether a cached snapshot can serve: a download may have been cut, or for less."""
-    if not weights:
-        return any(folder.glob("tokenizer.*")) or any(folder.glob("vocab.*"))
-    shards = [path.name for path in folder.glob("*.safetensors")]
-    totals = [int(m[1]) for name in shards if (m := re.search(r"-of-(\d+)\.safetensors$", name))]
-    return len(shards) >= max(totals, default=1)
+def _listing(hub: Any, name: str, commit: str) -> list[str]:
+    """What the model has on the hub: a file that is not cached may still exist."""
+    with suppress(hub.errors.CachedRepoTreeNotFoundError):
+        return [file.path for file in hub.get_cached_repo_tree(name, revision=commit)]
+    hub.snapshot_download(name, revision=commit, allow_patterns=list(_ANCHORS))  # which caches it
+    return [file.path for file in hub.get_cached_repo_tree(name, revision=commit)]
+
+
+def _is_wanted(path: str, weights: bool) -> bool:
+    *folders, file = path.split("/")
+    if folders and not any(fnmatchcase(folders[0], pattern) for pattern in SUBFOLDERS):
+        return False
+    return any(fnmatchcase(file, kind) for kind in (MODEL_FILES if weights else TOKENIZER_FILES))
+
+
+def _unknown(hub: Any, name: str, folder: Path) -> list[str]:
+    asked = {f: hub.try_to_load_from_cache(name, f, revision=folder.name) for f in _DECISIVE}
+    return [file for file, answer in asked.items() if answer is None]
+
+
+def _refusal(hub: Any, wanted: str, error: BaseException) -> StepError:
+    if any(isinstance(e, hub.errors.GatedRepoError) for e in (error, error.__cause__)):
+        return StepError(
+            f"{wanted} is gated. Accept its licence on its page at the hub, then log in with "
+            "`hf auth login`, or set HF_TOKEN."
+        )
+    return StepError(
+        f"{wanted} is not a folder, and the hub did not give it ({first_line(error)}). "
+        "Check the name and the network, log in if it is private, or give a folder."
+    )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from edgeproof.errors import StepError, first_line, require
-from flows.models.hub import Source
+from flows.models.sources import Source
 
 SAFELY = {"local_files_only": True, "trust_remote_code": False}
 
@@ -13,6 +13,7 @@ def load_model(source: Source, auto_class: str, optional: str | None = None) -> 
 
     Attention is eager, because the fused kinds leave out Gemma 2's soft cap.
     """
+    source.refuse_own_code()
     torch, transformers = require("torch", "torch"), require("transformers", "torch")
     try:
         model, loading = getattr(transformers, auto_class).from_pretrained(
@@ -26,7 +27,7 @@ def load_model(source: Source, auto_class: str, optional: str | None = None) -> 
     except Exception as error:  # transformers and safetensors share no base class
         raise StepError(
             f"{source.name} does not load as {auto_class} ({first_line(error)}). Check the kind "
-            "of model, and that its files are whole; one with code of its own is never loaded."
+            "of model, and that its files are whole."
         ) from error
     # Only training reads that vector, and speech checkpoints often leave it out.
     absent = [key for key in loading["missing_keys"] if not key.endswith("masked_spec_embed")]
@@ -41,6 +42,7 @@ def load_model(source: Source, auto_class: str, optional: str | None = None) -> 
 
 def load_structure(source: Source) -> Any:
     """A language model's decoder as `load_model` builds it, with no memory behind its weights."""
+    source.refuse_own_code()
     torch, transformers = require("torch", "torch"), require("transformers", "torch")
     try:
         config = transformers.AutoConfig.from_pretrained(source.folder, **SAFELY).get_text_config()
@@ -62,7 +64,7 @@ def load_structure(source: Source) -> Any:
 
 def load_tokenizer(source: Source) -> Any:
     loader = require("transformers", "torch").AutoTokenizer
-    source.fetch_unless(["tokenizer*", "vocab.*", "*.model"])
+    source.refuse_own_code("tokenizer_config.json")
     try:
         tokenizer = loader.from_pretrained(source.folder, **SAFELY)
         # Without its files, transformers builds a tokenizer to which every word is unknown.

@@ -1,30 +1,30 @@
 """Trace a PyTorch module into an ONNX graph that can be shared."""
 
+import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from edgeproof import machine
 from edgeproof.errors import StepError, first_line, require
+from flows.onnx_tools import files
 
 OPSET = 21
 EXTRA = "onnx-export"
 
 
-def exporter_identity() -> dict[str, Any]:
-    """The part of an export's key that the exporter decides."""
-    packages = ("torch", "transformers", "tokenizers", "onnx", "onnxscript", "onnx-ir")
-    return {name: machine.package_version(name) for name in packages}
+_MODULE_OF_A_NODE = "pkg.torch.onnx.name_scopes"
 
 
 def export(
     module: Any,
     example: Mapping[str, Any],
     output_names: Sequence[str],
-    *,
-    optimize: bool,
-    dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
-) -> Any:
-    """Trace `module`, which takes keywords, into an `ONNXProgram` that holds no path of ours."""
+    dynamic_axes: Mapping[str, Mapping[int, str]],
+    path: Path,
+    optimize: bool = True,
+    weights_apart: bool = False,
+) -> None:
+    """Trace `module`, which takes keywords, into a graph that holds no path of this machine."""
     torch = require("torch", EXTRA)
     require("onnxscript", EXTRA)
 
@@ -33,14 +33,14 @@ def export(
             return self.module(**dict(zip(example, tensors, strict=True)))
 
     (traced := InOrder()).module = module
-    axes = dynamic_axes and ([dict(dynamic_axes[name]) or None for name in example],)
+    axes = [dict(dynamic_axes[name]) or None for name in example]
     try:
         program = torch.onnx.export(
             traced.eval(),
             (list(example.values()),),
             input_names=list(example),
             output_names=list(output_names),
-            dynamic_shapes=axes or None,
+            dynamic_shapes=(axes,) if any(axes) else None,
             opset_version=OPSET,
             dynamo=True,
             optimize=optimize,
@@ -50,9 +50,17 @@ def export(
             f"torch cannot export this model ({first_line(error.__cause__ or error)}). "
             "Export it by other means, and give the graph to `make check`."
         ) from error
-    # The exporter notes on every node the stack trace that made it.
+    # The exporter notes on every node the stack trace that made it. Only its module may stay.
+    scopes = {node: node.metadata_props.get(_MODULE_OF_A_NODE) for node in program.model.graph}
     require("onnx_ir.passes.common", EXTRA).ClearMetadataAndDocStringPass()(program.model)
-    return program
+    for node, scope in scopes.items():
+        if scope and (inner := re.findall(r"'module\.parts\.\d+\.([^']+)'", scope)):
+            node.metadata_props["module"] = inner[-1]
+    if weights_apart:
+        with files.staged(path) as partial:
+            program.save(partial, external_data=True)
+    else:
+        files.save(program.model_proto, path)
 
 
 def halved(model: Any) -> Any:

@@ -1,35 +1,22 @@
 """A transformers checkpoint as the architecture that it names, with its own processor."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from edgeproof.console import chatter_to
 from edgeproof.errors import StepError, first_line, require
-from edgeproof.storage import strict_json
 from flows.models import tasks
-from flows.models.hub import Source
 from flows.models.loading import SAFELY, load_model, load_tokenizer
-from flows.models.pooling import pooling
+from flows.models.parts import Case, as_module
+from flows.models.sources import Source
+from flows.models.texts import Text
 
-_LONGEST_TEXT = 2048
+LONGEST_TEXT = 2048
 _LENGTH_IF_UNSTATED = 512
 _MEDIA = {"pixel_values": "image", "input_values": "audio", "input_features": "audio"}
-
-
-def as_module(forward: Callable[..., dict[str, Any]], *parts: Any) -> Any:
-    """`forward` takes keyword tensors, gives named ones, and uses the weights of `parts`."""
-    torch = require("torch", "torch")
-
-    class Named(torch.nn.Module):  # type: ignore[name-defined]
-        def forward(self, **inputs: Any) -> dict[str, Any]:
-            return forward(**inputs)
-
-    module = Named()
-    module.parts = torch.nn.ModuleList(parts)
-    return module.eval()
 
 
 class Pretrained:
@@ -37,17 +24,15 @@ class Pretrained:
 
     def __init__(self, source: Source, log: Path) -> None:
         self.source, self.log, self.task = source, log, tasks.task_of(source)
+        self.name = source.name
+        self._knew_padding = True
 
     @cached_property
     def model(self) -> Any:
-        name = tasks.architecture_of(tasks.read_config(self.source))
-        bare = self.task is tasks.EMBEDDING and not name.endswith("Model")
+        name = self.source.config.architecture
+        name = name.replace("T5WithLMHeadModel", "T5ForConditionalGeneration")  # its name today
         with chatter_to(self.log):
-            return load_model(
-                self.source,
-                "AutoModel" if bare else name,
-                "pooler" if bare or name.endswith("Model") else None,
-            )
+            return load_model(self.source, name, "pooler" if name.endswith("Model") else None)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -64,6 +49,9 @@ class Pretrained:
                 f"{self.source.name} has no padding token. Set pad_token_id in its config."
             )
         tokenizer.pad_token_id = padding
+        if ids[0] is None:  # without it, a decoder would read the last position, padded or not
+            self._knew_padding, self.model.config.pad_token_id = False, padding
+            tokenizer.padding_side = "right"
         return tokenizer
 
     @cached_property
@@ -82,7 +70,7 @@ class Pretrained:
     @cached_property
     def processor(self) -> Any:
         kind = "AutoImageProcessor" if self.medium == "image" else "AutoFeatureExtractor"
-        self.source.fetch_unless(["*processor_config.json"])
+        self.source.refuse_own_code("preprocessor_config.json")
         try:
             with chatter_to(self.log):
                 return getattr(require("transformers", "torch"), kind).from_pretrained(
@@ -103,51 +91,58 @@ class Pretrained:
         # RoBERTa and its kin count positions from just past the padding id.
         reserved = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
         positions -= 0 if reserved is None else reserved + 1
-        limits = [
-            positions if positions > 0 else _LENGTH_IF_UNSTATED,
-            self.tokenizer.model_max_length,
-        ]
-        if (path := self.source.folder / "sentence_bert_config.json").is_file():
-            limits.append(strict_json.read(path).get("max_seq_length") or _LONGEST_TEXT)
-        return int(min(*limits, _LONGEST_TEXT))
+        most = positions if positions > 0 else _LENGTH_IF_UNSTATED
+        return int(min(most, self.tokenizer.model_max_length, LONGEST_TEXT))
 
-    def tokenized(
-        self, texts: Sequence[str], seconds: Sequence[str] | None, length: int
-    ) -> dict[str, Any]:
-        padded = {"padding": "max_length", "truncation": True, "max_length": length}
+    def token_ids(self, text: Text, longest: int) -> list[int]:
+        given = self.tokenizer(text.text, text.second, truncation=True, max_length=longest)
+        return list(given.input_ids)
+
+    def tokenized(self, texts: Sequence[Text], length: int) -> dict[str, Any]:
         given = self.tokenizer(
-            list(texts),
-            seconds and list(seconds),
+            [text.text for text in texts],
+            [text.second for text in texts] if texts[0].second else None,
             return_attention_mask=True,
             return_tensors="pt",
-            **padded,
+            padding="max_length",
+            truncation=True,
+            max_length=length,
         )
-        return {
-            name: x
-            for name, x in given.items()
-            if name in ("input_ids", "attention_mask", *self.parameters)
-        }
+        taken = "input_ids", "attention_mask", *self.parameters
+        return {name: x for name, x in given.items() if name in taken}
+
+    @property
+    def meanings(self) -> dict[str, str]:
+        settings = self.model.config.to_dict()
+        return {name: text.format(**settings) for name, text in self.task.meanings.items()}
+
+    def tensors_of(self, result: Any) -> dict[str, Any]:
+        given = {name: x for name, x in result.items() if hasattr(x, "shape")}
+        if not self.model.is_whole:  # its pooler would be random
+            given.pop("pooler_output", None)
+        return given
 
     @cached_property
     def module(self) -> Any:
         """The model as its graph will be: named tensors in, and its task's outputs out."""
-        model, task, torch = self.model, self.task, require("torch", "torch")
         no_cache = {"use_cache": False} if "use_cache" in self.parameters else {}
-        if task is tasks.EMBEDDING:
-            pool, after = pooling(self.source)
-
-            def embed(**inputs: Any) -> dict[str, Any]:
-                hidden = model(**inputs, **no_cache)[0]
-                return {"sentence_embedding": after(pool(hidden, inputs["attention_mask"]))}
-
-            return as_module(embed, model, after)
 
         def forward(**inputs: Any) -> dict[str, Any]:
-            given = {
-                name: x for name, x in model(**inputs, **no_cache).items() if torch.is_tensor(x)
-            }
-            if not model.is_whole:  # its pooler would be random
-                given.pop("pooler_output", None)
-            return {name: given[name] for name in task.meanings if name in given} or given
+            given = self.tensors_of(self.model(**inputs, **no_cache))
+            return {name: given[name] for name in self.task.meanings if name in given} or given
 
-        return as_module(forward, model)
+        return as_module(forward, self.model)
+
+    def library(self, case: Case) -> dict[str, Any]:
+        """A classifier whose config has no padding token is run by its users a text at a time."""
+        if self._knew_padding or "SequenceClassification" not in self.source.config.architecture:
+            return {}
+        config, masks = self.model.config, case.feed["attention_mask"].bool()
+        padding, config.pad_token_id = config.pad_token_id, None
+        alone = (
+            {name: x[row][mask][None] for name, x in case.feed.items()}
+            for row, mask in enumerate(masks)
+        )
+        logits = [self.model(**feed).logits for feed in alone]
+        config.pad_token_id = padding
+        return {"logits": require("torch", "torch").cat(logits)}

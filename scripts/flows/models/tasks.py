@@ -1,110 +1,213 @@
-"""What each kind of transformers model is for. A new task is an entry of TASKS."""
+"""What each kind of model is for. A task says how to feed it and what its outputs mean, and so how
+they are scored. A new task is an entry of TASKS."""
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from edgeproof.errors import StepError
 from edgeproof.storage import strict_json
-from flows.models.hub import Source
+from flows.models.sources import Source
+
+
+@dataclass(frozen=True)
+class Draft:
+    """One of the built-in sentences, and what a task may make of it."""
+
+    number: int
+    text: str
+    other: str
+    mask: str
+
+    @property
+    def words(self) -> list[str]:
+        return self.text.split()
+
+    @property
+    def start(self) -> str:
+        return " ".join(self.words[: len(self.words) // 2 + 2])
+
+
+Texts = tuple[str, str | None]
+_PLACES = (
+    "in Lisbon", "said the BBC", "at the Venice Film Festival", "wrote Le Monde in Paris",
+    "in New South Wales",
+)  # fmt: skip
+_REQUESTS = (
+    "Translate English to German: ", "Summarize: ", "Is this review positive or negative? ",
+)  # fmt: skip
+
+
+def _with_a_place(draft: Draft) -> Texts:
+    return f"{draft.text.rstrip('.')}, {_PLACES[draft.number % len(_PLACES)]}.", None
+
+
+def _masked(draft: Draft) -> Texts:
+    words = draft.words
+    words[len(words) // 2] = draft.mask
+    return " ".join(words), None
+
+
+def _request(draft: Draft) -> Texts:
+    return _REQUESTS[draft.number % len(_REQUESTS)] + draft.text, None
+
+
+def _query(draft: Draft) -> Texts:
+    return draft.start, draft.other if draft.number % 2 else f"{draft.other} {draft.text}"
+
+
+def _pair(draft: Draft) -> Texts:
+    return draft.text, draft.other if draft.number % 2 else draft.start
+
+
+def _question(draft: Draft) -> Texts:
+    return f"What is said of {' '.join(draft.words[:3])}?", f"{draft.other} {draft.text}"
+
+
+def _labels(source: Source) -> list[str]:
+    named = source.config.values.get("id2label") or {0: 0, 1: 1}
+    return [str(label).lower() for label in dict(named).values()]
+
+
+def _is_cross_encoder(source: Source) -> bool:
+    marks = " ".join([source.name, *source.config.values])
+    named = re.search("rerank|cross.encoder|sbert_ce|sentence_transformers", marks, re.I)
+    return bool(named) or _library_type(source) == "CrossEncoder"
+
+
+def _ranks(source: Source) -> bool:
+    return len(_labels(source)) == 1 and _is_cross_encoder(source)
+
+
+def _takes_pairs(source: Source) -> bool:
+    return _is_cross_encoder(source) or bool(re.search("entail|equivalent", str(_labels(source))))
+
+
+def _problem(kind: str) -> Callable[[Source], bool]:
+    return lambda source: source.config.values.get("problem_type") == kind
+
+
+def _has_encoder(source: Source) -> bool:
+    values = source.config.values
+    return bool(values.get("is_encoder_decoder", "text_config" not in values))
 
 
 @dataclass(frozen=True)
 class Task:
     name: str
     architectures: str  # a pattern for the end of the class's name
-    meanings: Mapping[str, str] = field(
-        default_factory=dict
-    )  # by output; with none, all are values
-    texts: str = "sentences"  # the built-in ones that suit it: see samples.py
+    # By output; with none, all are values. `{key}` stands for a value of the config.
+    meanings: Mapping[str, str] = field(default_factory=dict)
+    applies: Callable[[Source], bool] = lambda source: True
+    texts: Callable[[Draft], Texts] = lambda draft: (draft.text, None)  # the built-in ones
     samples: int = 192  # how many of those
+    longest: int | None = None  # of those, where each token has a whole vocabulary of logits
+    needs_pairs: bool = False
     fixed_batch: int = 1  # on LiteRT
 
 
-_LOGITS = {"logits": "logits"}
+_LOGITS, _TEXT = {"logits": "logits"}, "ForSequenceClassification"
+_ANY = "For(Sequence|Image|Audio)Classification(WithTeacher)?"
 EMBEDDING = Task("sentence embeddings", "", {"sentence_embedding": "embedding"}, samples=463)
-RERANKING = Task("reranking", "", {"logits": "scores"}, "queries", fixed_batch=4)
-PAIRS = Task("pair classification", "", _LOGITS, "pairs")
-SEQUENCES = Task("sequence classification", "ForSequenceClassification", _LOGITS)
-GENERATION = Task("encoder and decoder", "", texts="requests", samples=12)
-CTC = Task("speech recognition", "ForCTC", _LOGITS)
-CAUSAL = Task("causal language model", "ForCausalLM|LMHeadModel")
+GENERATION = Task(
+    "encoder and decoder",
+    "ForConditionalGeneration|EncoderDecoderModel|MTModel|T5WithLMHeadModel",
+    applies=_has_encoder,
+    texts=_request,
+    samples=12,
+    longest=64,
+)
+CAUSAL = Task("causal language model", "ForCausalLM|LMHeadModel", _LOGITS, samples=18, longest=64)
 VALUES = Task("plain values", "", samples=48)
+# The first that fits is the model's.
 TASKS = (
-    SEQUENCES,
-    CTC,
-    CAUSAL,
-    Task("token classification", "ForTokenClassification", _LOGITS, "places"),
+    GENERATION,
+    Task("reranking", _TEXT, {"logits": "scores"}, _ranks, _query, fixed_batch=4),
+    Task("regression", _ANY, {"logits": "values"}, _problem("regression")),
+    Task(
+        "multi-label classification",
+        _ANY,
+        {"logits": "logits,axis=none"},
+        _problem("multi_label_classification"),
+    ),
+    Task("pair classification", _TEXT, _LOGITS, _takes_pairs, _pair),
+    Task("sequence classification", _TEXT, _LOGITS),
+    Task("classification", _ANY, _LOGITS),
+    Task("speech recognition", "ForCTC", {"logits": "logits,blank={pad_token_id}"}),
+    Task("token classification", "ForTokenClassification", _LOGITS, texts=_with_a_place),
     Task(
         "question answering",
         "(?<!Visual)(?<!Document)ForQuestionAnswering",
         {"start_logits": "logits", "end_logits": "logits"},
-        "questions",
+        texts=_question,
         samples=96,
+        needs_pairs=True,
     ),
-    Task("masked words", "ForMaskedLM", _LOGITS, "masked", samples=18),
-    Task("classification", "For(Image|Audio)Classification(WithTeacher)?", _LOGITS),
+    Task(
+        "masked words",
+        "ForMaskedLM|(Flaubert|XLM)WithLMHeadModel",
+        _LOGITS,
+        texts=_masked,
+        samples=18,
+        longest=64,
+    ),
+    CAUSAL,
     Task(
         "features",
-        "(?<!LMHead)Model",
+        "Model",
         {"last_hidden_state": "embedding", "pooler_output": "embedding"},
         samples=48,
     ),
+    VALUES,
 )
 
 
-def read_config(source: Source) -> dict[str, Any]:
-    config = strict_json.read(path := source.folder / "config.json")
-    if not isinstance(config, dict):
-        raise StepError(f"{path} is no model's config. Write it with save_pretrained().")
-    return config
+def _library_type(source: Source) -> str:
+    path = source.folder / "config_sentence_transformers.json"
+    settings = strict_json.read(path) if path.is_file() else {}
+    return str(settings.get("model_type") or "") if isinstance(settings, dict) else ""
 
 
-def architecture_of(config: dict[str, Any]) -> str:
-    named = config.get("architectures")
-    return str(named[0]) if isinstance(named, list) and named else "AutoModel"
-
-
-def pooling_modules(source: Source) -> list[dict[str, Any]]:
-    """Those that sentence-transformers runs after the model itself; none for any other model."""
+def sentence_modules(source: Source) -> list[dict[str, Any]]:
+    """Those that sentence-transformers runs; none for a model that is not one of its own."""
     listed = strict_json.read(path) if (path := source.folder / "modules.json").is_file() else []
-    modules = [m for m in listed if isinstance(m, dict)][1:] if isinstance(listed, list) else []
-    return modules if any(str(m.get("type")).endswith("Pooling") for m in modules) else []
+    if not isinstance(listed, list) or not all(isinstance(module, dict) for module in listed):
+        raise StepError(f"{path} lists no modules. Save the model again.")
+    return listed
 
 
 def task_of(source: Source) -> Task:
-    config = read_config(source)
-    architecture = architecture_of(config)
-    if pooling_modules(source):
+    modules, kind = sentence_modules(source), _library_type(source)
+    if len(modules) == 1 and str(modules[0].get("type")).endswith(".Transformer"):
+        modules = []  # the transformers model is all there is
+    if modules and kind not in ("", "SentenceTransformer"):
+        raise StepError(
+            f"{source.name} is a {kind} of several modules, which is not known. Load it in a "
+            "function of yours, and give MODEL=<file>.py:<function>."
+        )
+    if modules:
         return EMBEDDING
-    generates = re.search("ForConditionalGeneration|EncoderDecoderModel|MTModel", architecture)
-    if generates and config.get("is_encoder_decoder", "text_config" not in config):
-        return GENERATION
-    task = next((t for t in TASKS if re.search(f"({t.architectures})$", architecture)), VALUES)
-    if task is not SEQUENCES:
-        return task
-    labels = [str(label).lower() for label in dict(config.get("id2label") or {0: 0, 1: 1}).values()]
-    marks = [source.name, *config]
-    crossed = any(
-        re.search("rerank|cross.encoder|sbert_ce|sentence_transformers", mark, re.I)
-        for mark in marks
+    architecture = source.config.architecture
+    task = next(
+        task
+        for task in TASKS
+        if re.search(f"({task.architectures})$", architecture) and task.applies(source)
     )
-    if len(labels) == 1 and (crossed or config.get("type_vocab_size") == 2):
-        return RERANKING
-    return (
-        PAIRS
-        if crossed or any("entail" in label or "equivalent" in label for label in labels)
-        else task
-    )
+    if "modules.json" in source.unknown and task.name in ("features", "masked words"):
+        raise StepError(
+            f"{source.name} is cached in part, and the hub cannot be reached, so it is unknown "
+            "whether it has a modules.json with a pooling. Run this once with the network; or, "
+            f"for the bare model, give MODEL={source.folder}."
+        )
+    return task
 
 
 def qualify_instead(source: Source, expected: str) -> StepError:
     task = task_of(source)
     target = "decode-check" if task is CAUSAL else "qualify"
-    model = shlex.quote(source.name if source.revision else str(source.folder))
     return StepError(
-        f"{source.name} is no {expected}: it is a {architecture_of(read_config(source))}, for "
-        f"{task.name}. Run `make {target} MODEL={model}`."
+        f"{source.name} is no {expected}: it is a {source.config.architecture}, for "
+        f"{task.name}. Run `make {target} MODEL={shlex.quote(source.given)}`."
     )

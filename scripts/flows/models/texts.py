@@ -9,11 +9,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from edgeproof.console import say
 from edgeproof.errors import StepError
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import existing_file
 from edgeproof.storage.store import refuse_repeated_ids
-from edgeproof.storage.tables import Header, cells_of, folded
+from flows.models.tables import Header, cells_of, folded
 
 MAX_BYTES = 256 << 20
 TEXT_KEYS = ("text", "sentence", "prompt", "content")
@@ -29,6 +30,9 @@ _BY_SUFFIX = {".csv": ",;\t|", ".tsv": "\t,;|", ".json": "", ".jsonl": "", ".ndj
 _JSON = re.compile(r'[\[{][\s\[{]*".*[\]}]', re.DOTALL)
 _CELL = '(?:"[^"]*(?:""[^"]*)*"|[^"\n]*)'
 _NAME_IT = "TEXT_COLUMN= (--text-column)"
+_FENCED = re.compile(r"(\s*)```\w*[ \t]*\n(.*\n)```\s*", re.DOTALL)
+_TOTAL = re.compile(r"(grand |sub)?(total|sum)s?:?", re.IGNORECASE)
+_USUAL_HEADINGS = {"id", "label", "labels", "class", "target", "score", "index"}
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,8 @@ def read_texts(
             raise UnicodeError
     except UnicodeError:
         raise StepError(f"{path} is not UTF-8 text. Save it as UTF-8 (or CSV UTF-8).") from None
+    if fenced := _FENCED.fullmatch(content):  # as copied from a chat; its lines keep their numbers
+        content = "\n" * (fenced[1].count("\n") + 1) + fenced[2]
     wanted = _Wanted([folded(column)], ()) if column else _Wanted(TEXT_KEYS, PAIR_KEYS * pairs)
     separators = _BY_SUFFIX.get(path.suffix.lower())
     if separators is None and not _JSON.fullmatch(content.strip()):
@@ -97,6 +103,10 @@ def _separators_if_a_table(content: str, wanted: _Wanted) -> str | None:
         widths = [len(cells_of(line, header.separator)) for line in lines[header.line :]]
         if len(header.names) == 1:
             return "\t" if header.line == 1 else None
+        # Prose has a space after its commas, and a program that writes a table does not.
+        spaced = f"{header.separator} " in lines[header.line - 1]
+        if spaced and wanted.keys is TEXT_KEYS and _USUAL_HEADINGS.isdisjoint(header.names):
+            return "\t" if header.separator == "\t" else None
         if header.separator == "\t" or 2 * widths.count(len(header.names)) > len(widths):
             return header.separator
     return "\t" if len(lines) > 1 and all("\t" in line.strip() for line in lines) else None
@@ -178,11 +188,20 @@ def _table(content: str, path: Path, wanted: _Wanted, separators: str) -> Iterat
         )
     columns, body = wanted.among(header.names), lines.read()
     quoted = header.separator != "\t" or not _has_bare_quotes(body, len(header.names))
-    for where, cells in header.rows(io.StringIO(body), path, (*columns, "id"), quoted):
+    records = list(header.rows(io.StringIO(body), path, (*columns, "id"), quoted))
+    if len(records) > 1 and _is_a_total(records[-1][1]):
+        say(f"note: {records.pop()[0]} is a total, and is not read as a text")
+    for where, cells in records:
         if empty := [column for column in columns if not cells[column]]:
             raise StepError(f"{where}: the {empty[0]} cell is empty. Fix or remove that row.")
         second = cells[columns[1]] if columns[1:] else None
         yield Text(cells.get("id", ""), cells[columns[0]], second=second)
+
+
+def _is_a_total(cells: dict[str, str]) -> bool:
+    """A spreadsheet's last row: that word, and beside it only numbers."""
+    words = [cell for cell in cells.values() if re.search(r"[^\W\d]", cell)]
+    return len(words) == 1 and bool(_TOTAL.fullmatch(words[0]))
 
 
 def _is_a_data_row(header: Header, above: list[str], wanted: _Wanted) -> bool:

@@ -45,6 +45,8 @@ def measures(report: Mapping[str, Any]) -> dict[str, Any]:
         "labels": (sum, values("samples")),
         "changed_labels": (sum, values("argmax_disagreements", "ties")),
         "probability_difference": (max, values("probability_difference")),
+        "transcripts": (sum, values("transcripts")),
+        "same_transcripts": (sum, values("same_transcripts")),
     }
     worst = {name: combine(held) for name, (combine, held) in gathered.items() if held}  # type: ignore[operator]
     return {**worst, **report.get("against_transformers", {})}
@@ -100,7 +102,5 @@ def as_text(entries: Sequence[Entry]) -> list[str]:
 def as_markdown(report: Mapping[str, Any], notes: Sequence[str]) -> str:
     table = [HEADINGS, ["---"] * len(HEADINGS), *rows(report["variants"])]
     lead = f"Checked by edgeproof, on a CPU: {report['task']}, {report['runtime']}."
-    said = [
-        f"- {note}" for note in notes if "/" not in note and "\\" not in note
-    ]  # no path of ours
+    said = [f"- {note}" for note in notes]
     return "\n".join([lead, "", *(f"| {' | '.join(row)} |" for row in table), "", *said, ""])

@@ -12,6 +12,7 @@ from edgeproof.storage import strict_json
 from edgeproof.storage.safetensors import FLOAT_TYPES, StoredTensor, read_header
 from edgeproof.storage.strict_json import field
 
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _BLOCK_VALUES = 1 << 20
 _HEAD, _TABLE = "lm_head.weight", "embed_tokens.weight"
 
@@ -20,7 +21,7 @@ class Weights:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._tensors: dict[str, StoredTensor] = {}
-        for file in _shards(folder):
+        for file in shards(folder):
             self._tensors.update(read_header(file))
 
     @property
@@ -91,10 +92,10 @@ class DecoderWeights:
             yield self.read(name, slice(start, min(start + size, rows.stop)))
 
 
-def _shards(folder: Path) -> list[Path]:
+def shards(folder: Path) -> list[Path]:
     """The files that transformers would load, so that a stray one cannot stand in for them."""
     single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    files = sorted(folder.glob("*.safetensors"))
+    files = sorted(set(folder.glob("*.safetensors")) - {folder / ADAPTER_WEIGHTS})
     if single in files:
         return [single]
     if index.is_file():

@@ -55,6 +55,7 @@ def html(runs: Sequence[Run], table: Table) -> str:
 
 def junit(runs: Sequence[Run]) -> str:
     """CI shows a skipped test as harmless, so a stale or incomplete run is an error here."""
+    runs = [run for run in runs if run.counts]  # an export or a bundling that went well is no test
     suite = ElementTree.Element("testsuite", name="edgeproof", tests=str(len(runs)))
     for run in runs:
         subject = printable(f"{run.model} {run.precision} {run.host}")
@@ -63,7 +64,6 @@ def junit(runs: Sequence[Run]) -> str:
         if run.state == "pass":
             continue
         kind = "failure" if run.state in ("fail", "located") else "error"
-        kind = kind if run.counts else "skipped"
         message = printable(f"{WORDS[run.state]}: {run.message}")
         outcome = ElementTree.SubElement(case, kind, message=message)
         outcome.text = "\n".join(printable(str(c)) for c in run.checks if not c.passed)

@@ -1,19 +1,19 @@
 """Read the reports under results/, and decide afresh how each one stands today."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from edgeproof.bundle import MANIFEST
 from edgeproof.compare.gates import Check, Control
 from edgeproof.errors import StepError
 from edgeproof.steps.report import JUDGING_STEPS, ListedFile, Report
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import sha256_file
+from flows.models.earlier import is_bundle
 
 Hasher = Callable[[Path], str] | None
 _PART = "check_row_part"
@@ -46,6 +46,10 @@ class Run:
     @property
     def block(self) -> dict[str, Any]:
         return mapping(self.document.get("edgeproof"))
+
+    @property
+    def source(self) -> str:
+        return str(mapping(self.block.get("subject")).get("source") or "")
 
     @property
     def keys(self) -> list[str]:
@@ -93,6 +97,7 @@ def read_runs(results: Path, by_size: bool = False) -> list[Run]:
     hashed = None if by_size else cache(sha256_file)  # many reports name one large graph
     newest_first = sorted(_json_files(results), key=lambda path: -path.lstat().st_mtime_ns)
     runs = [run for path in newest_first if (run := _read_run(path, results, hashed))]
+    _tell_namesakes_apart(runs)
     _mark_superseded(runs)
     runs = [run if run.state == "unreadable" else _judged(run) for run in runs]
     merged = {
@@ -104,9 +109,19 @@ def read_runs(results: Path, by_size: bool = False) -> list[Run]:
     # A step that was given only files knows no model, but a check of those files does.
     models = {f.sha256: r.model for r in runs if r.step in JUDGING_STEPS for f in r.files[:1]}
     for run in runs:
-        if run.step not in JUDGING_STEPS and run.files:
+        if run.step not in (*JUDGING_STEPS, "quantize_graph") and run.files:
             run.model = models.get(run.files[0].sha256, run.model)
     return sorted(runs, key=lambda run: (not run.counts, STATES.index(run.state), run.name))
+
+
+def _tell_namesakes_apart(runs: list[Run]) -> None:
+    """Where several sources have one name, each is shown by its whole path."""
+    sources: dict[str, set[str]] = defaultdict(set)
+    for run in runs:
+        sources[run.model] |= {run.source} if run.source else set()
+    for run in runs:
+        if run.source and len(sources[run.model]) > 1:
+            run.model = run.source
 
 
 def _mark_superseded(runs: list[Run]) -> None:
@@ -130,15 +145,9 @@ def _json_files(results: Path) -> Iterator[Path]:
         subfolders[:] = [
             name
             for name in subfolders
-            if not name.startswith(".") and name != "cache" and not _is_bundle(Path(folder, name))
+            if not name.startswith(".") and name != "cache" and not is_bundle(Path(folder, name))
         ]
         yield from (Path(folder, n) for n in names if n.lower().endswith(".json") and n[0] != ".")
-
-
-def _is_bundle(folder: Path) -> bool:
-    with suppress(StepError, OSError):
-        return "component" in mapping(strict_json.read(folder / MANIFEST))
-    return False
 
 
 def _read_run(path: Path, results: Path, hashed: Hasher) -> Run | None:

@@ -37,7 +37,12 @@ class Table:
         subjects = {(run.model, run.precision) for run in shown}
         # A model that was only exported so far gets a row too, which says "not checked".
         models = {model for model, _ in subjects}
-        subjects |= {(run.model, run.precision) for run in current if run.model not in models}
+        checked = {f.sha256 for run in shown for f in run.files}
+        subjects |= {
+            (run.model, run.precision)
+            for run in current
+            if run.model not in models and checked.isdisjoint(f.sha256 for f in run.files)
+        }
         hosts = sorted({run.host for run in current} or {"local"}, key=lambda h: (h != "local", h))
         rows = {
             (model, precision): [Cell(places[model, precision, host]) for host in hosts]

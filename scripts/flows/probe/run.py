@@ -11,10 +11,10 @@ from edgeproof.console import say
 from edgeproof.errors import StepError, require
 from edgeproof.graphs import Graph
 from edgeproof.running import placement
-from edgeproof.running.examine import Examination, examine
-from edgeproof.running.fp16_check import check_in_fp16
+from edgeproof.running.examine import Examination
+from edgeproof.running.fp16_check import LEFT_OPEN
+from edgeproof.running.graph_check import run_and_judge
 from edgeproof.running.loop import CheckLoop
-from edgeproof.running.replay import describe_example
 from edgeproof.running.workers import Run, Schedule
 from edgeproof.running.workload import Workload
 from edgeproof.runtimes import onnx_profile
@@ -26,9 +26,8 @@ from edgeproof.runtimes.onnx_providers import ProviderMissing, locate_provider
 from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
 from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step
-from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.store import CaseKey
-from flows.probe.workloads import HeadRows, Probed
+from flows.probe.workloads import Probed
 
 CPU_ONLY = "CPU only; no NPU placement was measured"
 _TIMED_RUNS = 20
@@ -42,7 +41,6 @@ _ON_VITISAI = " docs/npu.md says what VitisAI takes, and which options an NPU ne
 class _Session:
     facts: dict[str, Any]
     found: Examination
-    first_outputs: Arrays
     latency_ms: dict[str, float]
 
 
@@ -76,6 +74,7 @@ def probe(
         onnxruntime_version=runtime["version"],
         npu_devices=0,
         npu_node_events=0,
+        latency_ms={},
     )
     cpu_only, cpu, on_cpu = target.on_cpu, None, []
     # The CPU goes first: a wrong graph then fails before a compiler can hang on it.
@@ -83,17 +82,21 @@ def probe(
     if cpu_only or not graph.is_compiled:
         options = RunOptions(target.threads, profile=True, session_config=config)
         # A device shows its own overflow.
-        rounds = None if not cpu_only or isinstance(probed, HeadRows) else not fp16_on_cpu
-        cpu = judged = _run(step, graph, probed, options, limit_s, rounds)
-        _begin(step, probed, cpu, config)
+        cpu = judged = _run(step, graph, probed, options, limit_s, fp16_on_cpu or not cpu_only)
+        probed.begin(cpu.facts)
         step.fields["latency_ms"]["cpu"] = cpu.latency_ms
         on_cpu = [replace(c, name=f"cpu_{c.name}") for c in probed.value_checks(cpu.found)]
     tried = not cpu_only and all(check.passed for check in [*step.checks, *on_cpu])
     if tried:
         step.checks += on_cpu
-        judged = _run(step, graph, probed, target, limit_s)
-        if not cpu:
-            _begin(step, probed, judged, {})
+        example = step.fields.get("example")
+        judged = _run(step, graph, probed, target, limit_s, True)
+        if cpu:  # a bundle is replayed against the CPU's outputs, where there are any
+            step.fields["example"] = example
+            step.notes[:] = [note for note in step.notes if note != LEFT_OPEN]
+            step.fields.pop("fp16", None)
+        else:
+            probed.begin(judged.facts)
         _judge_placement(step, probed, judged, cpu)
     before = len(step.checks)
     _record(step, probed, judged)
@@ -105,21 +108,13 @@ def probe(
         step.next_on_failure = f"It fails on the CPU already, so {target.provider} was not tried."
 
 
-def _begin(step: Step, probed: Probed, first: _Session, config: dict[str, str]) -> None:
-    probed.begin(first.facts)
-    case, least = probed.work.cases[0], probed.judge.limits.min_row_snr_db
-    step.fields.update(
-        latency_ms={}, example=describe_example(case, first.first_outputs, least, config)
-    )
-
-
 def _run(
     step: Step,
     graph: Graph,
     probed: Probed,
     options: RunOptions,
     limit_s: float,
-    rounds_fp16: bool | None = None,
+    fp16_on_cpu: bool,
 ) -> _Session:
     name, work = short_name(options.provider), probed.work
     log = f"probe_{step.input(graph.path).sha256[:8]}_{_plain(name)}{{}}.runtime.log"
@@ -134,29 +129,21 @@ def _run(
         again = [_run_again(loop, work, first, 0)]
         while len(again) < 3 or (len(again) < _TIMED_RUNS and sum(again) < _TIMED_SECONDS):
             again.append(_run_again(loop, work, first, len(again)))
-        found = examine(loop, probed.judge, work)
-        if rounds_fp16 is not None:
-            check_in_fp16(step, loop, probed.judge, work, found, skip=not rounds_fp16)
+        found = run_and_judge(step, loop, probed.judge, work, fp16_on_cpu)
     p50, p95 = 1000 * np.percentile(again, [50, 95])
     warm_up = 1000 * found.entries[first]["seconds"]
     latency = {"warm_up": warm_up, "p50": p50, "p95": p95, "runs": len(again)}
-    return _Session(loop.sessions[0].facts, found, loop.store.read(_timed(0)) or {}, latency)
+    return _Session(loop.sessions[0].facts, found, latency)
 
 
 def _plain(name: str) -> str:
     return "".join(character for character in name if character.isalnum())
 
 
-def _timed(number: int) -> CaseKey:
-    return CaseKey(f"timed {number}", "", control=True)
-
-
 def _run_again(loop: CheckLoop, work: Workload, case: str, number: int) -> float:
-    """Returns the seconds. Only the first run's outputs are kept, as the graph gives them."""
-    run = Run(
-        [_timed(number)], lambda: work.feed(case), lambda outputs: [{} if number else outputs]
-    )
-    loop.run([run], label="")
+    """Returns the seconds."""
+    key = CaseKey(f"timed {number}", "", control=True)
+    loop.run([run := Run([key], lambda: work.feed(case), lambda outputs: [{}])], label="")
     return (loop.store.entry(run.keys[0]) or {})["seconds"]
 
 

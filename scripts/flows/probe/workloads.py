@@ -13,7 +13,7 @@ from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
 from edgeproof.running.conclusion import conclude, name_precision
 from edgeproof.running.examine import Examination
-from edgeproof.running.graph_check import case_fields
+from edgeproof.running.graph_check import begin, case_fields
 from edgeproof.running.workload import Workload
 from edgeproof.steps.step import Step
 from flows.models.fixtures import is_fixtures, open_cases
@@ -67,6 +67,7 @@ class HeadRows:
         step.fields.update(
             held_out=not seen,
             checkpoint_revision=note.checkpoint_revision,
+            source=note.source or None,
             recipe=note.recipe,
             quantization=note.quantization,
             onnx_version=note.onnx_version,
@@ -118,16 +119,16 @@ class ReferenceCases:
             options = replace(options, logits=[])
         self.work = Workload(graph, reference)
         self.judge = Judge(graph.outputs, reference, limits, options)
-        step.fields.update(graph=graph.describe(), gates=self.judge.describe([]))
+        begin(step, self.judge, self.work)
 
     def begin(self, facts: dict[str, Any]) -> None:
-        self._step.fields["cases"] = []
+        pass
 
     def value_checks(self, found: Examination) -> list[Check]:
         return found.whole.checks
 
     def record(self, found: Examination, target: str) -> None:
-        cases = [{**case, "wall_s": case["seconds"]} for case in case_fields(found)]
+        cases = case_fields(found)
         for case in cases if self.judge.limits.max_relative_l2 else ():
             case["relative_l2"] = next(iter(case["outputs"].values())).get("relative_l2")
         self._step.fields.update(cases=cases, gates=self.judge.describe(found.whole.checks))

@@ -4,14 +4,20 @@ import argparse
 
 from edgeproof import flags
 from edgeproof.steps import files
-from flows.models.hub import folder_name
+from edgeproof.storage.folders import Origin
 from flows.qualify.folder import SUFFIXES, Folder
 
+DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 FIXED_LENGTH = 128
 
 
 def add_model_flags(to: argparse.ArgumentParser) -> None:
-    to.add_argument("--model", type=files.model, required=True, help="a hub id or a folder")
+    to.add_argument(
+        "--model",
+        type=files.model,
+        default=DEFAULT_MODEL,
+        help="a hub id, a folder or FILE.py:FUNC",
+    )
     to.add_argument("--runtime", choices=list(SUFFIXES), default="onnx")
     to.add_argument(
         "--inputs", type=files.read, help="texts, pairs, or a folder of images or audio"
@@ -20,7 +26,8 @@ def add_model_flags(to: argparse.ArgumentParser) -> None:
         "--length", type=flags.positive, help=f"tokens on LiteRT (default: {FIXED_LENGTH})"
     )
     flags.add_text_column(to)
+    flags.add_name(to)
 
 
 def folder_of(args: argparse.Namespace) -> Folder:
-    return Folder(args.root / "results" / folder_name(args.model), args.runtime)
+    return Folder(Origin.of_model(args.model, args.root).folder(args.root, args.name), args.runtime)

@@ -1,8 +1,7 @@
 """Take a model through the steps that exist, variant by variant, and gather what they report."""
 
+import os
 import re
-import subprocess
-import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -10,34 +9,32 @@ from typing import Any
 from edgeproof import machine
 from edgeproof.compare.gates import Check
 from edgeproof.compare.precision import PRECISIONS
-from edgeproof.console import chatter_to, say
-from edgeproof.errors import GateFailure, Incomplete, StepError
+from edgeproof.console import chatter_to
+from edgeproof.errors import GateFailure, StepError
 from edgeproof.graphs import read_graph
-from edgeproof.running.children import child_process
-from edgeproof.running.cost import GOALS, measure_cost
 from edgeproof.running.references import open_reference
 from edgeproof.runtimes.options import RunOptions
-from edgeproof.steps.report import EXIT_CODES
 from edgeproof.steps.step import Step
-from edgeproof.storage import strict_json
-from edgeproof.storage.files import relative, write_bytes
+from edgeproof.storage.files import discard, relative, write_bytes
+from edgeproof.storage.folders import Origin
 from edgeproof.storage.keys import content_key
-from flows.models import hub, litert_export, tasks, variants
+from flows.models import litert_export, sources, tasks, variants
+from flows.models.cost import GOALS, measure_cost
+from flows.models.earlier import free_place, is_bundle
 from flows.models.fp16 import write_fp16
+from flows.models.own_module import is_own
 from flows.qualify import transcripts
 from flows.qualify.folder import Folder
+from flows.qualify.steps import Steps
 
-_SCRIPTS = Path(__file__).resolve().parents[2]
 _NO_BUG = ("too_coarse", "no_gain", "no_recipe", "overflow")
 
 Entry = dict[str, Any]
 
 
 def qualify(step: Step, flags: Namespace, folder: Folder) -> None:
-    (card := folder.model / "qualify.md").unlink(missing_ok=True)
-    source = hub.resolve(flags.model, modules=True)
-    step.subject = {"model": source.name}
-    run = _Run(step, flags, folder, source)
+    discard(card := folder.model / "qualify.md", b"Checked by edgeproof")
+    run = _Run(step, flags, folder)
     wanted = [name for name in PRECISIONS if name in ("fp32", *flags.variant)]
     entries: list[Entry] = step.fields.setdefault("variants", [])
     for precision in wanted:
@@ -55,11 +52,14 @@ def qualify(step: Step, flags: Namespace, folder: Folder) -> None:
         Check("fp32_graphs_that_fail", len(unsound), "==", 0, named(unsound)),
         Check("variants_with_a_bug", len(buggy), "==", 0, named(buggy)),
     ]
-    step.notes += _what_does_not_pay(entries, flags.goal)
+    unpaid = _what_does_not_pay(entries, flags.goal)
+    step.notes += unpaid
     step.told += variants.as_text(entries)
-    write_bytes(card, variants.as_markdown(step.fields, step.notes).encode())
+    step.told += [f"{variants.label(e)}: {e['message']}" for e in entries if not e["bundle"]]
+    write_bytes(card, variants.as_markdown(step.fields, run.public_notes + unpaid).encode())
     bundled = [variants.label(entry) for entry in entries if entry["bundle"]]
     step.message_on_pass = f"bundled in {folder.own}: {', '.join(bundled)}"
+    step.advice = f"Ship a bundle, or see the details with `make report`, and in {step.log()}."
 
 
 def why_nothing_held(trials: list[Entry]) -> str:
@@ -83,44 +83,32 @@ def _what_does_not_pay(entries: list[Entry], goal: str) -> list[str]:
     return [f"No variant that passed beats fp32 in {goal}."] if others and not better else []
 
 
-def _exit_code(*command: object) -> int:
-    with child_process(list(map(str, command)), stdout=subprocess.DEVNULL) as child:
-        return child.wait()
-
-
 class _Run:
-    def __init__(self, step: Step, flags: Namespace, folder: Folder, source: hub.Source) -> None:
-        self._step, self._flags, self._folder, self._source = step, flags, folder, source
+    def __init__(self, step: Step, flags: Namespace, folder: Folder) -> None:
+        self._step, self._flags, self._folder = step, flags, folder
+        self._steps = Steps(flags.root, step.log())
         self._options = RunOptions(flags.threads or machine.default_threads(4))
         self._threads = f"--threads={self._options.threads}"
         self._column = [f"--text-column={flags.text_column}"] if flags.text_column else []
-        self.task = tasks.task_of(source)
-        self._common = [f"--model={flags.model}", f"--runtime={folder.runtime}"]
+        self._named = [f"--model={flags.model}", f"--name={folder.model.name}"]
+        self._common = [*self._named, f"--runtime={folder.runtime}"]
         self._common += [f"--length={flags.length}"] if flags.length else []
+        self.task, self.public_notes = tasks.VALUES, list[str]()
+        step.subject = {"source": Origin.of_model(flags.model, step.root).id}
+        if not is_own(flags.model):
+            source = sources.resolve(flags.model, step.root)
+            step.subject, self.task = source.subject(step), tasks.task_of(source)
+        if flags.length and folder.runtime != "litert":
+            raise StepError("L= fixes the length on LiteRT, and ONNX takes any. Leave it out.")
         if self.task is not tasks.CAUSAL:
-            inputs = [f"--inputs={flags.inputs}"] if flags.inputs else []
-            self._exported = self._must(
-                "export_model", folder.report("export"), *self._common, *inputs, *self._column
+            words = [*self._common, *self._column]
+            words += [f"--inputs={flags.inputs}"] if flags.inputs else []
+            self._exported = self._steps.must(
+                "recording and exporting", "export_model", folder.report("export"), *words
             )
+            step.subject["model"] = self._exported["edgeproof"]["subject"]["model"]
             step.notes += self._exported["edgeproof"]["notes"]
-
-    def _script(self, name: str, report: Path, *words: object) -> Entry:
-        """Run a step as a user would, and read its report."""
-        report.unlink(missing_ok=True)
-        command = [sys.executable, _SCRIPTS / f"{name}.py", f"--root={self._flags.root}", *words]
-        code = _exit_code(*command)
-        if code == EXIT_CODES["incomplete"]:
-            raise Incomplete(f"{name} was stopped. Run it again to go on.")
-        return dict(
-            strict_json.read(report, f"{name} ended with exit code {code}: see its output above.")
-        )
-
-    def _must(self, name: str, report: Path, *words: object) -> Entry:
-        document = self._script(name, report, *words)
-        block = document["edgeproof"]
-        if block["verdict"] != "pass":
-            raise (GateFailure if block["verdict"] == "fail" else StepError)(block["message"])
-        return document
+            self.public_notes += self._exported["public_notes"]
 
     def _entry(self, part: str, precision: str, document: Entry, graph: Path | None) -> Entry:
         block = document["edgeproof"]
@@ -144,17 +132,11 @@ class _Run:
             folder.graph(e["part"] or "", precision if e["verdict"] == "pass" else "fp32")
             for e in entries
         ]
-        if passed := [entry for entry in entries if entry["verdict"] == "pass"]:
+        passed = [entry for entry in entries if entry["verdict"] == "pass"]
+        if passed and self.task is tasks.GENERATION:
             self._judge_transcripts(passed, graphs, precision)
         for part, entry in zip(parts, entries, strict=True):
-            reference = f"--activations={folder.reference(part)}"
-            self._bundle(
-                entry,
-                part,
-                folder.graph(part, precision),
-                folder.report(part, precision),
-                reference,
-            )
+            self._bundle(entry, part, folder.graph(part, precision), folder.report(part, precision))
         return entries
 
     def _checked(self, part: str, precision: str) -> Entry:
@@ -164,7 +146,7 @@ class _Run:
             folder.graph(part, precision),
             folder.reference(part),
         )
-        say(f"\n{path.name}")
+        label = variants.label({"part": part, "precision": precision})
         if PRECISIONS[precision].quantizes:
             path.unlink(missing_ok=True)
             folder.report(part, precision).unlink(missing_ok=True)
@@ -175,9 +157,9 @@ class _Run:
                 f"--report={report}",
             )
             wishes = f"--precision={precision}", f"--goal={self._flags.goal}", self._threads
-            found = self._script(
-                "quantize_graph", report, f"--graph={source}", f"--output={path}", *sets, *wishes
-            )
+            ends = f"--graph={source}", f"--output={path}"
+            doing = f"{label}: choosing a recipe"
+            found = self._steps.run(doing, "quantize_graph", report, *ends, *sets, *wishes)
             if found["edgeproof"]["verdict"] != "pass":
                 return self._unpublished(part, precision, found)
             recipe = found["recipe"] + (
@@ -192,13 +174,10 @@ class _Run:
         report = folder.report(part, precision)
         words = f"--graph={path}", f"--reference={reference}", f"--precision={precision}"
         more = [f"--report={report}", self._threads, *["--fp16-on-cpu"] * self._flags.fp16_on_cpu]
-        document = self._script("check_graph", report, *words, *more)
+        document = self._steps.run(f"{label}: checking", "check_graph", report, *words, *more)
         entry = self._entry(part, precision, document, path) | {"recipe": recipe}
-        if entry["verdict"] != "error":
-            graph = read_graph(path)
-            cases = open_reference(self._step, reference, graph)
-            entry |= measure_cost(graph, cases, self._options, self._step.log("cost.runtime.log"))
-        return entry
+        cases = open_reference(self._step, reference, graph := read_graph(path))
+        return entry | measure_cost(graph, cases, self._options, self._step.log("cost.runtime.log"))
 
     def _unpublished(self, part: str, precision: str, search: Entry) -> Entry:
         """With the cost of the choice that failed, or else of the most exact recipe."""
@@ -219,14 +198,7 @@ class _Run:
         return list(read_graph(path).files), kept
 
     def _judge_transcripts(self, entries: list[Entry], graphs: list[Path], precision: str) -> None:
-        if self.task is tasks.GENERATION:
-            same = transcripts.of_generation(self._step, self._folder, graphs, self._options)
-        elif self.task is tasks.CTC:
-            same = transcripts.of_ctc(
-                self._step, self._folder, graphs[0], self._exported["ctc_blank"], self._options
-            )
-        else:
-            return
+        same = transcripts.of_generation(self._step, self._folder, graphs, self._options)
         for entry in entries:
             entry.update(transcripts=len(same), same_transcripts=sum(same))
             if not all(same):
@@ -234,27 +206,23 @@ class _Run:
                 finding = "bug" if precision == "fp32" else "too_coarse"
                 entry.update(verdict="fail", finding=finding, message=message)
 
-    def _bundle(self, entry: Entry, part: str, graph: Path, report: Path, *more: str) -> None:
+    def _bundle(self, entry: Entry, part: str, graph: Path, report: Path) -> None:
         bundle = self._folder.bundle(part, entry["precision"])
         if entry["verdict"] != "pass":
-            if bundle.exists():
+            if is_bundle(bundle):
                 self._step.notes.append(f"{bundle} is of an earlier run, and was left as it is.")
             return
         name = re.sub(
             "[^a-z0-9]+", "_", f"{self._folder.model.name} {part} {entry['precision']}".lower()
         )
-        words = [
-            f"--graph={graph}",
-            f"--validation-report={report}",
-            f"--output-dir={bundle}",
-            *more,
-        ]
+        words = [f"--graph={graph}", f"--validation-report={report}", f"--output-dir={bundle}"]
         words += ["--provider=cpu", f"--component={name}_cpu_only"]
-        words += [f"--checkpoint-revision={self._source.revision}"] if self._source.revision else []
-        self._must("bundle_head", bundle.with_name(f"{bundle.name}.bundling.json"), *words)
-        verify = [sys.executable, str(_SCRIPTS / "verify_bundle.py"), str(bundle)]
-        if _exit_code(*verify):
-            raise GateFailure(f"{bundle} does not verify. See the output above.")
+        if bundle.is_dir() and not is_bundle(bundle):  # a damaged one must not stop every run
+            os.renames(bundle, free_place(bundle.parent) / bundle.name)
+        own_report = bundle.with_name(f"{bundle.name}.bundling.json")
+        self._steps.must("", "bundle_head", own_report, *words)
+        if self._steps.exit_code(f"{variants.label(entry)}: bundling", "verify_bundle", bundle):
+            raise GateFailure(f"{bundle} does not verify. See {self._steps.log}.")
         entry["bundle"] = relative(bundle, self._folder.model)
 
     def decoder(self, precision: str) -> list[Entry]:
@@ -263,7 +231,8 @@ class _Run:
             self._step.notes.append("The exporters of language models write no fp16 for a CPU.")
             return []
         flags, stem = self._flags, f"decode_{self._folder.runtime}_{precision}"
-        exported = self._must(
+        exported = self._steps.must(
+            f"{precision}: exporting",
             "export_decode",
             self._folder.model / f"export_{stem}.json",
             *self._common,
@@ -272,15 +241,17 @@ class _Run:
         graph, report = Path(exported["graph"]), self._folder.model / f"{stem}.json"
         words = [
             f"--graph={graph}",
-            f"--model={flags.model}",
+            f"--report={report}",
+            *self._named,
             f"--precision={precision}",
             self._threads,
         ]
         words += [f"--records={flags.inputs}", *self._column] if flags.inputs else []
-        document = self._script("check_decode", report, *words)
+        document = self._steps.run(f"{precision}: checking", "check_decode", report, *words)
         entry = self._entry("", precision, document, graph)
         left = [f"Not checked in {precision}: {part}." for part in document.get("not_checked", ())]
         self._step.notes += left
+        self.public_notes += [note.partition(" (")[0] for note in left]
         self._step.unchecked += [
             p for p in document.get("not_checked", ()) if p not in self._step.unchecked
         ]

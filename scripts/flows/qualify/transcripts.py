@@ -17,24 +17,6 @@ from flows.qualify.folder import Folder
 _TIE = 1e-4  # of two logits
 
 
-def of_ctc(
-    step: Step, folder: Folder, graph_path: Path, blank: int, options: RunOptions
-) -> list[bool]:
-    """For each clip, whether it is the same."""
-
-    def spelled(logits: np.ndarray) -> list[int]:
-        return [label for label, _ in groupby(logits.argmax(1).tolist()) if label != blank]
-
-    graph, same = read_graph(graph_path), []
-    reference = open_reference(step, folder.reference(""), graph)
-    with Runner(graph, options, step.log("transcripts.runtime.log")) as runner:
-        for case in reference.cases:
-            found = runner.run(feed_for(graph, reference, case)).outputs["logits"]
-            rows = zip(reference.output(case, "logits"), found, strict=True)
-            same += [spelled(right) == spelled(ours) for right, ours in rows]
-    return same
-
-
 def of_generation(step: Step, folder: Folder, paths: list[Path], options: RunOptions) -> list[bool]:
     """The decoder runs on the encoder graph's own output. If at each step it picks the token that
     `generate` picked, then its greedy output is the same."""

@@ -12,14 +12,15 @@ from edgeproof.compare.reference import OutputOptions
 from edgeproof.errors import GateFailure, StepError, require
 from edgeproof.graphs import Graph
 from edgeproof.running import graph_check
-from edgeproof.running.cost import GOALS
 from edgeproof.running.loop import open_graph
 from edgeproof.running.references import open_reference
 from edgeproof.runtimes.identity import runtime_identity
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
 from edgeproof.storage.files import exclusive
+from edgeproof.storage.folders import Origin
 from edgeproof.storage.keys import content_key
+from flows.models.cost import GOALS
 from flows.onnx_tools import files
 from flows.quantize.overlap import refuse_overlap
 
@@ -42,7 +43,8 @@ class Job:
 
 def quantize(step: Step, job: Job) -> None:
     graph = open_graph(step, job.graph)
-    step.subject = {"model": _model_name(job.graph), "precision": job.limits.precision}
+    step.subject = {"model": _model_name(job.output), "precision": job.limits.precision}
+    step.subject["source"] = Origin.of_graph(job.output, step.root).id
     _refuse_bad_names(job, graph)
     search = open_reference(step, job.search, graph, job.outputs)
     held_out = open_reference(step, job.held_out, graph, job.outputs)
@@ -88,17 +90,14 @@ def quantize(step: Step, job: Job) -> None:
         step.notes.append(f"No recipe that holds beats the float graph in {job.goal}.")
     # A quantizer may hide the last operators, from which the meanings were inferred.
     outputs = replace(job.outputs, meanings={name: str(m) for name, m in judge.meanings.items()})
-    checked = graph_check.check_graph(
-        step, quantized, held_out, job.limits, job.options, outputs=outputs
-    )
-    step.fields["cases"] = checked.cases
+    graph_check.check_graph(step, quantized, held_out, job.limits, job.options, outputs=outputs)
     if all(check.passed for check in step.checks) and all(c.rejected for c in step.controls):
         _publish(step, quantized, job.output)
     else:
         step.notes.append("Nothing is published. Add more, and harder, cases to the search set.")
         if graph.format == "onnx":
             step.next_on_failure = graph_check.locate_command(
-                candidate, job.held_out, job.limits.precision, job.outputs, job.graph
+                quantized, job.held_out, job.limits.precision, job.outputs, job.graph
             )
 
 

@@ -16,7 +16,6 @@ from edgeproof.compare.judge import Judge
 from edgeproof.console import chatter_to, say
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph, read_graph
-from edgeproof.running.cost import GOALS, measure_cost
 from edgeproof.running.examine import examine
 from edgeproof.running.feeds import feed_for
 from edgeproof.running.loop import CheckLoop
@@ -25,6 +24,7 @@ from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
 from flows.models import litert_export
+from flows.models.cost import GOALS, measure_cost
 from flows.onnx_tools.ranking import rank_nodes
 from flows.quantize import feedback, kernels, layers
 from flows.quantize.layers import Layer

@@ -19,7 +19,7 @@ from edgeproof.graphs import Tensor
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.keys import code_key, content_key
-from flows.models.hub import Source
+from flows.models.sources import Source
 from flows.row.records import FLOAT64_RUNS, Record, Records
 from flows.row.torch_model import TorchModel
 
@@ -45,7 +45,8 @@ class RecordCases(Cases):
         return self._hidden(case)
 
     def where(self, case: str, name: str) -> str:
-        return f"record {case}"
+        text = self.records[case].text
+        return f"record {case}" + (f" ({text!r})" if text else "")
 
     def stated_meaning(self, name: str) -> dict[str, Any]:
         return {"kind": "embedding"}

@@ -18,7 +18,7 @@ from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import read_npy
 from edgeproof.storage.files import atomic_file, atomic_folder, relative, temporary_sibling
 from edgeproof.storage.keys import content_key
-from flows.models import hub
+from flows.models import sources
 from flows.models.weights import DecoderWeights
 from flows.row import gates, records, structure
 from flows.row.model_io import ModelIO, PrefillShape
@@ -30,22 +30,19 @@ _TORCH_CHECK_ROWS = 2
 _TORCH_CHECK_PADDING = 8
 
 
-def default_output(root: Path, model: str, length: int, precision: str) -> Path:
-    return (
-        root / "cache" / "graphs" / model.rpartition("/")[2] / f"row_L{length}_{precision}.tflite"
-    )
+def default_output(root: Path, name: str, length: int, precision: str) -> Path:
+    return root / "cache" / "graphs" / name / f"row_L{length}_{precision}.tflite"
 
 
 def export_row(
-    step: Step, model: str, length: int, precision: str, output: Path | None, reference: Path | None
+    step: Step, model: str, length: int, precision: str, output: Path, reference: Path | None
 ) -> None:
     refuse_unless_exportable(step, model)
-    source = hub.resolve(model)
-    output = output or default_output(step.root, source.name, length, precision)
+    source = sources.resolve(model, step.root)
     io, folder = ModelIO(source.folder), records.Folder.of(step.root, reference)
     bare = structure.stored_at(step.root, io.config, length)
     made_from = {"structure": bare.name.partition("-")[2], "model": weights_key(step, source)}
-    step.subject = {"model": source.name, "precision": precision, "length": length}
+    step.subject = source.subject(step, precision=precision, length=length)
     recorded = (
         records.read_records(step, length, folder) if reference or folder.listing.exists() else None
     )
@@ -95,7 +92,7 @@ def export_row(
 
 def _torch_check(
     step: Step,
-    source: hub.Source,
+    source: sources.Source,
     io: ModelIO,
     recorded: records.Records,
     length: int,
@@ -140,7 +137,7 @@ def _tensors(arrays: dict[str, np.ndarray]) -> dict[str, Any]:
 
 
 def convert_placeholders(
-    source: hub.Source, length: int, two_ropes: bool, path: Path
+    source: sources.Source, length: int, two_ropes: bool, path: Path
 ) -> dict[str, np.ndarray]:
     from flows.row.layerwise import Layerwise, torch
 

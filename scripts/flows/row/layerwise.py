@@ -18,8 +18,8 @@ import numpy as np
 from edgeproof.console import progress
 from edgeproof.errors import StepError, require
 from edgeproof.storage.arrays import ArrayFile, write_arrays
-from flows.models.hub import Source
 from flows.models.loading import load_structure
+from flows.models.sources import Source
 from flows.models.weights import DecoderWeights
 from flows.row.sizes import BATCH_BYTES, HEAD_BLOCK_BYTES, RESIDENT_BYTES
 

@@ -19,7 +19,7 @@ from edgeproof.errors import StepError, missing_extra, require
 from edgeproof.graphs.info import LARGE_BYTES
 from edgeproof.steps.step import Step
 from edgeproof.storage.files import temporary_sibling
-from flows.models import hub
+from flows.models import sources
 from flows.models.families import Config
 from flows.models.texts import Text, read_texts
 from flows.row.recording import SAMPLES
@@ -92,11 +92,12 @@ class Needs:
         return self.graph + copy + (self.weights if self.is_large else 0)
 
 
-def refuse_unless_exportable(step: Step, model: str) -> tuple[hub.Source, Config]:
+def refuse_unless_exportable(step: Step, model: str) -> tuple[sources.Source, Config]:
     """Before any download, recording or conversion."""
-    source = hub.resolve(model, weights=False)
+    source = sources.resolve(model, step.root, weights=False)
     step.input(source.folder / "config.json", "Give a transformers model.")
-    config = Config.read(source.folder)
+    source.refuse_own_code()
+    config = source.config
     config.refuse_unsupported()
     rope_parameters(config)
     if missing := [name for name in CONVERTERS if not machine.package_version(name)]:
@@ -166,7 +167,7 @@ def preflight(
     )
 
 
-def _token_counts(source: hub.Source, given: list[Text] | None, length: int) -> list[int]:
+def _token_counts(source: sources.Source, given: list[Text] | None, length: int) -> list[int]:
     texts = [text.text for text in given or read_texts(SAMPLES)]
     counts = [len(text) // 4 + 1 for text in texts]
     try:

@@ -14,7 +14,7 @@ from edgeproof import machine
 from edgeproof.compare import metrics
 from edgeproof.compare.gates import Check
 from edgeproof.compare.noise import Rounding
-from edgeproof.console import chatter_to
+from edgeproof.console import chatter_to, excerpt
 from edgeproof.errors import StepError
 from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step
@@ -23,7 +23,7 @@ from edgeproof.storage.arrays import Arrays, write_arrays
 from edgeproof.storage.files import atomic_folder, relative, write_bytes
 from edgeproof.storage.keys import content_key
 from edgeproof.storage.store import file_stem
-from flows.models import hub
+from flows.models import sources
 from flows.models.loading import load_tokenizer
 from flows.models.texts import Text, read_texts
 from flows.row import records
@@ -43,6 +43,7 @@ class _Record:
     id: str
     source: str
     ids: list[int]
+    text: str = ""
 
 
 def record_rows(
@@ -55,7 +56,7 @@ def record_rows(
 ) -> None:
     step.input(texts_path or SAMPLES)
     texts = read_texts(texts_path or SAMPLES, column=column)
-    source = hub.resolve(model)
+    source = sources.resolve(model, step.root)
     latest, folder = records.Folder.of(step.root), records.Folder.of(step.root, kept_in)
     for place in (latest, folder):
         _refuse_foreign_reference(place)
@@ -65,12 +66,12 @@ def record_rows(
         origin["folder"] = relative(source.folder, step.root)
     origin["weights_key"] = weights_key(step, source)
     key = content_key(
-        model=[step.input(path) for path in source.files()],
+        model=source.hashes(step),
         texts=[(text.id, text.text) for text in texts],
         settings=[length, texts_path is None, origin, versions, machine.cpu()],
         to=relative(folder.path, step.root),
     )
-    step.subject = {"model": source.name, "precision": "fp32", "length": length}
+    step.subject = source.subject(step, precision="fp32", length=length)
     header = {"versions": versions, "edgeproof_model": origin, "dtype": "float32"}
 
     def record() -> tuple[list[Path], None]:
@@ -124,7 +125,7 @@ def _copy(source: records.Folder, target: records.Folder) -> tuple[list[Path], N
 
 
 class _Recorder:
-    def __init__(self, step: Step, source: hub.Source, length: int) -> None:
+    def __init__(self, step: Step, source: sources.Source, length: int) -> None:
         self._length = length
         with chatter_to(step.log()):
             self._tokenizer = load_tokenizer(source)
@@ -177,7 +178,7 @@ class _Recorder:
                 f"the record {text.id!r} gives no tokens, or ones that the model lacks. "
                 "Remove it, or fix the model's tokenizer."
             )
-        return _Record(text.id, "text", ids)
+        return _Record(text.id, "text", ids, excerpt(text.text))
 
     def _record(self, record: _Record, folder: Path, with_layers: bool) -> dict[str, Any]:
         listed = {
@@ -185,6 +186,7 @@ class _Recorder:
             "arm": "text",
             "source": record.source,
             "tokens": len(record.ids),
+            "text": record.text,
         }
         questions = []
         if self._is_computed(record):

@@ -60,6 +60,7 @@ class Record:
     questions: list[Question]
     red: bool
     folder: Folder
+    text: str = ""  # the start of the user's own
 
     @property
     def name(self) -> str:
@@ -179,7 +180,8 @@ def _entries(document: dict[str, Any], path: Path, folder: Folder, red: bool) ->
             raise StepError(f"{where} has {len(ids)} ids, but `tokens` differs. {_AGAIN}")
         asked = field(entry, "questions", list, where) if "questions" in entry else []
         questions = [_question(question, where) for question in asked]
-        records.append(Record(name, arm, str(entry.get("source")), ids, questions, red, folder))
+        source, text = str(entry.get("source")), str(entry.get("text") or "")
+        records.append(Record(name, arm, source, ids, questions, red, folder, text))
     return records
 
 

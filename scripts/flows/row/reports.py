@@ -22,16 +22,20 @@ def merged_path(root: Path, length: int | str) -> Path:
     return root / "results" / f"{stem(length)}.json"
 
 
-class MergedStep(Step):
+class SharedStep(Step):
+    """Its report has one name for every model, so the one before is kept, under earlier/."""
+
+    def set_aside(self, report: Path) -> None:
+        if report.exists():
+            move_aside(report, label=_identity(report))
+
+
+class MergedStep(SharedStep):
     """Writes results/cpu_check_L<L>.json, which exists only once there is a verdict."""
 
     def __init__(self, name: str, root: Path, length: int | str) -> None:
         super().__init__(name, merged_path(root, length), root)
         self.report_when_incomplete = False
-
-    def set_aside(self, report: Path) -> None:
-        if report.exists():
-            move_aside(report, label=_identity(report))
 
 
 def _identity(report: Path) -> str:

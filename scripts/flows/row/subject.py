@@ -12,9 +12,9 @@ from edgeproof.running.workers import Run
 from edgeproof.steps.files import Files
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
+from edgeproof.storage.folders import Origin
 from edgeproof.storage.store import CaseKey
-from flows.models import hub
-from flows.models.families import DEFAULT_MODEL
+from flows.models import DEFAULT_MODEL, sources
 from flows.row.model_io import ModelIO, PrefillShape
 from flows.row.records import (
     FLOAT64_RUNS,
@@ -36,7 +36,7 @@ def precision_in_name(graph: Path) -> str:
 class Subject:
     graph: Graph
     shape: PrefillShape
-    source: hub.Source
+    source: sources.Source
     io: ModelIO
     records: Records
     precision: str
@@ -56,7 +56,7 @@ class Subject:
         source, io = open_model(step, model, records)
         io.refuse_misfit(shape, path)
         precision = precision or precision_in_name(path)
-        step.subject = {"model": source.name, "precision": precision, "length": shape.length}
+        step.subject = source.subject(step, precision=precision, length=shape.length)
         return cls(graph, shape, source, io, records, precision)
 
     def key(self, record: Record) -> CaseKey:
@@ -82,8 +82,8 @@ class Subject:
         return record, Run([key], feed, lambda out: [{"hidden": out["hidden"][0, : len(ids)]}])
 
 
-def open_model(step: Step, model: str | None, records: Records) -> tuple[hub.Source, ModelIO]:
-    source = hub.resolve(model or records.model or DEFAULT_MODEL)
+def open_model(step: Step, model: str | None, records: Records) -> tuple[sources.Source, ModelIO]:
+    source = sources.resolve(model or records.model or DEFAULT_MODEL, step.root)
     io = ModelIO(source.folder)
     for file in io.files:
         step.input(file)
@@ -101,9 +101,11 @@ def declare_records(args: Namespace, files: Files, flag: str, judged: Path) -> N
     """Of the model, a check reads only the config and the shards with the embeddings and head."""
     folder = Folder.of(args.root, args.reference)
     listing = strict_json.read(folder.listing, "Make it with record_rows.py.")
-    source = hub.resolve(args.model or recorded_model(args.root, listing) or DEFAULT_MODEL)
+    model = args.model or recorded_model(args.root, listing) or DEFAULT_MODEL
+    source = sources.resolve(model, args.root)
     made = [folder.path, folder.red_arms, folder.torch_check, args.root / FLOAT64_RUNS]
     files.reads += [judged, *ModelIO(source.folder).files, *filter(Path.exists, made)]
-    files.flags["--model"], files.model = source.folder, source.name
+    files.flags["--model"] = source.folder
+    files.subject = {"model": source.name, "source": Origin.of_model(model, args.root).id}
     files.flags_from_root[flag] = judged
     files.keys_from_root += ["tflite", "hidden_dir", "runtime_log", "reference"]

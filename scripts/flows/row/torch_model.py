@@ -14,8 +14,8 @@ from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.keys import code_key, content_key
 from edgeproof.storage.store import CaseKey, Store
-from flows.models.families import Config
-from flows.models.hub import WEIGHT_FILES, Source
+from flows.models.sources import Source
+from flows.models.weights import shards
 
 OPTIONS = 5
 COMPUTED = "cache/records"
@@ -37,7 +37,10 @@ class Wanted:
 
 
 def weights_key(step: Step, source: Source) -> str:
-    return content_key(files=[step.input(path) for path in source.files(WEIGHT_FILES)])
+    """Of the files that are loaded, in the order of their names."""
+    index = list(source.folder.glob("*.safetensors.index.json"))
+    files = sorted([source.folder / "config.json", *shards(source.folder), *index])
+    return content_key(files=[step.input(path) for path in files])
 
 
 class TorchModel:
@@ -56,7 +59,7 @@ class TorchModel:
             from flows.row.layerwise import Layerwise
             from flows.row.whole_model import Whole
 
-            known = Config.read(self._source.folder).is_supported
+            known = self._source.config.is_supported
             return (Layerwise if known else Whole)(self._source, self._quiet)
 
     def read(self, wanted: Wanted) -> Arrays | None:

@@ -8,8 +8,8 @@ import numpy as np
 
 from edgeproof.errors import require
 from edgeproof.storage.arrays import Arrays
-from flows.models.hub import Source
 from flows.models.loading import load_model
+from flows.models.sources import Source
 from flows.row.layerwise import Quiet
 
 torch = require("torch", "litert-export")

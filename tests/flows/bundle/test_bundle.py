@@ -7,11 +7,11 @@ import numpy as np
 import onnx
 import pytest
 
-from edgeproof.bundle import Manifest, write_bundle
 from edgeproof.errors import StepError
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import HashedFile, sha256_file
 from flows.bundle.evidence import read_evidence
+from flows.bundle.folder import Manifest, write_bundle
 from support.graphs import random_values, table_graph, table_reference
 from support.heads import CPU
 from support.reports import rewrite

@@ -125,7 +125,7 @@ def test_each_variant_has_its_own_tolerance(variant, name, shift, code):
     assert ("probability_difference" in failed_checks(f"validation/{variant}.json")) == bool(code)
 
 
-def test_a_flip_within_the_tolerance_fails_and_names_the_next_command():
+def test_a_flip_within_the_tolerance_fails_and_is_not_sent_to_locate():
     write_folder()
     write_graph(changed(5, [0.5, 0.52]), "model_int8.onnx")
     result = check("int8")
@@ -134,7 +134,7 @@ def test_a_flip_within_the_tolerance_fails_and_names_the_next_command():
     assert (result.returncode, report["passed"], report["argmax_disagreements"]) == (1, False, 1)
     assert failed_checks("validation/int8.json") == ["argmax_disagreements"]
     assert "case last" in last_line(result)
-    assert "make locate GRAPH=onnx/model_int8.onnx BASELINE=onnx/model.onnx" in result.stderr
+    assert report["edgeproof"]["finding"] == "too_coarse" and "make locate" not in result.stderr
 
 
 @pytest.mark.parametrize(

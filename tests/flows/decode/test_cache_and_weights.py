@@ -12,8 +12,8 @@ from onnx import helper, numpy_helper
 
 from edgeproof.compare.tokens import kl_divergence, log_probabilities
 from edgeproof.graphs.float_activations import with_float_activations
-from flows.decode.model_facts import ModelFacts
-from flows.decode.reference import decoded_windows
+from flows.decode.reference import context_of, decoded_windows
+from flows.models.families import Config
 from support.decoders import CACHE_FAULTS, check, copied
 from support.steps import failed_checks, run_script
 
@@ -197,7 +197,8 @@ def test_the_decoded_windows_reach_both_ends_and_never_overlap(context, steps, s
     ],
 )
 def test_how_far_a_check_goes(positions, window, slots, asked, context):
-    assert ModelFacts(positions, window).context(slots, None, asked) == context
+    config = Config(Path(), {"max_position_embeddings": positions, "sliding_window": window})
+    assert context_of(config, slots, None, asked) == context
 
 
 def test_the_kept_distribution_gives_nearly_all_of_the_divergence():

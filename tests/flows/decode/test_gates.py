@@ -53,15 +53,14 @@ def test_one_wrong_value_of_the_cache_fails_and_is_placed(value):
         ({"following": np.full(TOKENS, -1.2)}, ["perplexity_ratio"]),
     ],
 )
-def test_each_limit_of_the_budget_fails_alone(outputs, failed, monkeypatch):
+def test_each_limit_of_the_budget_fails_alone(outputs, failed):
     stored = {"watched": np.zeros((TOKENS, 1)), "following": np.full(TOKENS, -1.0)}
     got = {"log_probs": LOG_PROBS, "top": np.zeros(TOKENS), "following": stored["following"]}
     reference = Made(
         output=lambda *_: LOG_PROBS, array=lambda _, name: stored[name], by_id={"c": Made(start=0)}
     )
     found = Examination(entries={"c": {}}, cases={"c": Made(outputs={"log_probs": {}})})
-    monkeypatch.setattr(weights, "TokenWork", lambda *_: Made(keys={"c": None}))
-    monkeypatch.setattr(weights, "examine", lambda *_: found)
+    work = Made(keys={"c": None}, reference=reference)
     loop = Made(store=Made(outputs=lambda *_: got | outputs))
-    weights.check_weights(loop, None, None, reference, Budget(1e-3, 1e-2, 0.9, 1.1))
+    weights.measure_tokens(loop, work, found, Budget(1e-3, 1e-2, 0.9, 1.1))
     assert [check.name for check in found.whole.checks if not check.passed] == failed

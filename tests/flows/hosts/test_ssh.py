@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import pytest
 
-from edgeproof.hosts.ssh import quoted_python
+from flows.hosts.ssh import quoted_python
 from support.graphs import random_values, table_graph, table_reference
 from support.row_rig import LAYERS, LENGTHS, Rig, write_graph
 from support.ssh_host import bare_python, powershell_lab, ssh_lab, wait_until

@@ -291,4 +291,4 @@ def test_a_wrong_activation_range_is_named_where_the_quantizer_dropped_a_relu():
 
     files = "--graph=model.onnx", "--baseline=baseline.onnx", "--reference=reference.npz"
     assert run_script("locate_fault.py", *files).returncode == 0
-    assert read_report("results/locate.json")["culprits"] == ["relu1_QuantizeLinear"]
+    assert read_report("results/model/locate.json")["culprits"] == ["relu1_QuantizeLinear"]

@@ -43,7 +43,7 @@ def test_make_locate_proves_the_blame_on_every_case_and_leaves_no_copies(planted
     files = "GRAPH=model.onnx", "BASELINE=baseline.onnx", "REFERENCE=reference.npz"
     result = run_make("locate", *files)
     assert result.returncode == 0 and f"CULPRIT  {planted}" in result.stderr
-    report = read_report("results/locate.json")
+    report = read_report("results/model/locate.json")
     assert report["culprits"] == [planted]
     assert report["edgeproof"]["rows"]["done"] == 3
     assert [control["rejected"] for control in report["edgeproof"]["controls"]] == [True]

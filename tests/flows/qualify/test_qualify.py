@@ -13,16 +13,14 @@ import pytest
 
 from edgeproof.errors import StepError
 from edgeproof.graphs import read_graph
-from flows.models import tasks
-from flows.models.hub import Source
+from flows.models import feeds, tasks
+from flows.models.sources import Source
 from flows.models.texts import read_texts
-from flows.qualify import samples, transcripts
+from flows.qualify import transcripts
 from flows.qualify.qualifying import why_nothing_held
 from support.steps import command, read_report, run_make
 
-WORDS = sorted({w for text in read_texts(samples.SENTENCES) for w in text.text.lower().split()})[
-    ::2
-]
+WORDS = sorted({w for text in read_texts(feeds.SENTENCES) for w in text.text.lower().split()})[::2]
 SIZES = {
     "hidden_size": 64,
     "num_hidden_layers": 1,
@@ -68,11 +66,15 @@ def save_embedder(mode="mean_tokens"):
     save("BertModel")
     kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
     modules = [
-        {"path": path, "type": f"sentence_transformers.models.{k}"} for path, k in kinds.items()
+        {"name": kind, "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for path, kind in kinds.items()
     ]
     Path("tiny/modules.json").write_text(json.dumps(modules))
     Path("tiny/1_Pooling").mkdir()
-    Path("tiny/1_Pooling/config.json").write_text(json.dumps({f"pooling_mode_{mode}": True}))
+    pooling = {"word_embedding_dimension": 64, "pooling_mode_mean_tokens": False}
+    Path("tiny/1_Pooling/config.json").write_text(
+        json.dumps(pooling | {f"pooling_mode_{mode}": True})
+    )
 
 
 def qualify(*words):
@@ -83,9 +85,7 @@ def qualify(*words):
 @pytest.mark.slow
 def test_each_variant_of_an_embedding_model_is_measured_bundled_and_shown():
     save_embedder()
-    Path("texts.txt").write_text(
-        "\n".join(text.text for text in read_texts(samples.SENTENCES)[:60])
-    )
+    Path("texts.txt").write_text("\n".join(text.text for text in read_texts(feeds.SENTENCES)[:60]))
     code, variants = qualify("INPUTS=texts.txt")
     assert code == 0 and [v["precision"] for v in variants] == ["fp32", "fp16", "int8"]
     for variant in variants:
@@ -178,7 +178,6 @@ def test_the_task_follows_the_architecture_that_the_checkpoint_names(config, tas
 )  # fmt: skip
 def test_each_pooling_leaves_the_padding_out(mode, expected):
     import torch
-
     from flows.models.pooling import pooling
 
     Path("1_P").mkdir()

@@ -45,7 +45,7 @@ def test_a_slightly_wrong_weight_replaces_the_pass_and_is_located(rig):
     found = run_script("locate_fault.py", "--report=found.json", "--model=model", cwd=rig.root)
     report = read_report(rig.root / "found.json")
     assert (found.returncode, report["culprits"]) == (0, ["layer 1"])
-    assert f"record {report['record']}, token {report['position']}" in last_line(result)
+    assert f"record {report['record']}: at [{report['position']}, :]" in last_line(result)
 
 
 def test_outputs_that_are_all_nan_fail(rig):

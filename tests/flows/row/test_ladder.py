@@ -71,8 +71,9 @@ def test_trimming_removes_only_what_no_current_report_needs(rig):
     (private := rig.root / "cache/frontier/rows/private.json").parent.mkdir(parents=True)
     private.write_text("{}")
     for name, rope in (("old", 1.1), ("new", 1.0)):
-        row_rig.write_graph(graphs / f"{name}.tflite", rope=rope)
-        rig.check(f"--tflite=cache/graphs/model/{name}.tflite")
+        row_rig.write_graph(graphs / f"row_L16_{name}.tflite", rope=rope)
+        rig.check(f"--tflite=cache/graphs/model/row_L16_{name}.tflite")
+    (graphs / "mine.tflite").write_text("the user's own")
     before = sorted(rig.root.glob("cache/*/*/[!.]*"))
 
     shown = run_make("doctor", cwd=rig.root)
@@ -81,6 +82,7 @@ def test_trimming_removes_only_what_no_current_report_needs(rig):
         assert "another run works on" in last_line(run_script("trim_cache.py", cwd=rig.root))
 
     assert run_make("trim", cwd=rig.root).returncode == 0
-    assert [path.name for path in graphs.iterdir()] == ["new.tflite"] and private.exists()
+    assert sorted(path.name for path in graphs.iterdir()) == ["mine.tflite", "row_L16_new.tflite"]
+    assert private.exists()
     assert len(list(rig.root.glob("cache/rows/[!.]*"))) == 1
     assert run_script("merge_parts.py", f"--root={rig.root}").returncode == 0

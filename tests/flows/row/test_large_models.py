@@ -13,7 +13,7 @@ from edgeproof.errors import StepError
 from edgeproof.graphs import info, read_graph
 from edgeproof.running.runner import Runner
 from edgeproof.runtimes.options import RunOptions
-from flows.models import hub
+from flows.models import sources
 from flows.models.families import Config
 from flows.models.weights import DecoderWeights, Weights
 from flows.row import structure, tflite_writer
@@ -38,7 +38,9 @@ def test_a_layer_at_a_time_gives_the_bits_of_the_whole_model(family, monkeypatch
 
     monkeypatch.setattr(layerwise, "RESIDENT_BYTES", 0)
     monkeypatch.setattr(layerwise, "HEAD_BLOCK_BYTES", 1)
-    source = hub.resolve(row_models.save_model("m", family, "bfloat16", "60KB", vocab_size=2560))
+    source = sources.resolve(
+        row_models.save_model("m", family, "bfloat16", "60KB", vocab_size=2560)
+    )
     ours, whole = layerwise.Layerwise(source), Whole(source)
     asked = RECORDS, [True, False, True], None
     for got, expected in zip(ours.compute(*asked), whole.compute(*asked), strict=True):
@@ -57,7 +59,7 @@ def test_a_recording_goes_on_from_the_layer_at_which_it_was_stopped(monkeypatch)
     from flows.row import layerwise
 
     monkeypatch.setattr(layerwise, "SAVE_EVERY_S", 0)
-    model = layerwise.Layerwise(hub.resolve(row_models.save_model("m")))
+    model = layerwise.Layerwise(sources.resolve(row_models.save_model("m")))
     asked = RECORDS, [True, False, False], Path("saved.npz")
     expected, load, loaded = model.compute(*asked[:2], None), model._layer, []
 
@@ -88,7 +90,7 @@ def test_a_checkpoint_that_does_not_fit_its_config_is_refused(change, said):
     change(weights, "model.layers.1.mlp.up_proj.weight")
     save_file(weights, "m/model.safetensors")
     with pytest.raises(StepError, match=said):
-        Layerwise(hub.resolve("m"))
+        Layerwise(sources.resolve("m"))
 
 
 @pytest.fixture
@@ -131,7 +133,7 @@ def test_each_familys_streamed_graph_gives_the_bits_of_its_ordinary_export(famil
     from flows.row.layerwise import Layerwise
     from flows.row.model_io import ModelIO, PrefillShape
 
-    source = hub.resolve(row_models.save_model("m", family))
+    source = sources.resolve(row_models.save_model("m", family))
     io, converted, bare = ModelIO(source.folder), Path("converted.tflite"), Path("bare.tflite")
     exporting.convert(Layerwise(source), 72, len(io.ropes) > 1, Path("fp32.tflite"))
     given = exporting.convert_placeholders(source, 72, len(io.ropes) > 1, converted)

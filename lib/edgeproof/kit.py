@@ -1,10 +1,13 @@
-"""Our own code as one archive, so that a host needs no checkout and never runs another version."""
+"""Where our own code lies, and that code as one archive, so that a host needs no checkout."""
 
 import io
 import zipfile
 from pathlib import Path
 
-LIBRARY = Path(__file__).resolve().parents[1]
+LIBRARY = Path(__file__).resolve().parent
+# It holds the Makefile and scripts/: inside a wheel, or else the checkout.
+KIT = LIBRARY / "kit" if (LIBRARY / "kit").is_dir() else LIBRARY.parents[1]
+SCRIPTS = KIT / "scripts"
 
 
 def pack_code(scripts: Path | None = None) -> bytes:

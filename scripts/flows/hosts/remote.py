@@ -12,9 +12,7 @@ from typing import Any
 
 from edgeproof.console import for_programs, say
 from edgeproof.errors import StepError
-from edgeproof.hosts.kit import pack_code
-from edgeproof.hosts.mirror import Mirror
-from edgeproof.hosts.ssh import Connection, Host
+from edgeproof.kit import pack_code
 from edgeproof.steps.files import Files
 from edgeproof.steps.report import EXIT_CODES
 from edgeproof.steps.step import Step
@@ -29,6 +27,8 @@ from edgeproof.storage.files import (
 )
 from edgeproof.storage.keys import content_key
 from edgeproof.storage.temporary import temporary_folder
+from flows.hosts.mirror import Mirror
+from flows.hosts.ssh import Connection, Host
 
 
 @dataclass
@@ -171,8 +171,7 @@ def _rehomed(path: Path, name: str, job: Job, sent: dict[str, HashedFile]) -> by
 
     block = report["edgeproof"]
     block["env"]["host"] = mirror.host
-    if job.declared.model:
-        block["subject"]["model"] = job.declared.model
+    block["subject"] |= job.declared.subject
     for file in block["inputs"] + block["outputs"]:
         local = here(posixpath.dirname(name), file["path"])
         file["path"] = relative(local, mirror.home(name).parent)

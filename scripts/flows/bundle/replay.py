@@ -1,6 +1,5 @@
-"""A sample of the outputs for the first case, by which a bundle can be replayed anywhere."""
+"""Run a bundle's example on this host, and compare its outputs with the report's sample."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from edgeproof.compare.reference import ONLY_CASE, Reference
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
 from edgeproof.running import placement
+from edgeproof.running.example import SAMPLE, broken_values, sample_of
 from edgeproof.running.feeds import feed_for
 from edgeproof.running.runner import Runner
 from edgeproof.runtimes.options import RunOptions
@@ -20,36 +20,9 @@ from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import ArrayFile, Arrays
 from edgeproof.storage.strict_json import field
 
-_SAMPLE = 256
-
-
-def _sample(values: np.ndarray) -> np.ndarray:
-    count = min(values.size, _SAMPLE)
-    return values.ravel()[np.arange(count) * values.size // max(count, 1)].astype(np.float64)
-
-
-def _broken(values: np.ndarray) -> int:
-    return int((np.isnan(values) | np.isposinf(values)).sum())
-
 
 def _recorded_broken(recorded: Any) -> Any:
     return recorded.get("nonfinite", 0) if isinstance(recorded, dict) else 0
-
-
-def describe_example(
-    case: str, outputs: Arrays, min_snr_db: float, session_config: Mapping[str, str]
-) -> dict[str, Any]:
-    numbers = {name: values for name, values in outputs.items() if values.dtype.kind in "biuf"}
-    described = {
-        name: {"shape": v.shape, "sample": _sample(v), "nonfinite": _broken(v)}
-        for name, v in numbers.items()
-    }
-    return {
-        "case": case,
-        "session_config": session_config,
-        "min_snr_db": min_snr_db,
-        "outputs": described,
-    }
 
 
 def replay(
@@ -82,14 +55,15 @@ def _compared(outputs: Arrays, example: Any, source: Path) -> list[Check]:
     # The probe may have found some to be right: a cost of +inf, or anything in the padding.
     floats = {name: values for name, values in outputs.items() if values.dtype.kind == "f"}
     broken = sum(
-        _broken(values) != _recorded_broken(known.get(name)) for name, values in floats.items()
+        broken_values(values) != _recorded_broken(known.get(name))
+        for name, values in floats.items()
     )
     checks = [Check("replay_nonfinite_values", broken, "==", 0)]
     for name, recorded in known.items():
         shape = list(outputs[name].shape) if name in outputs else None
         checks.append(Check("replay_shape", shape, "==", field(recorded, "shape", list, source)))
         if checks[-1].passed:
-            expected, got = _recorded_sample(recorded, source), _sample(outputs[name])
+            expected, got = _recorded_sample(recorded, source), sample_of(outputs[name])
             masked = np.isnan(expected) & ~np.isfinite(got)  # JSON holds these as null
             snr = metrics.snr_db(expected[~masked], got[~masked])
             limit = field(example, "min_snr_db", float, source)
@@ -106,7 +80,7 @@ def _feed(graph: Graph, arrays: ArrayFile) -> Arrays:
 
 def _recorded_sample(recorded: dict[str, Any], source: Path) -> np.ndarray:
     values = field(recorded, "sample", list, source)
-    count = min(int(np.prod(recorded["shape"])), _SAMPLE)
+    count = min(int(np.prod(recorded["shape"])), SAMPLE)
     if len(values) != count or not all(v is None or type(v) is float for v in values):
         raise StepError(f"{source}: the example's sample is damaged. Run the probe again.")
     return np.array(values, np.float64)

@@ -9,12 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from edgeproof.compare.gates import Check
+from edgeproof.console import say
 from edgeproof.errors import StepError
 from edgeproof.storage import strict_json
-from edgeproof.storage.files import HashedFile, atomic_folder, inside, sha256_file
+from edgeproof.storage.files import HashedFile, atomic_folder, inside, sha256_file, write_bytes
 from edgeproof.storage.strict_json import field
+from flows.bundle.signatures import signature_of
+from flows.models.earlier import MANIFEST, free_place, is_bundle
 
-MANIFEST, INPUTS, REPORT = "manifest.json", "inputs.npz", "validation_report.json"
+INPUTS, REPORT = "inputs.npz", "validation_report.json"
 SCHEMA_VERSION = 1
 MAX_FILES = 10_000
 _KEYS = {"schema_version", "component", "files", "metadata"}
@@ -89,16 +92,16 @@ def refuse_other_folder(folder: Path) -> None:
         extra = unlisted_files(folder, Manifest.read(folder))
         problem = f"holds {extra[0]}, which its manifest does not list" if extra else ""
     except StepError:
-        problem = "is not a bundle"
+        problem = "is not a bundle, or its manifest is damaged"
     if problem:
         raise StepError(
-            f"{folder} {problem}, so it is left as it is. Give --output-dir a new folder."
+            f"{folder} {problem}, so it is left as it is. Move it away, and run this again."
         )
 
 
 def write_bundle(
     folder: Path,
-    copies: Mapping[str, HashedFile],
+    copies: Mapping[str, HashedFile | bytes],
     component: str,
     metadata: dict[str, Any],
     example: Mapping[str, Any],
@@ -107,10 +110,15 @@ def write_bundle(
     from edgeproof.storage.arrays import write_arrays  # numpy, which verifying does without
 
     refuse_other_folder(folder)
-    with atomic_folder(folder) as partial:
+    aside = _place_for_older(folder, metadata, copies)
+    with atomic_folder(folder, keep_in=aside) as partial:
         write_arrays(partial / INPUTS, example.items())
         files = {INPUTS: sha256_file(partial / INPUTS)}
         for name, original in copies.items():
+            if isinstance(original, bytes):
+                write_bytes(partial / name, original)
+                files[name] = sha256_file(partial / name)
+                continue
             copy = inside(partial, name, original.path)
             if copy.exists() or name.lower() == MANIFEST:
                 raise StepError(f"a bundle has its own {name}. Rename {original.path}.")
@@ -120,7 +128,26 @@ def write_bundle(
                 raise StepError(f"{original.path} changed while the step ran. Run it again.")
         manifest = Manifest(component, dict(sorted(files.items())), metadata)
         strict_json.write(partial / MANIFEST, {"schema_version": SCHEMA_VERSION, **vars(manifest)})
+    if aside:
+        if (signature := signature_of(folder)).exists():
+            signature.rename(signature_of(aside))
+        say(f"the bundle of other weights that was here is now in {aside}")
     return manifest
+
+
+def _place_for_older(
+    folder: Path, metadata: dict[str, Any], copies: Mapping[str, HashedFile | bytes]
+) -> Path | None:
+    """A bundle of the same model is replaced. One of another is kept."""
+    if not is_bundle(folder):
+        return None
+    old, weights = Manifest.read(folder), metadata["source"]["weights_sha256"]
+    if weights and isinstance(source := old.metadata.get("source"), dict):
+        same = source.get("weights_sha256") == weights
+    else:
+        held = {file.sha256 for file in copies.values() if isinstance(file, HashedFile)}
+        same = all(h in held for name, h in old.files.items() if name not in (INPUTS, REPORT))
+    return None if same else free_place(folder.resolve().parent) / folder.resolve().name
 
 
 def _copy(source: Path, target: Path) -> None:

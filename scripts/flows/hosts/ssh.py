@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from edgeproof.errors import StepError
-from edgeproof.hosts import agent
 from edgeproof.storage.files import existing_file
+from flows.hosts import agent
 
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=10")
 _HEARTBEAT_S = 5

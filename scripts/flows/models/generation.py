@@ -1,13 +1,15 @@
 """An encoder-decoder as two graphs, with the decoder's cases taken from `generate`."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from edgeproof.console import progress
 from edgeproof.errors import require
-from flows.models.pretrained import Pretrained, as_module
-from flows.qualify.feeds import Feed, Feeds
+from flows.models.parts import Case, Feed, Feeds, Part, as_module
+from flows.models.pretrained import Pretrained
 
 NEW_TOKENS = 32
 _FIXED_TOKENS = NEW_TOKENS + 8  # with room for a prompt, such as Whisper's of four
@@ -36,11 +38,23 @@ class Generation:
             as_module(decode, model),
         )
 
-    def decoder_feeds(self, feeds: Feeds) -> Feeds:
-        search = {case: self._decoder_feed(feed) for case, feed in feeds.search.items()}
-        held_out = {case: self._decoder_feed(feed, case) for case, feed in feeds.held_out.items()}
+    def parts(self, feeds: Feeds) -> list[Part]:
+        with progress("generating", len(feeds.search) + len(feeds.held_out)) as advance:
+
+            def decoded(case: Case, name: str = "") -> Case:
+                made = replace(case, feed=self._decoder_feed(case.feed, name))
+                advance(1)
+                return made
+
+            search = {name: decoded(case) for name, case in feeds.search.items()}
+            held_out = {name: decoded(case, name) for name, case in feeds.held_out.items()}
         example = self._decoder_feed(feeds.example, tokens=None if self._fixed else 5)
-        return Feeds(search, held_out, example, feeds.samples)
+        own = replace(feeds, search=search, held_out=held_out, example=example)
+        facts = {"transcripts": self.transcripts}
+        return [
+            Part("encoder", self.encoder, feeds, {"last_hidden_state": "values"}),
+            Part("decoder", self.decoder, own, {"logits": "logits,valid=none"}, facts=facts),
+        ]
 
     def _decoder_feed(self, feed: Feed, case: str = "", tokens: int | None = None) -> Feed:
         torch = self._torch

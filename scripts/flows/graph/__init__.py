@@ -1,0 +1,1 @@
+"""Any graph, against a reference or against its model."""

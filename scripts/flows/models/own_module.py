@@ -1,0 +1,166 @@
+"""MODEL=<file>.py:<function>: any torch.nn.Module with its cases, from the user's own code."""
+
+import inspect
+import runpy
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from edgeproof.console import chatter_to
+from edgeproof.errors import StepError, first_line, require
+from edgeproof.steps.step import Step
+from edgeproof.storage.files import existing_file
+from edgeproof.storage.folders import Origin
+from edgeproof.storage.keys import content_key
+from flows.models import tasks
+from flows.models.earlier import put_older_aside
+from flows.models.parts import Case, Feed, Feeds, Part, Wanted, as_module
+
+
+def is_own(model: str) -> bool:
+    return model.rpartition(".py:")[2].isidentifier() and ".py:" in model
+
+
+class OwnModule:
+    """It stands for its own source too, and has the methods of one."""
+
+    task, revision = tasks.VALUES, None
+
+    def __init__(self, given: str, log: Path) -> None:
+        file, _, self._function = given.rpartition(":")
+        self.given, self.log, self.source = given, log, self
+        self._file = existing_file(Path(file).expanduser())
+        self.name = f"{self._file.name}:{self._function}"
+
+    @cached_property
+    def _built(self) -> tuple[Any, dict[str, Any]]:
+        torch = require("torch", "torch")
+        sys.path.insert(0, str(self._file.parent.resolve()))  # as `python <file>` would
+        try:
+            with chatter_to(self.log):
+                function = runpy.run_path(str(self._file), run_name="edgeproof_model")
+                if not callable(function := function.get(self._function)):  # type: ignore[assignment]
+                    raise LookupError("the file has no such function")
+                torch.manual_seed(0)  # each step must get the same model from it
+                built = function()
+        except (Exception, SystemExit) as error:  # the user's code may raise anything
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            raise StepError(f"{self.given} did not run ({cause}). Fix it there.") from error
+        whole = isinstance(built, tuple | list) and len(built) == 2
+        if not (whole and isinstance(built[0], torch.nn.Module) and len(built[1])):
+            raise StepError(f"{self.given} must return a torch.nn.Module and a list of its cases.")
+        cases = built[1].items() if isinstance(built[1], Mapping) else enumerate(built[1])
+        return built[0].eval().requires_grad_(False), {str(name): case for name, case in cases}
+
+    @property
+    def model(self) -> Any:
+        return self._built[0]
+
+    @cached_property
+    def _feeds(self) -> dict[str, Feed]:
+        parameters = list(inspect.signature(self.model.forward).parameters)
+        feeds = {}
+        for name, case in self._built[1].items():
+            values = case if isinstance(case, Mapping | tuple | list) else (case,)
+            feed = values if isinstance(values, Mapping) else zip(parameters, values, strict=False)
+            feeds[name] = dict(feed)
+            if len(feeds[name]) < len(values) or not all(map(_is_tensor, feeds[name].values())):
+                raise StepError(
+                    f"{self.given}: case {name!r} must hold one tensor for each of forward's "
+                    "arguments that it sets. Wrap the module so that it does."
+                )
+        return feeds
+
+    @cached_property
+    def _weights_key(self) -> str:
+        return content_key(state=_digests(self.model.state_dict()))
+
+    def hashes(self, step: Step) -> dict[str, Any]:
+        """The code may lie in the modules that the file imports, too."""
+        classes = {type(part).__module__ for part in self.model.modules()}
+        files = {getattr(sys.modules.get(name), "__file__", None) for name in classes}
+        code = sorted(Path(file) for file in files if file and Path(file).is_file())
+        return {
+            "code": [step.input(self._file), *code],
+            "layers": repr(self.model),
+            "weights": self._weights_key,
+            "cases": [(name, _digests(feed)) for name, feed in self._feeds.items()],
+        }
+
+    def identity(self, step: Step) -> dict[str, Any]:
+        shown = Origin.of_model(self.given, step.root).shown
+        return {"model": shown, "revision": None, "weights_sha256": self._weights_key}
+
+    def subject(self, step: Step, **more: Any) -> dict[str, Any]:
+        return {"model": self.name, "source": Origin.of_model(self.given, step.root).id, **more}
+
+    def take_folder(self, step: Step) -> None:
+        put_older_aside(step, self.given, {self._weights_key})
+
+    @cached_property
+    def module(self) -> Any:
+        by_keyword = isinstance(next(iter(self._built[1].values())), Mapping)
+        order = list(next(iter(self._feeds.values())))
+
+        def forward(**inputs: Any) -> dict[str, Any]:
+            result = self.model(**inputs) if by_keyword else self.model(*map(inputs.get, order))
+            if isinstance(result, Mapping):
+                return dict(result)
+            several = result if isinstance(result, tuple | list) else [result]
+            return {f"output_{n}": values for n, values in enumerate(several)}
+
+        return as_module(forward, self.model)
+
+    def part(self, wanted: Wanted) -> Part:
+        if wanted.inputs:
+            raise StepError(f"{self.given} gives its own cases. Leave INPUTS= out.")
+        cases, notes = {name: Case(feed) for name, feed in self._feeds.items()}, list[str]()
+        if wanted.fixed or wanted.batch:
+            cases, notes = _of_one_shape(cases, wanted)
+        names, cut = list(cases), max(len(cases) // 3, 1)
+        search, held_out = names[:cut], names[cut:] or names
+        largest = max(cases.values(), key=lambda case: sum(x.numel() for x in case.feed.values()))
+        sets = ({name: cases[name] for name in chosen} for chosen in (search, held_out))
+        feeds = Feeds(next(sets), next(sets), largest.feed, len(held_out), notes)
+        return Part("", self.module, feeds, None)
+
+
+def _is_tensor(value: Any) -> bool:
+    return bool(require("torch", "torch").is_tensor(value))
+
+
+def _digests(tensors: Mapping[str, Any]) -> dict[str, str]:
+    as_bytes = require("torch", "torch").uint8
+    return {
+        name: content_key(shape=x.shape, of=x.contiguous().reshape(-1).view(as_bytes).numpy())
+        for name, x in tensors.items()
+        if _is_tensor(x)
+    }
+
+
+def _of_one_shape(cases: dict[str, Case], wanted: Wanted) -> tuple[dict[str, Case], list[str]]:
+    """Batches of other sizes are cut to size. What still differs is left out, by name."""
+
+    def sizes(case: Case) -> set[tuple[int, ...]]:
+        return {tuple(x.shape[:1]) for x in case.feed.values()}
+
+    def shape(case: Case) -> str:
+        return str([list(x.shape) for x in case.feed.values()])
+
+    batches = set().union(*map(sizes, cases.values()))
+    size = wanted.batch or 1
+    batched = () not in batches and all(len(sizes(case)) == 1 for case in cases.values())
+    if batched and (len(batches) > 1 or (wanted.batch and batches != {(size,)})):
+        cut = {
+            f"{name}.{start}": Case({key: x[start : start + size] for key, x in case.feed.items()})
+            for name, case in cases.items()
+            for start in range(0, min(sizes(case))[0] - size + 1, size)
+        }
+        cases = cut or cases
+    ((usual, _),) = Counter(map(shape, cases.values())).most_common(1)
+    others = [name for name, case in cases.items() if wanted.fixed and shape(case) != usual]
+    notes = [f"Left out, as the graph's shapes are fixed: the cases {', '.join(others)}."]
+    return {name: case for name, case in cases.items() if name not in others}, notes * bool(others)
