@@ -15,13 +15,17 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 from edgeproof import flags
 from edgeproof.compare.precision import BUDGET_FLAGS, FLAGS
 from edgeproof.graphs.kv_cache import read_decoder
+from edgeproof.proof.proving import send_restored
+from edgeproof.proof.restoring import Weights
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
+from edgeproof.storage.arrays import ArrayFile
 from edgeproof.storage.files import existing_file
 from flows.decode.checking import check_decode
 from flows.decode.options import add_reference_flags, report_path
 from flows.decode.recording import record_if_missing
-from flows.decode.reference import Plan
+from flows.decode.reference import DecodeReference, Plan
+from flows.models.recorded import weight_files
 
 
 def declare(args: Namespace, declared: files.Files) -> None:
@@ -35,6 +39,12 @@ def declare(args: Namespace, declared: files.Files) -> None:
     declared.flags["--reference"] = existing_file(reference, "Make it with record_decode.py.")
     declared.flags["--graph"] = decoder.graph.path
     declared.reads = [*decoder.files, reference]
+    if args.prepare:
+        with Step("restore", None, args.root).as_helper() as step:
+            about = DecodeReference(step.hold(ArrayFile(reference))).about
+            given = weight_files(step, args.model)
+            send_restored(declared, decoder.graph, Weights.of(reference, about, given))
+    declared.leave_out("--model")
 
 
 def main() -> int:

@@ -18,12 +18,14 @@ from edgeproof.steps.files import Files
 from edgeproof.steps.step import Step
 from flows.classifier.check import THREADS, check_variant
 from flows.classifier.folder import GRAPH_NAMES, Folder
+from flows.models.recorded import send_proof
 
 
 def declare(args: Namespace, declared: Files) -> None:
     folder = Folder(args.root)
     declared.report = folder.report(args.variant)
     declared.reads += [folder.graph(args.variant), folder.fixtures, folder.index, folder.reference]
+    send_proof(args, declared, folder.graph(args.variant), folder.reference)
 
 
 def main() -> int:

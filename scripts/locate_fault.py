@@ -1,14 +1,16 @@
 #!/usr/bin/env python3
-"""Name the node or the layer at which a failing graph goes wrong.
+"""Name the PyTorch module and the nodes at which a failing graph goes wrong.
 
-With --baseline, an ONNX graph of the same model that passes, the blame is proven: the baseline's
-nodes replace the culprits, and the gates must then hold. Without it, the layers of the prefill
-graph that failed its check are compared with PyTorch's.
+The graph's tensors, with the rounding taken out, are compared with those of the model: --model, or
+the one that record_reference kept. With --baseline, an ONNX graph of the same model that passes,
+the blame is proven instead: the baseline's nodes replace the culprits, and the gates must then
+hold. For the prefill graph of cpu-check, the layers are compared.
 
 Exit 0 means that the fault is found or that nothing diverges, not that the graph passes.
 """
 
 import sys
+from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
@@ -18,10 +20,23 @@ from edgeproof import flags, machine
 from edgeproof.compare.precision import Limits
 from edgeproof.compare.reference import OutputOptions
 from edgeproof.errors import StepError, require
+from edgeproof.running.loop import open_graph
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from edgeproof.storage.folders import Origin
+from flows.graph.checking import is_decoder
+from flows.models.recorded import record_for
+from flows.row.reports import prefill_reports
+
+
+def is_prefill(args: Namespace) -> bool:
+    if not args.graph:
+        return True
+    if args.reference or args.graph.suffix.lower() != ".tflite":
+        return False
+    checked = (args.root / str(report.get("tflite")) for report in prefill_reports(args.root))
+    return any(path.resolve() == args.graph.resolve() for path in checked)
 
 
 def main() -> int:
@@ -34,6 +49,7 @@ def main() -> int:
         "--precision", choices=flags.PRECISIONS, help="default: inferred, and marked so"
     )
     parser.add_argument("--threads", type=flags.positive, help="threads for ONNX Runtime")
+    parser.add_argument("--signature", help="of a .tflite that has several")
     flags.add_gates(parser)
     args = parser.parse()
 
@@ -41,17 +57,21 @@ def main() -> int:
     if args.graph and not args.report:
         folder = Origin.of_graph(args.graph, args.root).folder(args.root, args.name)
     with Step("locate_fault", args.report or folder / "locate.json", args.root) as step:
-        if not args.baseline and (not args.graph or args.graph.suffix.lower() == ".tflite"):
+        threads = args.threads or machine.default_threads(4)
+        if not args.baseline and is_prefill(args):
             from flows.row.layers import locate_layer
 
             locate_layer(step, args.graph, args.model, args.precision)
-        elif absent := [
-            name for name in ("graph", "baseline", "reference") if not vars(args)[name]
-        ]:
-            raise StepError(
-                f"--{absent[0]} ({absent[0].upper()}=) is missing. Give the ONNX graph that fails, "
-                "a baseline that passes, and the reference of the check."
-            )
+        elif not args.baseline and is_decoder(args.graph, args.reference, args.signature):
+            from flows.decode.locating import locate_in_decoder
+
+            locate_in_decoder(step, args, threads)
+        elif not args.baseline:
+            from flows.locate.modules import locate_module
+
+            locate_module(step, args, threads)
+        elif not args.graph:
+            raise StepError("--graph (GRAPH=) is missing. Give the ONNX graph that fails.")
         else:
             step.input(args.graph)
             require("onnx_ir", "onnx-tools")
@@ -61,10 +81,10 @@ def main() -> int:
                 step,
                 args.graph,
                 args.baseline,
-                args.reference,
+                args.reference or record_for(step, open_graph(step, args.graph), args),
                 partial(Limits.from_flags, flags=args),
                 args.precision,
-                RunOptions(args.threads or machine.default_threads(4)),
+                RunOptions(threads),
                 OutputOptions.from_flags(args),
             )
     return step.exit_code

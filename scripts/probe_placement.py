@@ -6,6 +6,7 @@ The default provider is vitisai. It needs only numpy and onnxruntime.
 """
 
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
@@ -14,12 +15,21 @@ from edgeproof import flags, machine
 from edgeproof.compare.reference import OutputOptions
 from edgeproof.errors import StepError
 from edgeproof.running.loop import open_graph
+from edgeproof.running.workers import Schedule
 from edgeproof.runtimes.onnx_profile import NPU
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
+from flows.models.recorded import send_proof, weight_files
 from flows.probe.run import choose_target, probe
 from flows.probe.workloads import HeadRows, Probed, ReferenceCases
+
+
+def declare(args: Namespace, declared: files.Files) -> None:
+    declared.leave_out("--model")
+    declared.reads = [args.graph, args.reference or args.activations]
+    if args.reference:
+        send_proof(args, declared, args.graph, args.reference, args.model)
 
 
 def main() -> int:
@@ -41,7 +51,8 @@ def main() -> int:
     parser.add_argument("--threads", type=flags.positive, default=machine.default_threads(4))
     parser.add_argument("--time-limit-s", type=flags.seconds, default=600, help="a load or a case")
     flags.add_outputs(parser)
-    args = parser.parse()
+    flags.add_restored(parser)
+    args = parser.parse(declare)
     if args.precision and args.activations:
         parser.error("a head's gates are fixed: --precision goes with --reference")
 
@@ -57,9 +68,11 @@ def main() -> int:
             work = ReferenceCases(
                 step, graph, args.reference, args.precision, OutputOptions.from_flags(args)
             )
+            work.work.reference.weight_files = weight_files(step, args.model)
+        schedule = Schedule(time_limit_s=args.time_limit_s, restored=args.restored)
         asked = RunOptions.from_flags(args, args.threads, NPU).fitted_to(graph.format)
         target = choose_target(asked, args.cpu_if_no_npu and not args.provider)
-        probe(step, graph, work, target, args.time_limit_s, args.fp16_on_cpu)
+        probe(step, graph, work, target, schedule, args.fp16_on_cpu)
     return step.exit_code
 
 

@@ -32,6 +32,7 @@ def record_reference(
     output_names: Sequence[str] | None = None,
     meanings: Mapping[str, Any] | None = None,
     float64: int = FLOAT64_CASES,
+    keep_model: bool = True,
 ) -> Path:
     """Run a torch module in eval mode on each case, and write the reference .npz.
 
@@ -41,9 +42,13 @@ def record_reference(
 
     `meanings` says what outputs stand for, as in `{"y": "logits,axis=1"}`. `float64` cases also run
     in that type, to show the reference's own rounding; that needs memory for the doubled weights.
+
+    With `keep_model`, `<name>.model.safetensors` beside it gets the module's weights and a trace of
+    its submodules, by which a quantized graph is proven and a fault is located.
     """
     named = cases if isinstance(cases, Mapping) else dict(enumerate(cases))
-    Recorder(module, input_names, output_names, meanings).write(named, Path(path), float64)
+    recorder = Recorder(module, input_names, output_names, meanings)
+    recorder.write(named, Path(path), float64, keep=module if keep_model else None)
     return Path(path)
 
 

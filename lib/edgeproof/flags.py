@@ -62,6 +62,11 @@ def add_schedule(to: argparse.ArgumentParser) -> None:
     group.add_argument("--time-limit-s", type=seconds, help="for one load or case (default: 1800)")
     group.add_argument("--cluster", help="a Dask scheduler's address, `local` or `local:N`")
     group.add_argument("--stall-s", type=seconds, help="for a cluster's next result (default: 300)")
+    add_restored(group)
+
+
+def add_restored(to: Any) -> None:
+    to.add_argument("--restored", type=read, help=argparse.SUPPRESS)  # only a host is given it
 
 
 def add_provider(to: argparse.ArgumentParser, default: str | None = CPU_PROVIDER) -> None:

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,13 @@ from edgeproof.compare.noise import Rounding
 from edgeproof.compare.reference import AS_OUTPUT
 from edgeproof.errors import StepError, require
 from edgeproof.graphs import Tensor
+from edgeproof.proof.model_file import model_file, write_model_file
+from edgeproof.proof.tracing import trace
 from edgeproof.storage.arrays import Arrays, stacked, widened, write_arrays
+from edgeproof.storage.files import sha256_file
 
 FLOAT64_CASES = 4
+_TRACED_CASES = 8
 
 
 class Recorder:
@@ -48,15 +52,19 @@ class Recorder:
         samples: Mapping[Any, Sequence[str]] | None = None,
         library: Callable[[Any], Mapping[str, Any]] = lambda case: {},
         advance: Callable[[int], object] = lambda count: None,
+        keep: Any = None,
     ) -> None:
         """`float64` cases, spread evenly, are run a second time in that type.
 
         `about` is stored for the whole, and `samples` names the rows of each case. What `library`
-        gives for a case takes the place of the module's own outputs.
+        gives for a case takes the place of the module's own outputs. The weights of the module
+        `keep` are stored beside the reference, with the traces of some cases.
         """
         facts: dict[str, dict[str, Any]] = {}
         sample = list(cases)[:: max(len(cases) // max(float64, 1), 1)][:float64]
         written: set[str] = set()
+        traced = list(cases)[:: -(-len(cases) // _TRACED_CASES) or 1] if keep is not None else []
+        originals = {case: _mapped(cases[case], _cloned) for case in traced}
 
         def arrays() -> Iterator[tuple[str, np.ndarray]]:
             kept: dict[Any, Any] = {}
@@ -88,7 +96,20 @@ class Recorder:
                 for name, rounding in self.rounding(given, inputs, outputs).items():
                     facts.setdefault(names[name], {})["rounding"] = list(vars(rounding).values())
 
+            if keep is not None:
+                traces = {str(case): self.trace(given) for case, given in originals.items()}
+                write_model_file(keep, model_file(path), traces)
+                beside = {"paths": [], "sha256": sha256_file(model_file(path))}
+                next(iter(facts.values()))["weights"] = [beside]
+
         write_arrays(path, arrays(), compress, facts)
+
+    def trace(self, given: Any) -> list[dict[str, Any]]:
+        """Empty for a module that takes no hooks, as a scripted one."""
+        positional, keywords = _arguments(given)
+        with suppress(RuntimeError, TypeError, AttributeError), self._evaluating():
+            return trace(self._module, lambda: self._module(*positional, **keywords))
+        return []
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

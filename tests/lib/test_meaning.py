@@ -11,10 +11,10 @@ BOXES = np.hstack([100 * ROWS[:, :4], [[3], [0], [7], [1]]])
 INFERRED = [
     ("class_logits", ROWS, {}, "logits"),
     ("ensemble_scores", ROWS, {}, "logits"),  # it holds "emb", which is no word of it
-    ("logistics_cost", ROWS, {}, "values"),
+    ("logistics_cost", 300 + ROWS, {}, "values"),
     ("y", ROWS[:, :3], {}, "logits"),
     ("y", 300 + ROWS[:, :3], {}, "values"),
-    ("y", ROWS, {}, "values"),
+    ("y", ROWS, {}, "logits"),  # however many classes it has
     ("y", softmax(ROWS), {}, "probabilities"),
     ("y", np.moveaxis(softmax(PICTURE), -1, 1), {}, "probabilities,axis=1"),
     ("y", 1 / (1 + np.exp(ROWS)), {"made_by": "Sigmoid"}, "probabilities,axis=none"),

@@ -98,10 +98,11 @@ class Judge:
             )
         return scales
 
-    def for_graph(self, tensors: Mapping[str, Tensor]) -> "Judge":
+    def for_graph(self, tensors: Mapping[str, Tensor], limits: Limits | None = None) -> "Judge":
         """For another conversion of the same model, whose noise is still to be learned."""
         other = copy.copy(self)
         other.tensors, other._noise = self._with_tail(tensors), None
+        other.limits, other._typical_rounding = limits or self.limits, {}
         return other
 
     @property

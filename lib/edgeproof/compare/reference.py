@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cache
@@ -16,7 +17,7 @@ import numpy as np
 from edgeproof.compare.meaning import Meaning
 from edgeproof.compare.noise import Rounding
 from edgeproof.errors import StepError
-from edgeproof.storage.arrays import Arrays, NamedArrays, stacked
+from edgeproof.storage.arrays import ArrayFile, Arrays, NamedArrays, stacked
 
 ONLY_CASE = "case"
 AS_OUTPUT = ":output"  # ends the stored name of an output that is named as an input is
@@ -68,6 +69,7 @@ class Cases(ABC):
     cases: list[str]
     output_names: list[str]
     tail: Tail | None = None
+    weight_files: Sequence[Path] = ()  # of its model, in place of those that it points to
 
     @abstractmethod
     def output(self, case: str, name: str) -> np.ndarray: ...
@@ -117,6 +119,13 @@ def about(arrays: NamedArrays) -> dict[str, Any]:
     return arrays.facts(next(iter(arrays.names))) if arrays.names else {}
 
 
+def about_file(path: Path) -> dict[str, Any]:
+    """Empty for one that another tool wrote."""
+    with suppress(StepError, OSError), ArrayFile(path) as arrays:
+        return about(arrays)
+    return {}
+
+
 def stored_rounding(facts: Mapping[str, Any]) -> Rounding | None:
     stored = facts.get("rounding")
     usable = isinstance(stored, list) and [type(number) for number in stored] == [float] * 3
@@ -159,6 +168,14 @@ class Reference(Cases):
         if stored in self._items:
             return stacked([self._arrays[item] for item in self._items[stored]])
         return self._arrays[stored]
+
+    def stored_input(self, name: str) -> str:
+        return self._inputs[name]
+
+    def others(self, case: str, start: str) -> Arrays:
+        """The case's arrays whose names begin so, by the rest of those names."""
+        start = self._prefixes[case] + start
+        return {n.removeprefix(start): self._arrays[n] for n in self._names if n.startswith(start)}
 
     def _facts(self, case: str, name: str) -> dict[str, Any]:
         stored = self._prefixes[case] + self._outputs[name]

@@ -41,6 +41,7 @@ class Constant:
     shape: tuple[int, ...]
     varints: bool = False  # protobuf's numbers of any length, not raw values
     quantizer: "tuple[Constant, int, int] | None" = None  # the scale, axis and block that round it
+    name: str = ""
 
 
 @dataclass(frozen=True)

@@ -109,7 +109,8 @@ class _Scanner(ProtobufReader):
                 start = int(place.get("offset") or 0)
                 span = range(start, start + int(place.get("length") or 1 << 62))
             constant = Constant(file, span, _type_name(tensor[2]), shape, not (raw or external))
-            self.stored.append((name or self.text(tensor[8]), constant))
+            own = name or self.text(tensor[8])
+            self.stored.append((own, replace(constant, name=own)))
 
     def numbers(self, attributes: dict[str, Message], name: str) -> list[int]:
         found = attributes.get(name, defaultdict(list))

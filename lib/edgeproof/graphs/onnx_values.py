@@ -35,11 +35,11 @@ def read_name(path: Path, sequence: bool) -> str:
 def read_value(path: Path, sequence: bool) -> np.ndarray:
     with _opened(path) as (reader, message):
         if sequence and message[3]:
-            return stacked([_tensor(reader, item) for item in reader.messages(message[3])])
-        return _tensor(reader, message)
+            return stacked([tensor_values(reader, item) for item in reader.messages(message[3])])
+        return tensor_values(reader, message)
 
 
-def _tensor(reader: ProtobufReader, tensor: Message) -> np.ndarray:
+def tensor_values(reader: ProtobufReader, tensor: Message) -> np.ndarray:
     name, shape = TYPES[tensor[2][-1]], list(reader.integers(tensor[1]))
     if name == "str":
         return np.array([reader.text([span]) for span in tensor[6]]).reshape(shape)

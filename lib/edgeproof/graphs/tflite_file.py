@@ -196,7 +196,8 @@ class _File:
                     dtype, scales = self._types[stored.Type()], stored.Quantization()
                     scaled = scales and (scales.ScaleLength() or scales.DetailsType())
                     if scaled or "float" in dtype:
-                        yield Constant(file, span, dtype, tuple(_items(stored, "Shape")))
+                        name = (stored.Name() or b"").decode(errors="replace")
+                        yield Constant(file, span, dtype, tuple(_items(stored, "Shape")), name=name)
 
 
 def _signature(found: list[str], path: Path, wanted: str | None) -> str | None:

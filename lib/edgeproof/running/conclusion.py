@@ -10,6 +10,7 @@ from edgeproof.compare.judge import Judge
 from edgeproof.compare.precision import PRECISIONS
 from edgeproof.errors import Incomplete
 from edgeproof.graphs import Graph
+from edgeproof.proof.answers import Proof
 from edgeproof.running.examine import Examination
 from edgeproof.runtimes.provider_traits import traits_of
 from edgeproof.steps.step import Step
@@ -42,16 +43,24 @@ def conclude(
         "nudged_copies": max(found.copies.values(), default=0),
         "outputs": found.whole.outputs,
     }
+    proof = found.proof
+    if PRECISIONS[judge.limits.precision].quantizes:
+        proof = proof or Proof(open="only its outputs were compared")
+        step.checks[:0] = proof.checks  # a failure of these is the cause of the others
+        step.fields.update(proof=proof.describe(), weights_at_fault=list(proof.at_fault))
     if found.unfinished and found.whole.passed:
         raise Incomplete(f"{found.unfinished} Run it again to go on.")
     finding = found.finding or _finding(graph, judge, found, step.env.get("cpu"))
+    if proof and not found.unfinished:
+        finding = _with_proof(finding, proof)
+        step.told.insert(0, str(proof))
     if graph and graph.has_two_bit_weights and not judge.limits.fixed_by_user:
         step.checks.append(Check("two_bit_weights", True, "==", False))
         finding = "other_precision", (
             f"Not as exact as {judge.limits.precision}: the graph stores weights in 2 bits, for "
             "which there are no default gates; give limits of your own, with --min-row-snr-db"
         )  # fmt: skip
-    if finding[0] in ("bug", "too_coarse", "over_limit"):
+    if finding[0] in ("bug", "too_coarse", "over_limit") and not (proof and proof.fault):
         finding = _coarser_arithmetic(target, judge, found) or finding
     step.finding, step.conclusion = finding
     if inferred := [f"{name}={judge.meanings[name]}" for name in judge.inferred]:
@@ -64,6 +73,26 @@ def conclude(
         if ties:
             share = f" of {labels} labels ({ties / labels:.2%})" if labels else " places"
             step.notes.append(f"In {name}, {ties}{share} changed within a near-tie.")
+
+
+def _with_proof(finding: tuple[str, str], proof: Proof) -> tuple[str, str]:
+    """A quantized graph is the same model, or is called sound, only once it is proven."""
+    word, sentence = finding
+    if proof.fault:
+        return "bug", f"A bug: {proof.fault}"
+    if proof.proven and word == "same":
+        return word, f"Proven to be t{sentence[1:].partition(', and a fault of')[0]}"
+    if proof.proven and word == "saturation":
+        return word, sentence.replace(
+            "A bug, or this processor:", "The model, but not on this CPU:"
+        )
+    if word == "same":
+        told = sentence.removeprefix("The same model, ")
+        return "close", f"Close, but not proven: the outputs are {told}. Open: {proof.open}"
+    if word == "too_coarse" and not proof.proven:
+        told = sentence.partition(": rounding explains")[2]
+        return word, f"Too coarse, and not proven: rounding may explain{told}. Open: {proof.open}"
+    return finding
 
 
 def _finding(graph: Graph | None, judge: Judge, found: Examination, cpu: Any) -> tuple[str, str]:

@@ -15,6 +15,7 @@ from edgeproof.compare.judge import Judge
 from edgeproof.compare.precision import PRECISIONS
 from edgeproof.errors import Incomplete
 from edgeproof.graphs.nudge import DITHERS, Nudge, dithered
+from edgeproof.proof.answers import Proof
 from edgeproof.running.controls import controls, run_wrong
 from edgeproof.running.loop import StoredCases
 from edgeproof.running.workers import Run
@@ -38,6 +39,7 @@ class Examination:
     controls: list[Control] = field(default_factory=list)
     unfinished: str = ""  # what is still to be run
     finding: tuple[str, str] | None = None  # of a further check that failed: a word and a sentence
+    proof: Proof | None = None
 
     def take(self, judge: Judge, compared: Iterable[tuple[str, Comparison]]) -> "Examination":
         pool = judge.pool()
@@ -63,11 +65,13 @@ def examine(
     *,
     noise: bool = True,
     with_controls: bool = True,
+    in_float: bool = False,
     while_loaded: Callable[[], None] = lambda: None,
 ) -> Examination:
     """Without `noise`, the precision's fixed limits decide. `judge` keeps the noise it learns.
 
     `while_loaded` may make further runs of the graph, before its nudged copies take its place.
+    `in_float` says that no activation is rounded to integers, whatever the precision.
     """
     missing = {key.id for key in loop.missing(list(work.keys.values()))}
     noise = noise and judge.limits.max_excess is not None
@@ -88,7 +92,7 @@ def examine(
             run_wrong(loop, run)
         while_loaded()
         if noise and not certain:
-            examiner.measure_noise()
+            examiner.measure_noise(in_float)
         else:
             examiner.judge_all(judge.compare)
         if with_controls and found.whole.passed:
@@ -116,14 +120,18 @@ class _Examiner:
         compared = ((case, compare(case, self._outputs(case))) for case in self.found.entries)
         self.found.take(self._judge, compared)
 
-    def measure_noise(self) -> None:
+    def measure_noise(self, in_float: bool) -> None:
         found, judge, batch = self.found, self._judge, _FIRST_SAMPLE
         wanted, graph = dict.fromkeys(self._first_sample(), 1), self._work.graph
         # A device may quantize a float graph by itself.
-        in_steps = PRECISIONS[judge.limits.precision].quantizes and (
-            graph.quantizes_activations
-            or any(tensor.step for tensor in graph.outputs.values())
-            or not PRECISIONS[graph.precision].quantizes
+        in_steps = (
+            not in_float
+            and PRECISIONS[judge.limits.precision].quantizes
+            and (
+                graph.quantizes_activations
+                or any(tensor.step for tensor in graph.outputs.values())
+                or not PRECISIONS[graph.precision].quantizes
+            )
         )
         while True:
             found.copies |= wanted

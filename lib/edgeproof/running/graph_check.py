@@ -9,8 +9,10 @@ from typing import Any
 from edgeproof.compare.gates import Check
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.precision import PRECISIONS, Limits
-from edgeproof.compare.reference import OutputOptions, Reference
+from edgeproof.compare.reference import OutputOptions, Reference, about_file
 from edgeproof.graphs import Graph
+from edgeproof.graphs.kv_cache import has_cache
+from edgeproof.proof.proving import prove
 from edgeproof.running import placement
 from edgeproof.running.conclusion import conclude
 from edgeproof.running.controls import run_wrong
@@ -73,7 +75,8 @@ def begin(step: Step, judge: Judge, work: Workload) -> None:
 def run_and_judge(
     step: Step, loop: CheckLoop, judge: Judge, work: Workload, fp16_on_cpu: bool
 ) -> Examination:
-    """The graph as it ships, its example for a bundle, and the copy that rounds to fp16."""
+    """The graph as it ships, its example for a bundle, the copy that rounds to fp16, and the
+    proof of a quantized graph."""
     options = loop.options
 
     def add_example() -> None:
@@ -88,6 +91,8 @@ def run_and_judge(
     found = examine(loop, judge, work, while_loaded=add_example)
     if options.on_cpu:
         check_in_fp16(step, loop, judge, work, found, fp16_on_cpu)
+    loop.unload()
+    prove(step, judge, work, found, options, loop.schedule)
     return found
 
 
@@ -151,11 +156,19 @@ def locate_command(
     precision: str,
     outputs: OutputOptions | None,
     baseline: Path | None = None,
+    **more: object,
 ) -> str:
-    """The command that finds the node at fault, ready to paste."""
-    good = baseline or "<an ONNX graph that passes>"
-    variables = {"GRAPH": graph.path, "BASELINE": good, "REFERENCE": reference}
+    """The command that finds the place of the fault, ready to paste. `more` are its variables."""
+    variables = {"GRAPH": graph.path, "BASELINE": baseline, "REFERENCE": reference, **more}
     variables["PRECISION"] = precision
-    if flags := outputs.as_flags() if outputs else []:
-        variables["ARGS"] = shlex.join(flags)
-    return "make locate " + " ".join(f"{k}={shlex.quote(str(v))}" for k, v in variables.items())
+    if not (baseline or more.get("MODEL") or (reference and about_file(reference).get("weights"))):
+        variables["MODEL"] = "<its model>"
+    flags = outputs.as_flags() if outputs else []
+    flags += (
+        [f"--signature={graph.signature}"]
+        if graph.other_signatures and not has_cache(graph)
+        else []
+    )
+    variables["ARGS"] = shlex.join(flags)
+    words = (f"{name}={shlex.quote(str(value))}" for name, value in variables.items() if value)
+    return f"make locate {' '.join(words)}"

@@ -20,7 +20,7 @@ from edgeproof.running.runner import RunRefused
 from edgeproof.running.workers import LocalWorker, Run, Schedule, Session, Workers
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
-from edgeproof.storage.files import exclusive
+from edgeproof.storage.files import HashedFile, exclusive
 from edgeproof.storage.keys import content_key
 from edgeproof.storage.store import CaseKey, Store
 
@@ -72,7 +72,8 @@ class StoredCases:
 class CheckLoop(StoredCases):
     """Use it in a `with` block. The graph is loaded only once a case needs it.
 
-    Without `keep`, every case is computed anew, and lasts only until the step ends.
+    Without `keep`, every case is computed anew, and lasts only until the step ends. A graph that
+    the step made for its own use comes with its files, as `aside`: the report is not about it.
     """
 
     def __init__(
@@ -83,12 +84,14 @@ class CheckLoop(StoredCases):
         schedule: Schedule | None = None,
         log_name: Callable[[int], str] | None = None,
         keep: bool = True,
+        aside: Sequence[HashedFile] = (),
     ) -> None:
         self._started = time.monotonic()
         self.graph, self._step, self.options, self._keep = graph, step, options, keep
-        self._schedule = schedule or Schedule()
+        self.schedule = schedule or Schedule()
         self._log_name = log_name or (lambda n: f"{step.name}_{self.key[:8]}_{n}.runtime.log")
-        self._files = [step.input(path) for path in graph.files] if keep else []
+        self._is_aside = bool(aside)
+        self._files = list(aside or map(step.input, graph.files)) if keep else []
         self._sessions: list[tuple[Store, Session]] = []
         self._loaded: Copy | None = None
         self._copy: tuple[Copy, Path, Future[Graph]] | None = None  # the one that is on disk
@@ -109,12 +112,13 @@ class CheckLoop(StoredCases):
             if self._keep:
                 self.store = Store.under(self._step.root, self.key)
                 stack.enter_context(exclusive(self.store.folder))
-                self._step.key = self.key
+                self._step.key = self._step.key if self._is_aside else self.key
                 self._step.stores.append(self.key)
             else:
                 self.store = Store(self._step.scratch())
             self.store.write_header({"key": self.key, **header})
-            describe_runtime(self._step, self.store)
+            if not self._is_aside:
+                describe_runtime(self._step, self.store)
             self._cleanup = stack.pop_all()
         return self
 
@@ -124,11 +128,11 @@ class CheckLoop(StoredCases):
         return [session for store, session in self._sessions if store is self.store]
 
     def _start_workers(self) -> Workers:
-        if not self._schedule.cluster:
-            return LocalWorker(self.graph, self.options, self._schedule, self._step.root / "cache")
+        if not self.schedule.cluster:
+            return LocalWorker(self.graph, self.options, self.schedule, self._step.root / "cache")
         from edgeproof.hosts.cluster import ClusterWorkers
 
-        return ClusterWorkers(self.graph, self._files, self.options, self._schedule)
+        return ClusterWorkers(self.graph, self._files, self.options, self.schedule)
 
     def run(
         self,
@@ -171,12 +175,15 @@ class CheckLoop(StoredCases):
         """One graph is in memory, and one copy on disk, at a time."""
         if nudge == self._loaded:
             return
-        with suppress(StepError):  # the cases are safe; only the footprint is missed
-            self._workers.finish()
+        self.unload()
         if nudge:
             self.prepare(nudge)
         self._workers.switch_to(self._copy[2].result() if nudge and self._copy else self.graph)
         self._loaded = nudge
+
+    def unload(self) -> None:
+        with suppress(StepError):  # the cases are safe; only the footprint is missed
+            self._workers.finish()
 
     def prepare(self, nudge: Copy) -> None:
         if not self._copy or self._copy[0] != nudge:
@@ -197,7 +204,7 @@ class CheckLoop(StoredCases):
 
     def _is_late(self) -> bool:
         """However short the deadline, each invocation gets one run further; 0 runs nothing."""
-        deadline = self._schedule.deadline_s
+        deadline = self.schedule.deadline_s
         may_stop = deadline is not None and (self._runs_started or not deadline)
         if may_stop and time.monotonic() - self._started >= (deadline or 0):
             self.stopped_at_deadline = True
@@ -222,8 +229,7 @@ class CheckLoop(StoredCases):
     def __exit__(self, kind: type | None, error: BaseException | None, trace: object) -> None:
         with self._cleanup:
             if error is None:
-                with suppress(StepError):
-                    self._workers.finish()
+                self.unload()
             for store, session in self._sessions:
                 session.facts.update(
                     finished_at=_now(),

@@ -31,11 +31,13 @@ class Schedule:
     cluster: str | None = None
     stall_s: float = DEFAULT_STALL_S
     profiled_runs: int = 1  # of each load; they show the placement
+    restored: Path | None = None  # a proof's graph, made where the model's weights are
 
     @classmethod
     def from_flags(cls, flags: Namespace) -> "Schedule":
         time_limit_s = flags.time_limit_s or DEFAULT_TIME_LIMIT_S
-        return cls(flags.deadline_s, time_limit_s, flags.cluster, flags.stall_s or DEFAULT_STALL_S)
+        stall_s = flags.stall_s or DEFAULT_STALL_S
+        return cls(flags.deadline_s, time_limit_s, flags.cluster, stall_s, restored=flags.restored)
 
 
 @dataclass(frozen=True)

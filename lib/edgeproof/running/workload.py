@@ -1,5 +1,6 @@
 """The runs that give a reference's cases, and those that are wrong on purpose."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -22,11 +23,18 @@ class Workload:
     """One run for each case. A flow whose graph takes its cases otherwise overrides the methods."""
 
     corrupts_outputs = True  # as a control; a flow may bring wrong outputs of its own instead
+    is_provable = True  # its reference is that of a whole model, whose weights it may hold
     inputs_reach_every_sum = False  # if so, nudged inputs alone make all rounding fall anew
 
     def __init__(self, graph: Graph, reference: Cases, cases: Sequence[str] | None = None) -> None:
         self.graph, self.reference = graph, reference
         self.cases = list(reference.cases if cases is None else cases)
+
+    def on(self, graph: Graph) -> "Workload":
+        """The same work for another form of the graph."""
+        other = copy.copy(self)
+        other.graph = graph
+        return other
 
     def nudge(self, precision: str, copy: int) -> Nudge:
         """Most of fp32's noise is that of its sums, so a large graph can do without a copy."""

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import tempfile
 import time
 from functools import cache
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from edgeproof.errors import StepError, require
-from edgeproof.graphs import Graph, Tensor, float_activations
+from edgeproof.graphs import Graph, Tensor, onnx_float
 from edgeproof.graphs.fp16_copy import RANGES
 from edgeproof.runtimes import onnx_log
 from edgeproof.runtimes.identity import runtime_identity
@@ -24,7 +25,6 @@ from edgeproof.storage.keys import content_key
 
 ort = require("onnxruntime", "onnx")
 _BFLOAT16 = 16  # its code in onnx.proto; NumPy has no such type
-_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _SWITCHES = ("enable_cpu_mem_arena", "enable_mem_pattern", "use_deterministic_compute")
 _PROFILED_RUNS = 4  # at least: a warm-up, and enough after it for a median
 
@@ -38,12 +38,11 @@ class Model:
         settings.execution_mode = ort.ExecutionMode.ORT_SEQUENTIAL
         # Between cases the parent needs the cores. This changes no result.
         settings.add_session_config_entry("session.force_spinning_stop", "1")
-        model: str | bytes = str(graph.path)
+        model = str(graph.path)
         config = dict(options.session_config)
         if options.float_activations:
-            model = float_activations.with_float_activations(graph.path.read_bytes())
-            folder = {_WEIGHTS_FOLDER: str(graph.path.parent.absolute())}
-            config |= float_activations.SESSION_CONFIG | folder
+            model = str(onnx_float.with_float_activations(graph.path, Path(tempfile.mkdtemp())))
+            config |= onnx_float.SESSION_CONFIG
         for name, value in config.items():
             _set(settings, name, value)
         if not options.optimize or RANGES in graph.outputs:  # that copy's rounding must stay

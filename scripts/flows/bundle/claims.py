@@ -33,6 +33,8 @@ def metadata(evidence: Evidence, graph: Graph) -> dict[str, Any]:
         # Only the probe infers a precision, and it has not always recorded whether it did.
         source = _UNKNOWN if evidence.block["step"] == "probe_placement" else "claimed"
         claims |= _gate_claims(evidence)
+        if isinstance(proof := evidence.document.get("proof"), dict):
+            claims |= {"proven": proof.get("proven") is True, "open": str(proof.get("open") or "")}
         claims["precision_source"] = evidence.text("precision_source") or source
         words = {
             "precision": evidence.text("precision") or _UNKNOWN,
@@ -115,6 +117,12 @@ def _in_words(claims: Claims) -> str:
         text += " (inferred from the graph: nobody claimed that precision)"
     changed = [f"{name} {limit}" for name, limit in claims.get("changed_limits", {}).items()]
     text += f", but {', '.join(changed)}" if changed else ""
+    if "proven" in claims:
+        text += (
+            "; proven to be the model, rounded"
+            if claims["proven"]
+            else f"; not proven: {claims['open']}"
+        )
     if "context" in claims:
         text += f"; KV cache to {claims['context']} tokens"
         text += "".join(f"; not checked: {part}" for part in claims["not_checked"])

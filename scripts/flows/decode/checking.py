@@ -21,13 +21,14 @@ from flows.decode import answers, recording, weights
 from flows.decode.cache import check_cache
 from flows.decode.package import check_package
 from flows.decode.reference import DecodeReference, Plan, is_our_export
+from flows.models import DEFAULT_MODEL, recorded
 from flows.models.token_figures import told
 
 _SHOWN_CHARACTERS = 110
 
 
 def check_decode(step: Step, flags: Namespace) -> None:
-    decoder = _open_decoder(step, flags)
+    decoder = open_decoder(step, flags)
     graph = decoder.graph
     precision = name_precision(step, graph, flags.precision)
     reference = _open_reference(step, flags, decoder)
@@ -37,6 +38,8 @@ def check_decode(step: Step, flags: Namespace) -> None:
     )
     judge, work = weights.judge_for(reference, limits), weights.TokenWork(graph, reference)
     graph_check.begin(step, judge, work)
+    model = flags.model or reference.model
+    step.next_on_failure = graph_check.locate_command(graph, None, precision, None, MODEL=model)
     step.fields.update(layout=decoder.layout.describe(), budget=asdict(budget))
     given = {name: getattr(flags, name) for name in BUDGET_FLAGS}
     step.fields["budget_given"] = {
@@ -70,7 +73,9 @@ def check_decode(step: Step, flags: Namespace) -> None:
         wrong := [check for check in package.checks if not check.passed]
     ):
         step.finding = "package"
-        step.conclusion = f"A sound graph in a wrong package ({wrong[0].name}: {wrong[0].detail})"
+        step.conclusion = (
+            f"The graph passes, but its package is wrong ({wrong[0].name}: {wrong[0].detail})"
+        )
     shown = [
         {**a, "engine": package.texts.get(a["id"])} for a in answers.describe(answered, reference)
     ]
@@ -80,7 +85,7 @@ def check_decode(step: Step, flags: Namespace) -> None:
     step.told += _summary(step.fields, step.placement or {})
 
 
-def _open_decoder(step: Step, flags: Namespace) -> Decoder:
+def open_decoder(step: Step, flags: Namespace) -> Decoder:
     if not flags.graph.is_dir():
         step.input(flags.graph)
     decoder = read_decoder(flags.graph)
@@ -100,6 +105,8 @@ def _open_reference(step: Step, flags: Namespace, decoder: Decoder) -> DecodeRef
         path = plan.path
     step.input(path)
     reference = DecodeReference(step.hold(ArrayFile(path)))
+    model = flags.model or (None if flags.reference else DEFAULT_MODEL)
+    reference.weight_files = recorded.weight_files(step, model)
     step.subject["model"] = reference.model
     step.fields.update(checkpoint_revision=reference.revision, context=reference.context)
     most = decoder.layout.slots or decoder.positions
@@ -140,7 +147,7 @@ def _cache_holds(
             where = "first in layer {layer}, tensor {tensor}, at slot {slot} ({scenario})".format(
                 **first
             )
-        step.finding = "bug"
+        step.finding, step.next_on_failure = "bug", ""
         step.conclusion = (
             f"A bug in the cache: decoding differs from the graph's own prefill, {where}"
         )

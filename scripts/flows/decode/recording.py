@@ -11,6 +11,7 @@ import numpy as np
 from edgeproof.compare.tokens import log_probabilities
 from edgeproof.console import chatter_to, excerpt, progress, say
 from edgeproof.errors import StepError, first_line, require
+from edgeproof.proof.restoring import pointers
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.arrays import ArrayFile, write_arrays
@@ -103,6 +104,7 @@ class _Recorder:
             "model": plan.source.name,
             "revision": plan.source.revision,
             "source": self._identity,
+            "weights": pointers(plan.source.weight_files, plan.path),
             "vocabulary": self._vocabulary,
             "context": plan.context,
             "windows": plan.windows,

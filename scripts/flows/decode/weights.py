@@ -13,7 +13,7 @@ from edgeproof.compare.gates import Check
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.precision import Budget, Limits
 from edgeproof.compare.tokens import kl_divergence
-from edgeproof.graphs import Tensor
+from edgeproof.graphs import Graph, Tensor
 from edgeproof.running.examine import Examination
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.workers import Run
@@ -25,6 +25,7 @@ from flows.decode.reference import BANDS, LOG_PROBS, DecodeReference
 
 PROMPT_CHUNK = 256  # where the graph takes any number of tokens
 _EXAMPLE_TOKENS = 12
+_PROVEN_CASES = 3
 
 
 class TokenWork(Workload):
@@ -39,6 +40,11 @@ class TokenWork(Workload):
         ]
         watched = reference.array(case, "watched")
         return feed_of(calls, BANDS, watched=watched, following=tokens[spans.start + 1 :])
+
+    def on(self, graph: Graph) -> Workload:
+        """Decoding in fp32 is slow, but exact: the first case, and a few up to the last."""
+        spread = self.cases[:: -max(len(self.cases) // _PROVEN_CASES, 1)]
+        return TokenWork(graph, self.reference, list(dict.fromkeys([self.cases[0], *spread[::-1]])))
 
     def size(self, case: str) -> int:
         return len(self.reference.array(case, "tokens"))

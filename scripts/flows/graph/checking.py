@@ -59,14 +59,18 @@ def declare(flags: Namespace, declared: Files) -> None:
     declared.reads = [flags.graph, *filter(None, [reference])]
     declared.subject = {"source": Origin.of_graph(flags.graph, flags.root).id}
     declared.leave_out("--model", "--inputs")
+    if reference:
+        recorded.send_proof(flags, declared, flags.graph, reference, flags.model)
 
 
 def check(step: Step, flags: Namespace) -> None:
     graph = open_graph(step, flags.graph, flags.signature)
-    reference, outputs = recorded.open_for(step, graph, flags, OutputOptions.from_flags(flags))
+    stated = OutputOptions.from_flags(flags)
+    reference, outputs = recorded.open_for(step, graph, flags, stated)
     is_fitted = "fitted" in reference.about
     precision = name_precision(step, graph, flags.precision or (None if is_fitted else "fp32"))
-    step.next_on_failure = locate_command(graph, flags.reference, precision, outputs)
+    given = {"MODEL": flags.model, "INPUTS": flags.inputs, "NAME": flags.name}
+    step.next_on_failure = locate_command(graph, flags.reference, precision, stated, **given)
     check_graph(
         step,
         graph,

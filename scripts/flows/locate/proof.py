@@ -97,7 +97,7 @@ def locate_node(
     graph, baseline = (open_graph(step, path) for path in (graph_path, baseline_path))
     _refuse_unlike(graph, baseline)
     reference = open_reference(step, reference_path, graph, outputs)
-    if reference.unmatched:
+    if reference.unmatched and "fitted" not in reference.about:
         raise StepError(
             f"{reference_path} has {reference.unmatched[0]!r}, which {graph_path} lacks. No node "
             "can be blamed for that: export it again, or leave the tensor out with --exclude."
@@ -130,7 +130,7 @@ def _refuse_unlike(graph: Graph, baseline: Graph) -> None:
     for one in (graph, baseline):
         if one.format != "onnx":
             raise StepError(
-                f"{one.path} is no ONNX graph. For a prefill graph, leave BASELINE out: its layers "
+                f"{one.path} is no ONNX graph. Leave BASELINE out: its tensors "
                 "are compared with PyTorch's."
             )
     ours, theirs = (

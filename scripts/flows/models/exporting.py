@@ -9,6 +9,7 @@ from edgeproof import machine
 from edgeproof.console import chatter_to, progress, say
 from edgeproof.errors import StepError, first_line
 from edgeproof.graphs import read_graph
+from edgeproof.proof.restoring import pointers
 from edgeproof.recording import FLOAT64_CASES, Recorder
 from edgeproof.steps.step import Step
 from edgeproof.storage.keys import content_key, named
@@ -29,7 +30,7 @@ _LIBRARIES = (
 
 def open_model(step: Step, given: str) -> Model:
     if is_own(given):
-        return OwnModule(given, step.log())
+        return OwnModule(given, step.log(), step.root)
     source = sources.resolve(given, step.root)
     kind = SentenceModel if tasks.task_of(source) is tasks.EMBEDDING else Pretrained
     return kind(source, step.log())
@@ -45,6 +46,7 @@ def key_of(step: Step, model: Model, wanted: Wanted, *settings: Any) -> str:
     files, folder = media.files_under(given) if given.is_dir() else ([given], []), given.parent
     return content_key(
         model=[model.source.hashes(step), model.source.identity(step)],
+        weights=list(map(str, model.source.weight_files)),  # a reference points to them
         inputs=[named(map(step.input, files[0]), folder), [path.name for path in files[1]]],
         wanted={**vars(wanted), "inputs": bool(wanted.inputs)},
         libraries=libraries(),
@@ -54,7 +56,8 @@ def key_of(step: Step, model: Model, wanted: Wanted, *settings: Any) -> str:
 
 def about(step: Step, model: Model, reference: Path) -> dict[str, Any]:
     """What a reference says of its model."""
-    return {"source": model.source.identity(step)}
+    weights = pointers(model.source.weight_files, reference)
+    return {"source": model.source.identity(step), "weights": weights}
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import wraps
 from itertools import islice, permutations
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from edgeproof.compare.metrics import agreement_db
-from edgeproof.compare.reference import OutputOptions
+from edgeproof.compare.reference import OutputOptions, Reference
 from edgeproof.errors import StepError, require
 from edgeproof.graphs import Graph, Tensor
 from edgeproof.recording import Recorder
@@ -127,6 +128,19 @@ def fit(
     return Fitted(fitted, {name: both(case) for name, case in cases.items()}, about)
 
 
+def module_for(model: exporting.Model, graph: Graph) -> Any:
+    if model.task is not tasks.GENERATION:
+        return model.module
+    parts = exporting.parts_of(model, Wanted())
+    return parts[-1 if "encoder_hidden_states" in graph.inputs else 0].module
+
+
+def own_inputs(reference: Reference, case: str) -> Arrays:
+    """By the model's names for them, which a fitted reference holds beside the graph's."""
+    stored = {reference.stored_input(name): x for name, x in reference.inputs(case).items()}
+    return reference.others(case, _OWN) or stored
+
+
 def _variety(feed: Feed) -> int:
     return sum(min(len(values.unique()), 3) for values in feed.values())
 
@@ -145,9 +159,15 @@ def _with_inner_outputs(model: exporting.Model, part: Part) -> Part:
     if not isinstance(model, Pretrained) or part.name:
         return part
     inner: dict[str, Any] = {}
-    model.model.base_model.register_forward_hook(
-        lambda _, given, result: inner.update(model.tensors_of(result))
-    )
+    base = model.model.base_model
+    plain = base.forward
+
+    @wraps(plain)
+    def keeping(*arguments: Any, **keywords: Any) -> Any:
+        inner.update(model.tensors_of(result := plain(*arguments, **keywords)))
+        return result
+
+    base.forward = keeping  # no hook would run: sentence-transformers calls the method itself
 
     def forward(**inputs: Any) -> dict[str, Any]:
         own = part.module(**inputs)

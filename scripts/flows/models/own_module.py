@@ -11,6 +11,7 @@ from typing import Any
 
 from edgeproof.console import chatter_to
 from edgeproof.errors import StepError, first_line, require
+from edgeproof.proof.model_file import write_model_file
 from edgeproof.steps.step import Step
 from edgeproof.storage.files import existing_file
 from edgeproof.storage.folders import Origin
@@ -29,9 +30,9 @@ class OwnModule:
 
     task, revision = tasks.VALUES, None
 
-    def __init__(self, given: str, log: Path) -> None:
+    def __init__(self, given: str, log: Path, root: Path) -> None:
         file, _, self._function = given.rpartition(":")
-        self.given, self.log, self.source = given, log, self
+        self.given, self.log, self.source, self._root = given, log, self, root
         self._file = existing_file(Path(file).expanduser())
         self.name = f"{self._file.name}:{self._function}"
 
@@ -77,6 +78,13 @@ class OwnModule:
     @cached_property
     def _weights_key(self) -> str:
         return content_key(state=_digests(self.model.state_dict()))
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        folder = self._root / "cache" / "merged" / self._weights_key[:20]
+        if not (path := folder / "model.safetensors").is_file():
+            write_model_file(self.model, path, {})
+        return [path]
 
     def hashes(self, step: Step) -> dict[str, Any]:
         """The code may lie in the modules that the file imports, too."""

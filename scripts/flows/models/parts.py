@@ -61,5 +61,5 @@ def as_module(forward: Callable[..., dict[str, Any]], *parts: Any) -> Any:
             return forward(**inputs)
 
     module = Named()
-    module.parts = torch.nn.ModuleList(parts)
+    module.parts, module.is_wrapper = torch.nn.ModuleList(parts), True
     return module.eval()

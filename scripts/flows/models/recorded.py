@@ -9,13 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.compare.reference import OutputOptions, Reference, Tail, about
+from edgeproof.compare.reference import OutputOptions, Reference, Tail, about_file
 from edgeproof.errors import StepError, require
-from edgeproof.graphs import Graph
+from edgeproof.graphs import SUFFIXES, Graph, read_graph
+from edgeproof.proof.proving import send_restored
+from edgeproof.proof.restoring import Weights
 from edgeproof.running.references import open_reference
+from edgeproof.steps.files import Files
 from edgeproof.steps.step import Step
-from edgeproof.storage.arrays import ArrayFile, Arrays
-from edgeproof.storage.files import exclusive
+from edgeproof.storage.arrays import Arrays
+from edgeproof.storage.files import exclusive, existing_file
 from edgeproof.storage.folders import Origin
 from edgeproof.storage.keys import content_key
 from flows.models import exporting, fitting, sentences
@@ -48,15 +51,41 @@ def record_for(step: Step, graph: Graph, flags: Namespace) -> Path:
     return path
 
 
+def weight_files(step: Step, model: str | None) -> list[Path]:
+    """Beside a reference, MODEL= gives only these, and may be a .safetensors file or a graph."""
+    if not model:
+        return []
+    path = Path(model).expanduser()
+    if path.suffix.lower() in (".safetensors", *SUFFIXES) and not path.is_dir():
+        return [existing_file(path)]
+    return exporting.open_model(step, model).source.weight_files
+
+
+def send_proof(
+    flags: Namespace, declared: Files, graph: Path, reference: Path, model: str | None = None
+) -> None:
+    if flags.prepare:
+        with Step("restore", None, flags.root).as_helper() as step:
+            recorded, given = about_file(reference), weight_files(step, model)
+            opened = read_graph(graph, getattr(flags, "signature", None))
+            send_restored(declared, opened, Weights.of(reference, recorded, given))
+
+
 def open_for(
+    step: Step, graph: Graph, flags: Namespace, options: OutputOptions
+) -> tuple[Reference, OutputOptions]:
+    reference, options = _open(step, graph, flags, options)
+    reference.weight_files = weight_files(step, flags.model)
+    return reference, options
+
+
+def _open(
     step: Step, graph: Graph, flags: Namespace, options: OutputOptions
 ) -> tuple[Reference, OutputOptions]:
     if flags.reference and flags.inputs:
         raise StepError("a reference holds its own inputs. Give REFERENCE= or INPUTS=, not both.")
     path = flags.reference or record_for(step, graph, flags)
-    fitted = None
-    with suppress(StepError), ArrayFile(path) as arrays:
-        fitted = about(arrays).get("fitted")
+    fitted = about_file(path).get("fitted")
     if not isinstance(fitted, dict):
         return open_reference(step, path, graph, options), options
     reference = open_reference(step, path, graph, options := replace(options, rename={}))
@@ -64,7 +93,7 @@ def open_for(
     step.notes += map(str, fitted.get("notes", ()))
     if not (tail := fitted.get("tail")):
         return reference, options
-    if not flags.model:
+    if not flags.model or Path(flags.model).is_file():
         step.notes.append("The model's pooling is not at hand here, so each token is judged.")
         return reference, options
     reference.add_tail(_pooling(step, flags.model, reference, **tail))

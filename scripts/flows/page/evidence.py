@@ -64,6 +64,7 @@ def charts(run: Run) -> list[Plot]:
         _kl_by_position,
         _by_case,
         _by_layer,
+        _by_module,
         _by_node,
         _by_operator,
     )
@@ -151,6 +152,16 @@ def _by_layer(run: Run) -> Iterator[Plot]:
         drawn, worst, position = map(run.document.get, ("layers_of_record", "record", "position"))
         caption = f"Record {drawn}. The worst is {worst}, at token {position}.{_undrawn(values)}"
         yield Plot("Error by layer", caption, image)
+
+
+def _by_module(run: Run) -> Iterator[Plot]:
+    values = [number(tap.get("snr_db")) for tap in _entries(run.document.get("along_modules"))]
+    if values:
+        limit, x_label = number(run.document.get("least_snr_db")), "PyTorch's tensors, in order"
+        image = plots.series(values, x_label, "SNR of the graph's nearest (dB)", limit, floor=True)
+        modules = ", ".join(map(str, listing(run.document.get("modules")))) or "none"
+        caption = f"First to differ: {modules}. A lone low point is a tensor that was fused away."
+        yield Plot("Error along the modules", caption, image)
 
 
 def _by_node(run: Run) -> Iterator[Plot]:

@@ -202,6 +202,6 @@ def _judged(run: Run) -> Run:
 def _without_a_verdict(run: Run) -> tuple[str, str]:
     if run.step == _PART:
         return "incomplete", "a part holds only some of the cases"
-    if culprits := listing(run.document.get("culprits")):
+    if culprits := listing(run.document.get("modules") or run.document.get("culprits")):
         return "located", f"the graph is at fault in {', '.join(map(str, culprits))}"
     return "done", f"{run.message}. This step gives no verdict on a graph."

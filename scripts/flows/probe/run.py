@@ -63,7 +63,7 @@ def probe(
     graph: Graph,
     probed: Probed,
     target: RunOptions,
-    limit_s: float,
+    schedule: Schedule,
     fp16_on_cpu: bool = False,
 ) -> None:
     runtime = runtime_identity("onnx")
@@ -82,7 +82,7 @@ def probe(
     if cpu_only or not graph.is_compiled:
         options = RunOptions(target.threads, profile=True, session_config=config)
         # A device shows its own overflow.
-        cpu = judged = _run(step, graph, probed, options, limit_s, fp16_on_cpu or not cpu_only)
+        cpu = judged = _run(step, graph, probed, options, schedule, fp16_on_cpu or not cpu_only)
         probed.begin(cpu.facts)
         step.fields["latency_ms"]["cpu"] = cpu.latency_ms
         on_cpu = [replace(c, name=f"cpu_{c.name}") for c in probed.value_checks(cpu.found)]
@@ -90,7 +90,7 @@ def probe(
     if tried:
         step.checks += on_cpu
         example = step.fields.get("example")
-        judged = _run(step, graph, probed, target, limit_s, True)
+        judged = _run(step, graph, probed, target, schedule, True)
         if cpu:  # a bundle is replayed against the CPU's outputs, where there are any
             step.fields["example"] = example
             step.notes[:] = [note for note in step.notes if note != LEFT_OPEN]
@@ -113,13 +113,13 @@ def _run(
     graph: Graph,
     probed: Probed,
     options: RunOptions,
-    limit_s: float,
+    schedule: Schedule,
     fp16_on_cpu: bool,
 ) -> _Session:
     name, work = short_name(options.provider), probed.work
     log = f"probe_{step.input(graph.path).sha256[:8]}_{_plain(name)}{{}}.runtime.log"
     profiled = min(_PROFILED_EVENTS // max(sum(graph.operators.values()), 1) + 1, len(work.cases))
-    schedule = Schedule(time_limit_s=limit_s, profiled_runs=profiled)
+    schedule = replace(schedule, profiled_runs=profiled)
     say(f"loading {graph.path} on {name}")
     with CheckLoop(
         step, graph, options, schedule, lambda n: log.format(n if n > 1 else ""), keep=False

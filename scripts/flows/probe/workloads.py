@@ -125,7 +125,7 @@ class ReferenceCases:
         pass
 
     def value_checks(self, found: Examination) -> list[Check]:
-        return found.whole.checks
+        return [*found.whole.checks, *(found.proof.checks if found.proof else ())]
 
     def record(self, found: Examination, target: str) -> None:
         cases = case_fields(found)

@@ -10,7 +10,8 @@ from edgeproof.compare.judge import Judge
 from edgeproof.compare.precision import Limits
 from edgeproof.compare.reference import OutputOptions
 from edgeproof.errors import GateFailure, StepError, require
-from edgeproof.graphs import Graph
+from edgeproof.graphs import Graph, read_graph
+from edgeproof.proof.restoring import Weights, note_tuned
 from edgeproof.running import graph_check
 from edgeproof.running.loop import open_graph
 from edgeproof.running.references import open_reference
@@ -49,6 +50,8 @@ def quantize(step: Step, job: Job) -> None:
     search = open_reference(step, job.search, graph, job.outputs)
     held_out = open_reference(step, job.held_out, graph, job.outputs)
     refuse_overlap(graph, search, held_out)
+    if not Weights.of(job.held_out, held_out.about).files:
+        held_out.weight_files = [job.graph]
     judge = Judge(graph.outputs, search, job.limits.tightened(HEADROOM), job.outputs)
     step.fields["search_gates"] = asdict(judge.limits)
     key = content_key(
@@ -124,6 +127,9 @@ def _search(
     search = Search(step, graph, judge, job.options, candidate, job.goal)
     if (chosen := search.run(job.recipes)) is None:
         shutil.rmtree(candidate.parent, ignore_errors=True)
+    elif graph.format == "onnx":
+        note_tuned(read_graph(candidate), graph)
+        chosen["bytes"] = sum(file.stat().st_size for file in read_graph(candidate).files)
     found = {"chosen": chosen, "trials": search.trials, "fp32": search.baseline}
     return sorted(candidate.parent.glob("*")), found
 

@@ -48,11 +48,15 @@ def check_row(step: Step, subject: Subject, threads: int, schedule: Schedule, pa
             with suppress(Incomplete, StepError, OSError):
                 stored = StoredCases(subject.graph, store)
                 judge_store(
-                    step, subject, store, examine_records(step, subject, stored, runs_torch=False)
+                    step,
+                    subject,
+                    store,
+                    None,
+                    examine_records(step, subject, stored, runs_torch=False),
                 )
         raise
     step.hold(exclusive(loop.store.folder))
-    judge_store(step, subject, loop.store, examined)
+    judge_store(step, subject, loop.store, schedule, examined)
 
 
 def _opened_with(step: Step, subject: Subject) -> dict[str, Any]:
@@ -110,7 +114,7 @@ def judge_again(
     subject = reopen(step, store, model, precision, reference)
     step.hold(exclusive(store.folder))
     reports.move_other_parts_aside(step.root, subject.shape.length, store)
-    judge_store(step, subject, store)
+    judge_store(step, subject, store, Schedule())
 
 
 def score_folder(

@@ -151,7 +151,7 @@ def _checked(step: Step, graph: Path | None) -> dict[str, Any]:
     if not merged:
         raise StepError(
             f"{step.root / 'results'} holds no prefill check of {graph or 'any graph'}. Run "
-            "`make cpu-check` first; for an ONNX graph, give GRAPH=, BASELINE= and REFERENCE=."
+            "`make cpu-check` first; for any other graph, give GRAPH= and MODEL=."
         )
     return next((r for r in merged if r["edgeproof"]["verdict"] == "fail"), merged[0])
 

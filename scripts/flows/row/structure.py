@@ -16,12 +16,12 @@ import numpy as np
 
 from edgeproof import machine
 from edgeproof.errors import StepError, require
+from edgeproof.graphs import tflite_writer
+from edgeproof.graphs.tflite_writer import Bulk, schema
 from edgeproof.storage.files import atomic_file
 from edgeproof.storage.keys import code_key, content_key
 from flows.models.families import Config
 from flows.models.weights import DecoderWeights
-from flows.row import tflite_writer
-from flows.row.tflite_writer import Bulk, schema
 
 CONVERTERS = ("torch", "transformers", "litert-torch", "litert-converter")
 _MARK = 16  # the values at each end by which a placeholder is known

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from edgeproof.graphs import tflite_writer
 from edgeproof.graphs.info import Graph
+from edgeproof.graphs.tflite_writer import Bulk
 from edgeproof.storage.files import temporary_sibling
-from flows.row import tflite_writer
-from flows.row.tflite_writer import Bulk
 
 _SMALL_BYTES = 1024
 

@@ -8,10 +8,13 @@ import numpy as np
 from edgeproof.compare.gates import Check
 from edgeproof.compare.judge import Judge
 from edgeproof.errors import Incomplete
+from edgeproof.proof.proving import prove
 from edgeproof.running import placement
 from edgeproof.running.conclusion import conclude
 from edgeproof.running.examine import Examination, examine
 from edgeproof.running.loop import StoredCases, describe_runtime
+from edgeproof.running.workers import Schedule
+from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
 from edgeproof.storage.files import relative
 from edgeproof.storage.store import Store
@@ -38,9 +41,14 @@ def examine_records(
 
 
 def judge_store(
-    step: Step, subject: Subject, store: Store, examined: tuple[Judge, Examination] | None = None
+    step: Step,
+    subject: Subject,
+    store: Store,
+    schedule: Schedule | None,
+    examined: tuple[Judge, Examination] | None = None,
 ) -> None:
-    """Also rewrites the part reports, so that a run which was killed gets its own."""
+    """Also rewrites the part reports, so that a run which was killed gets its own. With no
+    `schedule`, a quantized graph is not proven."""
     describe_runtime(step, store)
     step.key = store.header()["key"]
     judge, found = examined or examine_records(step, subject, StoredCases(subject.graph, store))
@@ -53,6 +61,11 @@ def judge_store(
     results = [{**result, **_how_it_ran(found.entries[name])} for name, result in scored.items()]
     written = parts.write_parts(step, subject, store, results)
     step.fields.update(parts.merged_fields(step, subject, store, written, results))
+    if schedule:
+        assert isinstance(cases := judge.reference, RecordCases)
+        cases.weight_files = subject.source.weight_files
+        options = RunOptions(store.header()["options"]["threads"])
+        prove(step, judge, PrefillWork(subject, cases, store), found, options, schedule)
     if found.unfinished:
         raise Incomplete(f"{found.unfinished} Run check_row.py again to go on.")
 

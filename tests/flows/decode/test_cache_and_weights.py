@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
 from edgeproof.compare.tokens import kl_divergence, log_probabilities
-from edgeproof.graphs.float_activations import with_float_activations
+from edgeproof.graphs.onnx_float import with_float_activations
 from flows.decode.reference import context_of, decoded_windows
 from flows.models.families import Config
 from support.decoders import CACHE_FAULTS, check, copied
@@ -53,14 +53,14 @@ def test_the_copy_for_the_cache_keeps_the_weights_of_an_8_bit_graph(exported):
 
     model = onnx.load(exported("onnx", "int8"))
     levels = [a for node in model.graph.node for a in node.attribute if a.name == "accuracy_level"]
-    ours = with_float_activations(model.SerializeToString())
+    ours = with_float_activations(exported("onnx", "int8"), Path())
     for level in levels:
         level.i = 1
     feed = {"input_ids": np.arange(9)[None], "attention_mask": np.ones((1, 9), int)}
     feed |= {value.name: np.zeros((1, 2, 0, 16), "f4") for value in model.graph.input[2:]}
     sessions = map(onnxruntime.InferenceSession, (model.SerializeToString(), ours))
     right, found = (session.run(["logits"], feed)[0] for session in sessions)
-    assert levels and b"MatMulNBits" not in ours and np.abs(right - found).max() < 1e-4
+    assert levels and b"MatMulNBits" not in ours.read_bytes() and np.abs(right - found).max() < 1e-4
 
 
 @pytest.mark.parametrize("runtime", BOTH)

@@ -69,7 +69,7 @@ def check_with_awkward_names(lab):
         *(f"MAC_PYTHON={python}/bin/python", "MAC_THREADS=1", "ARGS=--exclude noise"),
     )
     assert result.returncode == 0
-    report = read_report("results/mac/check_fp32.json")
+    report = read_report(next(Path("results/mac").glob("*/check_fp32.json")))
     assert list(report["cases"][0]["outputs"]) == [AWKWARD]
     assert report["edgeproof"]["env"]["threads"] == 1
     assert len(list((lab.home / AWKWARD / "blobs").iterdir())) == 3

@@ -13,7 +13,7 @@ import pytest
 
 from edgeproof.errors import StepError
 from edgeproof.graphs import read_graph
-from flows.models import feeds, tasks
+from flows.models import feeds, media, tasks
 from flows.models.sources import Source
 from flows.models.texts import read_texts
 from flows.qualify import transcripts
@@ -106,7 +106,7 @@ def test_each_variant_of_an_embedding_model_is_measured_bundled_and_shown():
 @pytest.mark.parametrize(
     ("architecture", "changes", "runtime", "measure"),
     [
-        ("BertForSequenceClassification", {"num_labels": 1}, "litert", "order_changes"),
+        ("BertForSequenceClassification", {"num_labels": 1}, "litert", "snr_db"),
         ("BertForTokenClassification", {"num_labels": 5}, "onnx", "changed_labels"),
         ("BertForQuestionAnswering", {}, "onnx", "changed_labels"),
         ("BertForPreTraining", {}, "onnx", "snr_db"),
@@ -166,26 +166,7 @@ def test_a_model_that_changes_while_it_is_exported_is_a_bug_and_is_not_bundled(m
 )
 def test_the_task_follows_the_architecture_that_the_checkpoint_names(config, task):
     Path("config.json").write_text(json.dumps(config))
-    assert tasks.task_of(Source("m", Path(), None)).name == task
-
-
-@pytest.mark.parametrize(
-    ("mode", "expected"),
-    [
-        ("cls_token", 1), ("max_tokens", 5), ("mean_tokens", 3), ("lasttoken", 3),
-        ("mean_sqrt_len_tokens", 9 / 3**0.5), ("weightedmean_tokens", 20 / 6),
-    ],
-)  # fmt: skip
-def test_each_pooling_leaves_the_padding_out(mode, expected):
-    import torch
-    from flows.models.pooling import pooling
-
-    Path("1_P").mkdir()
-    Path("modules.json").write_text(json.dumps([{}, {"path": "1_P", "type": "Pooling"}]))
-    Path("1_P/config.json").write_text(json.dumps({f"pooling_mode_{mode}": True}))
-    pool, _ = pooling(Source("m", Path(), None))
-    hidden, mask = torch.tensor([1.0, 5, 3, 99]).reshape(1, 4, 1), torch.tensor([[1, 1, 1, 0]])
-    assert pool(hidden, mask).item() == pytest.approx(expected)
+    assert tasks.task_of(Source("m", "m", Path(), None)).name == task
 
 
 @pytest.mark.parametrize(
@@ -230,11 +211,12 @@ def test_audio_is_mixed_down_and_resampled_and_a_bad_file_is_named():
     tone = np.sin(2 * np.pi * 440 * np.arange(44100) / 44100) / 2
     soundfile.write("a.FLAC", np.stack([tone, tone], 1), 44100, format="FLAC")
     shutil.copy(__file__, "b.wav")
-    good, bad = samples.media_files(Path(), "audio")
-    read = samples.read_medium(good, "audio", 16000)
+    folder = media.MediaFolder(Path(), "audio", 16000)
+    good, bad = folder.files
+    read = folder.read(good)
     assert len(read) == 16000 and np.abs(np.fft.rfft(read)).argmax() == 440
     with pytest.raises(StepError, match=r"b\.wav is no audio"):
-        samples.read_medium(bad, "audio", 16000)
+        folder.read(bad)
 
 
 @pytest.mark.long

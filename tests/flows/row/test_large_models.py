@@ -10,13 +10,13 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from edgeproof.errors import StepError
-from edgeproof.graphs import info, read_graph
+from edgeproof.graphs import info, read_graph, tflite_writer
 from edgeproof.running.runner import Runner
 from edgeproof.runtimes.options import RunOptions
 from flows.models import sources
 from flows.models.families import Config
 from flows.models.weights import DecoderWeights, Weights
-from flows.row import structure, tflite_writer
+from flows.row import structure
 from flows.row.preflight import Needs
 from flows.row.sizes import Sizes
 from support import row_models, row_rig

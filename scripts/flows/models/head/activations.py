@@ -84,6 +84,7 @@ class HeadWork(Workload):
     """A head takes one state, under any name, and gives the whole vocabulary."""
 
     corrupts_outputs = False
+    is_provable = False  # its gates are those of its format
 
     def examples(self) -> Iterator[tuple[Arrays, dict[str, Any]]]:
         """The format of a head's bundle names the first row."""

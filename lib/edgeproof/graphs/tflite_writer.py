@@ -39,9 +39,10 @@ def unpack(data: np.ndarray) -> tuple[Any, list[range]]:
     return model, spans
 
 
-def write(model: Any, bulk: Mapping[int, Bulk], stream: BinaryIO) -> None:
+def write(model: Any, bulk: Mapping[int, Bulk], stream: BinaryIO) -> dict[int, int]:
     """The buffers in `bulk` follow the flatbuffer. As in the converter's files, they are its own
-    vectors if the whole fits under 2 GiB, and are otherwise named by their offsets."""
+    vectors if the whole fits under 2 GiB, and are otherwise named by their offsets, which
+    are returned."""
     stub = np.zeros(1, np.uint8)
     for index in bulk:
         model.buffers[index] = schema().BufferT(data=stub)
@@ -51,10 +52,10 @@ def write(model: Any, bulk: Mapping[int, Bulk], stream: BinaryIO) -> None:
         for index in bulk:
             model.buffers[index] = schema().BufferT(offset=1, size=bulk[index].bytes)
         head = _packed(model)
-    packed = schema().Model.GetRootAs(head)
+    packed, offsets = schema().Model.GetRootAs(head), {}
     stream.seek(len(head))
     for index, content in bulk.items():
-        start = stream.tell() + 4 + -(stream.tell() + 4) % ALIGNMENT
+        start = offsets[index] = stream.tell() + 4 + -(stream.tell() + 4) % ALIGNMENT
         table = packed.Buffers(index)._tab
         if inline:
             field = table.Pos + table.Offset(_DATA_FIELD)
@@ -69,6 +70,7 @@ def write(model: Any, bulk: Mapping[int, Bulk], stream: BinaryIO) -> None:
     stream.write(bytes(ALIGNMENT))  # XNNPACK's kernels may read a little past a buffer
     stream.seek(0)
     stream.write(head)
+    return offsets
 
 
 def _packed(model: Any) -> bytearray:

@@ -1,0 +1,49 @@
+"""What a proof found."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from edgeproof.compare.gates import Check
+from edgeproof.proof.restoring import Restored
+
+
+@dataclass
+class Proof:
+    """`weights` is rounded, tuned, at fault or open; `computation` is same, differs or open."""
+
+    weights: str = "open"
+    computation: str = "open"
+    open: str = ""  # what is not proven, and how to close it
+    at_fault: dict[str, str] = field(default_factory=dict)  # with the reasons
+    matrices: int = 0
+    snr_db: float | None = None
+    checks: list[Check] = field(default_factory=list)
+    restored: Restored | None = None
+    failing: list[str] = field(default_factory=list)  # the cases, in the restored graph
+
+    @property
+    def proven(self) -> bool:
+        return self.computation == "same" and not (self.open or self.at_fault)
+
+    @property
+    def fault(self) -> str:
+        if self.at_fault:
+            (name, why), *others = self.at_fault.items()
+            more = f" (and {len(others)} more)" if others else ""
+            return f"the weight {name} is no rounding of the checkpoint's{more}: {why}"
+        if self.computation != "differs":
+            return ""
+        first = next(check for check in self.checks if not check.passed)
+        how = (
+            f"agrees with it to only {self.snr_db:.0f} dB" if self.snr_db else f"fails {first.name}"
+        )
+        return f"the computation is not the model's: with the rounding taken out, the graph {how}"
+
+    def __str__(self) -> str:
+        matrices = f" ({self.matrices} matrices)" if self.matrices else ""
+        figure = f" ({self.snr_db:.0f} dB with the rounding taken out)" if self.snr_db else ""
+        return f"weights: {self.weights}{matrices}; computation: {self.computation}{figure}"
+
+    def describe(self) -> dict[str, Any]:
+        told = "weights", "computation", "open", "matrices", "snr_db", "proven"
+        return {name: getattr(self, name) for name in told}

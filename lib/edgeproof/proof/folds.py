@@ -1,0 +1,161 @@
+"""What a converter or a quantizer multiplied into a matrix: a norm, a constant, or a smoothing."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+
+import numpy as np
+
+from edgeproof.graphs.quantized import Rounded
+from edgeproof.proof.checkpoint import Checkpoint, Gain
+
+_MOST_VALUES = 1 << 19  # of a matrix, by which its fold is chosen
+_BETTER = 0.9  # the share of the error that a fold must stay under, to be believed
+
+
+@dataclass(frozen=True)
+class Fold:
+    rows: Gain | None = None
+    columns: Gain | None = None
+    scalar: float = 1.0
+    fitted: bool = False  # no tensor explains it, so it is only as exact as a fit
+
+    def apply(self, original: np.ndarray, rows: slice = slice(None)) -> np.ndarray:
+        if self.rows:
+            original = original * self.rows.values[rows, None]
+        if self.columns:
+            original = original * self.columns.values
+        return original * np.float32(self.scalar) if self.scalar != 1 else original
+
+
+def off_grid(stored: Rounded, original: np.ndarray, slack: float = 1e-3) -> np.ndarray:
+    """Which values are no rounding of the original. `slack` is for a rounded scale."""
+    error = original - stored.values
+    allowed = stored.steps * np.float32(0.5001 + slack) + np.abs(original) * np.float32(slack)
+    return np.asarray(~(np.abs(error) <= allowed) & ~(error * stored.outward > 0))
+
+
+def error_in_steps(stored: Rounded, original: np.ndarray) -> float:
+    """The RMS. Rounding to the nearest step gives 0.29."""
+    error = original - stored.values
+    counted = (stored.steps > 0) & ~(error * stored.outward > 0)
+    return (
+        float(np.sqrt(np.square(error[counted] / stored.steps[counted], dtype=float).mean()))
+        if counted.any()
+        else 0.0
+    )
+
+
+def slopes(values: np.ndarray, original: np.ndarray, axis: int | None) -> np.ndarray:
+    power = np.square(original, dtype=float).sum(axis)
+    return np.asarray(
+        np.where(power > 0, (values * original).sum(axis, float) / np.maximum(power, 1e-300), 1)
+    )
+
+
+class Folds:
+    def __init__(self, checkpoint: Checkpoint, graph_vectors: Sequence[np.ndarray]) -> None:
+        self._checkpoint = checkpoint
+        self._of_the_graph: dict[int, list[np.ndarray]] = defaultdict(list)
+        for vector in graph_vectors:
+            if vector.all() and np.isfinite(vector).all():
+                self._of_the_graph[len(vector)].append(vector)
+        self._fitted: dict[int, list[Gain]] = defaultdict(list)
+
+    def explain(self, stored: Rounded, original: np.ndarray, rows: np.ndarray, count: int) -> Fold:
+        """`rows` says which of the `count` rows of its tensor the original holds."""
+        some = slice(None, None, max(original.size // _MOST_VALUES, 1))
+        sample, theirs = stored.change(lambda x: x[some]), original[some]
+        if not off_grid(sample, theirs, slack=4e-6).any():
+            return Fold()
+        by_row, by_column = self._slopes(stored.values, original)
+        choices = product(
+            [None, *self._known(by_column, len(by_column), slice(None))],
+            [None, *self._known(by_row, count, rows)],
+        )
+        folds = [Fold(row, column) for column, row in choices]
+        folds += [
+            scaled
+            for fold in folds[:]
+            for scaled in _scaled(fold, sample, fold.apply(theirs, some))
+        ]
+        best, least = Fold(), error_in_steps(sample, theirs)
+        for fold in folds[1:]:
+            if not off_grid(sample, folded := fold.apply(theirs, some), slack=4e-6).any():
+                return fold
+            if (error := error_in_steps(sample, folded)) < least * (
+                _BETTER if best == Fold() else 0.99
+            ):
+                best, least = fold, error
+        return self._fit(stored, original, best, least) if least > 0.4 else best
+
+    def _slopes(self, values: np.ndarray, original: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Of the rows and of the columns, each with the other's taken out if that helps."""
+        by_row, by_column = slopes(values, original, 1), slopes(values, original, 0)
+        errors = [
+            np.square(values - x).sum()
+            for x in (
+                original * by_row[:, None].astype(np.float32),
+                original * by_column.astype(np.float32),
+            )
+        ]
+        if errors[0] < errors[1]:
+            return by_row, slopes(values, original * by_row[:, None].astype(np.float32), 0)
+        return slopes(values, original * by_column.astype(np.float32), 1), by_column
+
+    def _known(self, fitted: np.ndarray, length: int, part: np.ndarray | slice) -> Iterator[Gain]:
+        """The few vectors that are most like those slopes, up to a constant."""
+        own = self._checkpoint.gains(length)
+        # A transposed convolution has its output channels along its columns, each several times.
+        for short in (
+            n for n in self._checkpoint.vector_lengths if 1 < n < length and not length % n
+        ):
+            norms = (gain for gain in self._checkpoint.gains(short) if gain.shift is not None)
+            own = [*own, *(replace(g, values=np.repeat(g.values, length // short)) for g in norms)]
+        graphs = self._of_the_graph[length]
+        smoothed = [Gain("a vector of the graph", x) for v in graphs for x in (1 / v, v)]
+        if graphs and own:  # a norm's gain that was divided by the smoothing
+            table = (
+                _unit(np.stack(graphs)[:, part] * fitted)
+                @ _unit(np.stack([g.values[part] for g in own])).T
+            )
+            ours, theirs = np.unravel_index(table.argmax(), table.shape)
+            smoothed.append(Gain(own[theirs].name, own[theirs].values / graphs[ours]))
+        for pool, most in ((own, 4), (smoothed, 1), (self._fitted[length], 1)):
+            if pool:
+                cosines = _unit(np.stack([gain.values[part] for gain in pool])) @ _unit(fitted)
+                # Those that differ only by an epsilon keep their order.
+                for n in sorted(np.argsort(-cosines, kind="stable")[:most]):
+                    yield replace(pool[n], values=pool[n].values[part])
+
+    def _fit(self, stored: Rounded, original: np.ndarray, best: Fold, least: float) -> Fold:
+        """Smoothing may move a gain from one matrix into the one before it. If both get the same
+        fit, they still compute what the originals do."""
+        for axis, side in ((1, "rows"), (0, "columns")):
+            if getattr(best, side) or original.shape[axis] < 16:
+                continue
+            gains = slopes(stored.values, best.apply(original), axis).astype(np.float32)
+            fold = replace(best, **{side: Gain("a fit", gains)}, fitted=True)  # type: ignore[arg-type]
+            varies = gains.all() and np.std(gains) > 0.05 * abs(np.mean(gains))
+            if varies and (error := error_in_steps(stored, fold.apply(original))) < 0.7 * least:
+                self._fitted[len(gains)].append(Gain("a fit", 1 / gains))
+                best, least = fold, error
+        return best
+
+
+def _unit(rows: np.ndarray) -> np.ndarray:
+    rows = np.nan_to_num(rows.astype(float), posinf=0, neginf=0)
+    return rows / np.maximum(np.linalg.norm(rows, axis=-1, keepdims=True), 1e-300)
+
+
+def _scaled(fold: Fold, stored: Rounded, folded: np.ndarray) -> Iterator[Fold]:
+    """Models' constants are roots of a size, as in attention and after an embedding."""
+    slope = float(slopes(stored.values, folded, None))
+    if 1e-3 < slope < 1e3:
+        square = max(slope, 1 / slope) ** 2
+        for size in dict.fromkeys(
+            (2 ** round(np.log2(square)), 8 * round(square / 8), round(square))
+        ):
+            if size > 1 and abs(size / square - 1) < 0.04:
+                yield replace(fold, scalar=size ** (0.5 if slope > 1 else -0.5))

@@ -1,0 +1,221 @@
+"""Are a quantized graph's weights the checkpoint's, and is its computation the model's?
+
+What its rounding costs is the third question, which the check of the graph as it ships answers.
+"""
+
+import copy
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgeproof.compare.gates import Check
+from edgeproof.compare.judge import Judge
+from edgeproof.compare.precision import PRECISIONS, Limits
+from edgeproof.console import say
+from edgeproof.errors import Incomplete, StepError, first_line
+from edgeproof.graphs import Graph
+from edgeproof.graphs.quantized import NotUnderstood
+from edgeproof.proof.answers import Proof
+from edgeproof.proof.restoring import Restored, Weights, in_float, restore
+from edgeproof.proof.weights import judge_weights, odd_folds
+from edgeproof.running.examine import Examination, examine
+from edgeproof.running.loop import CheckLoop
+from edgeproof.running.workers import Schedule
+from edgeproof.running.workload import Workload
+from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.files import Files
+from edgeproof.steps.step import Step
+from edgeproof.storage.arrays import Arrays
+from edgeproof.storage.files import sha256_file
+
+GIVE_THE_MODEL = "to close that, give its checkpoint as MODEL=, or use record_reference"
+
+
+@dataclass(frozen=True)
+class _Jittered:
+    """A copy in which each weight that has no original is moved as its rounding moved it."""
+
+    graph: Graph = field(compare=False)
+    stored: Graph = field(compare=False)
+    places: dict[str, Any] = field(compare=False)
+    copy: int
+    inputs_only = False
+
+    @property
+    def name(self) -> str:
+        return f"jittered-{self.copy}"
+
+    def feed(self, feed: Arrays) -> Arrays:
+        return feed
+
+    def write(self, folder: Path) -> Graph:
+        copied, random = self.graph.copy_to(folder), np.random.default_rng(self.copy)
+        weights = (w for one in in_float(self.stored) for w in one.weights if w.name in self.places)
+        for weight in weights if self.copy else ():
+            file, offset, dtype = self.places[weight.name]
+            values = np.memmap(folder / file, dtype, "r+", offset, weight.shape or 1)
+            values += (random.random(values.shape, np.float32) - 0.5) * weight.read().steps
+            values.flush()
+        return copied
+
+
+def prove(
+    step: Step,
+    judge: Judge,
+    work: Workload,
+    found: Examination,
+    options: RunOptions,
+    schedule: Schedule,
+) -> None:
+    """Adds the proof to `found`, if the claim is a quantized one and the shipped graph has run."""
+    if PRECISIONS[judge.limits.precision].quantizes and not found.unfinished and work.is_provable:
+        try:
+            found.proof = Prover(step, judge, work, options, schedule).prove()
+        except Incomplete as stop:
+            found.unfinished = str(stop)
+
+
+def send_restored(declared: Files, graph: Graph, weights: Weights) -> None:
+    """For a host, which gets the restored graph in place of the model's weights."""
+    if weights.files and PRECISIONS[graph.inferred_precision].quantizes:
+        with suppress(NotUnderstood):  # the host will say so
+            hashes = list(map(sha256_file, graph.files))
+            declared.flags["--restored"] = restore(declared.root, graph, hashes, weights).folder
+            declared.reads.append(declared.flags["--restored"])
+
+
+def of_weights(restored: Restored) -> Proof:
+    """The answer to the first question."""
+    facts, measured = restored.facts, restored.measured
+    at_fault, tuned = judge_weights(measured, facts["ours"])
+    proof = Proof("rounded", at_fault=at_fault | facts["lost"], restored=restored)
+    proof.matrices = len({found.name for found in measured})
+    if tuned:
+        proof.weights, proof.open = "tuned", (
+            f"{len(tuned)} matrices lie off their grid, as after GPTQ or AWQ, or a light "
+            "fine-tune; to close that, quantize it with `make qualify`, or to the nearest step"
+        )  # fmt: skip
+    if proof.at_fault:
+        proof.weights = "at fault"
+    if facts["has_originals"]:
+        named = ", ".join(list(proof.at_fault)[:3])
+        proof.checks.append(Check("weights_at_fault", len(proof.at_fault), "==", 0, named))
+    return proof
+
+
+class Prover:
+    def __init__(
+        self, step: Step, judge: Judge, work: Workload, options: RunOptions, schedule: Schedule
+    ) -> None:
+        self._step, self._judge, self._work = step, judge, work
+        self._schedule = replace(schedule, cluster=None)
+        self._options = RunOptions(options.threads, decoder=options.decoder)
+        self._hashes = [step.input(file).sha256 for file in work.graph.files]
+
+    def prove(self) -> Proof:
+        """Raises `Incomplete` if runs remain."""
+        graph, reference = self._work.graph, self._work.reference
+        try:
+            if not PRECISIONS[graph.inferred_precision].quantizes:  # a device may round it
+                return self._judged(Proof("rounded"), graph, None)
+            _refuse_quantized_reference(self._work)
+            if self._schedule.restored:
+                return self._from(self._sent(self._schedule.restored), None)
+            weights = Weights.of(reference.path, reference.about, reference.weight_files)
+            if not (weights.files or graph.quantizes_activations):
+                return Proof(open=f"{weights.why_none}; {GIVE_THE_MODEL}")
+            return self._from(restore(self._step.root, graph, self._hashes, weights), weights)
+        except NotUnderstood as error:
+            return Proof(open=f"{error}; to close that, {error.remedy}")
+
+    def _sent(self, folder: Path) -> Restored:
+        if (restored := Restored.read(folder)).facts["graph_sha256"] != self._hashes:
+            raise StepError(
+                f"{folder} is the restored form of another graph. Leave --restored out."
+            )
+        return restored
+
+    def _from(self, restored: Restored, weights: Weights | None) -> Proof:
+        proof = self._attempt(restored)
+        odd = odd_folds(restored.measured)
+        if proof.computation == "same" or not odd:
+            return proof
+        if weights:  # if it is the model without those factors, they were the fault
+            plain = self._attempt(
+                restore(self._step.root, self._work.graph, self._hashes, weights, odd)
+            )
+            if plain.computation == "same":
+                return plain
+        fitted = [found for found in restored.measured if found.fold == "fitted"]
+        if 8 * len(fitted) > len(restored.measured) and not proof.at_fault:
+            cause = f"{len(fitted)} matrices were rescaled by channel in a way that is not known"
+            return Proof("tuned", open=f"{cause}; to close that, give the smoothed model as MODEL=")
+        return proof
+
+    def _attempt(self, restored: Restored) -> Proof:
+        self._step.stores.append(restored.folder.name)
+        graph = restored.graph(self._work.graph)
+        if PRECISIONS[graph.inferred_precision].quantizes:
+            raise NotUnderstood("a part of it is quantized in a way that is not known")
+        return self._judged(of_weights(restored), graph, restored)
+
+    def _judged(self, proof: Proof, graph: Graph, restored: Restored | None) -> Proof:
+        work, unpaired = self._work.on(graph), restored.facts["unpaired"] if restored else {}
+        exact = Limits.of(graph.inferred_precision)
+        files = restored.hashed if restored else list(map(self._step.input, graph.files))
+        try:
+            with CheckLoop(self._step, graph, self._options, self._schedule, aside=files) as loop:
+                # Fixed limits are enough to show that nothing is wrong at the scale of int8.
+                found = self._examine(loop, work, exact, noise=False)
+                is_exact = found.whole.passed
+                if not is_exact and unpaired:
+                    work = copy.copy(work)
+                    stored = self._work.graph
+                    work.nudge = lambda _, n: _Jittered(graph, stored, unpaired, n)  # type: ignore[method-assign, assignment, return-value]
+                    found = self._examine(loop, work, Limits.of(self._judge.limits.precision))
+                elif not is_exact:
+                    found = self._examine(loop, work, exact)
+                    is_exact = not found.whole.unexplained
+        except StepError as error:
+            # Not in the report, which a bundle carries: it names paths.
+            say(f"note: the proof did not run: {first_line(error, 400)}")
+            remedy = "check it where its runtime is installed, or quantize it to QDQ"
+            raise NotUnderstood("it does not run in float on the CPU", remedy) from error
+        measures = found.whole.outputs.values()
+        proof.snr_db = min((measure["snr_db"] for measure in measures), default=None)
+        wrong = [] if is_exact else found.whole.unexplained
+        held = Check("restored_graph_is_the_model", True, "==", True)
+        proof.checks += [replace(check, name=f"restored_{check.name}") for check in wrong[:1]]
+        if is_exact:
+            proof.computation, proof.checks = "same", [*proof.checks, held]
+        elif wrong:
+            proof.computation, proof.failing = "differs", found.failing()
+        if unpaired and not is_exact and restored:
+            cause = f"{len(unpaired)} quantized tensors have no original in the checkpoint"
+            proof.open = f"{cause}; to close that, give the float graph as MODEL="
+            if not restored.facts["has_originals"]:
+                proof.open = f"{Weights.why_none}; {GIVE_THE_MODEL}"
+            proof.weights = "at fault" if proof.at_fault else "open"
+        return proof
+
+    def _examine(
+        self, loop: CheckLoop, work: Workload, limits: Limits, noise: bool = True
+    ) -> Examination:
+        """Only whether rounding explains the difference counts here."""
+        allowed = {name: getattr(self._judge.limits, name) for name in ("atol", "mask_below")}
+        judge = self._judge.for_graph(self._judge.tensors, replace(limits, **allowed))
+        found = examine(loop, judge, work, noise=noise, with_controls=False, in_float=True)
+        if found.unfinished:
+            raise Incomplete(f"the restored graph is still being checked: {found.unfinished}")
+        return found
+
+
+def _refuse_quantized_reference(work: Workload) -> None:
+    graph, reference, case = work.graph, work.reference, work.cases[0]
+    recorded = {**reference.inputs(case), **reference.outputs(case)}
+    for name, tensor in {**graph.inputs, **graph.outputs}.items():
+        if tensor.quantization and name in recorded and recorded[name].dtype.kind in "iu":
+            raise NotUnderstood(f"the reference holds {name} as quantized integers, not as floats")

@@ -1,0 +1,77 @@
+"""Locate the fault of a graph with a KV cache, in one prefill from an empty cache."""
+
+from argparse import Namespace
+
+import numpy as np
+
+from edgeproof.compare.gates import Check
+from edgeproof.compare.precision import PRECISIONS
+from edgeproof.console import chatter_to
+from edgeproof.errors import StepError, require
+from edgeproof.graphs import Graph, read_graph
+from edgeproof.graphs.kv_cache import Decoder, input_roles
+from edgeproof.proof.proving import of_weights
+from edgeproof.proof.restoring import Weights, restore
+from edgeproof.recording import Recorder
+from edgeproof.steps.step import Step
+from edgeproof.storage.arrays import Arrays
+from flows.decode.checking import open_decoder
+from flows.locate.modules import compare_modules, name_weights
+from flows.models import sources
+from flows.models.loading import load_model
+from flows.models.parts import as_module
+
+_TOKENS = 48
+
+
+def locate_in_decoder(step: Step, flags: Namespace, threads: int) -> None:
+    if not flags.model:
+        raise StepError(f"{flags.graph} has a KV cache. Give its model, as MODEL= (--model).")
+    decoder, source = open_decoder(step, flags), sources.resolve(flags.model, step.root)
+    graph, layout, proof = decoder.graph, decoder.layout, None
+    step.subject["model"] = source.name
+    step.fields.update(modules=[], culprits=[])
+    if PRECISIONS[graph.inferred_precision].quantizes:
+        hashes = [step.input(file).sha256 for file in graph.files]
+        restored = restore(
+            step.root, graph, hashes, Weights.of(graph.path, {}, source.weight_files)
+        )
+        graph, proof = restored.graph(graph), of_weights(restored)
+    count = min(_TOKENS, decoder.positions or _TOKENS)
+    if layout.prefills:
+        signature, count = min(layout.prefills.items(), key=lambda entry: entry[1])
+        graph = read_graph(graph.path, signature)
+    elif layout.prefill_file:
+        graph = read_graph(graph.path.with_name(layout.prefill_file))
+
+    with chatter_to(step.log()):
+        model = load_model(source, "AutoModelForCausalLM")
+        tokens = np.random.default_rng(0).integers(
+            model.get_input_embeddings().num_embeddings, size=count
+        )
+        module = as_module(lambda ids: {"logits": model(ids, use_cache=False).logits}, model)
+        taps = Recorder(module).trace({"ids": require("torch", "torch").tensor(tokens)[None]})
+    if layout.prefills:  # which end once the cache is filled
+        taps = taps[: max(n for n, tap in enumerate(taps) if "attn" in tap["module"]) - 1]
+    feed = _first_call(decoder, graph, tokens)
+    told = compare_modules(step, graph, feed, taps, {}, graph.inferred_precision, threads)
+    told += name_weights(step, proof) if proof else []
+    step.checks.append(Check("tensors_compared", len(taps), ">", 0))
+    step.message_on_pass = "; ".join(told) or (
+        f"nothing diverges in a prefill of {count} tokens; decode-check judges what follows it"
+    )
+
+
+def _first_call(decoder: Decoder, graph: Graph, tokens: np.ndarray) -> Arrays:
+    layout, positions = decoder.layout, np.arange(len(tokens))
+    given = {"tokens": tokens, "positions": positions, "mask": np.ones(len(tokens)), "branch": [0]}
+    if layout.slots:
+        given["mask"] = np.arange(layout.slots) <= positions[:, None]
+    feed = {t.input: np.zeros(t.shape) for t in layout.cache if t.input in graph.inputs}
+    roles = layout.roles if layout.slots else input_roles(graph.path, graph.inputs)
+    for name, role in roles.items():
+        tensor, values = graph.inputs[name], np.asarray(given[role])
+        if layout.slots and role == "mask" and "float" in tensor.dtype:
+            values = np.where(values, 0, -1e30)
+        feed[name] = values.reshape((1,) * (len(tensor.shape or "BT") - values.ndim) + values.shape)
+    return {name: values.astype(graph.inputs[name].dtype) for name, values in feed.items()}

@@ -1,0 +1,149 @@
+"""With no baseline: name the first PyTorch module whose result the graph does not have."""
+
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from edgeproof.compare.gates import Check
+from edgeproof.compare.judge import Judge
+from edgeproof.compare.precision import Limits
+from edgeproof.compare.reference import OutputOptions, Reference
+from edgeproof.errors import StepError, require
+from edgeproof.graphs import Graph
+from edgeproof.proof.answers import Proof
+from edgeproof.proof.model_file import model_file, read_traces
+from edgeproof.proof.proving import Prover
+from edgeproof.proof.restoring import Weights
+from edgeproof.recording import Recorder
+from edgeproof.running.conclusion import name_precision
+from edgeproof.running.loop import open_graph
+from edgeproof.running.runner import Runner
+from edgeproof.running.workers import Schedule
+from edgeproof.running.workload import Workload
+from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.step import Step
+from edgeproof.storage.arrays import Arrays
+from flows.locate import matching
+from flows.locate.exposing import expose
+from flows.locate.matching import Tap
+from flows.models import exporting, fitting, recorded
+
+_NAMED_NODES = 6
+
+
+def locate_module(step: Step, flags: Namespace, threads: int) -> None:
+    graph = open_graph(step, flags.graph, flags.signature)
+    step.subject["model"] = graph.path.name
+    step.fields.update(modules=[], culprits=[])
+    reference, outputs = recorded.open_for(step, graph, flags, OutputOptions.from_flags(flags))
+    cases, trace_of = _tracer(step, graph, reference, flags.model)
+    limits = Limits.from_flags(name_precision(step, graph, flags.precision), flags)
+    judge, work = Judge(graph.outputs, reference, limits, outputs), Workload(graph, reference)
+    proof = Prover(step, judge, work, RunOptions(threads), Schedule()).prove()
+    step.fields.update(proof=proof.describe(), weights_at_fault=list(proof.at_fault))
+    if proof.computation == "open" and not proof.at_fault:
+        raise StepError(f"the rounding of {graph.path} cannot be taken out: {proof.open}.")
+    told = []
+    if proof.computation == "differs":
+        case = min(cases, key=lambda case: (case not in proof.failing, work.size(case)))
+        exact = proof.restored.graph(graph) if proof.restored else graph
+        precision = (
+            graph.inferred_precision if proof.weights == "open" else exact.inferred_precision
+        )
+        ends = reference.outputs(case)
+        told += compare_modules(
+            step, exact, work.feed(case), trace_of(case), ends, precision, threads
+        )
+        step.fields["case"] = case
+    told += name_weights(step, proof)
+    step.checks.append(Check("cases_compared", len(work.cases), ">", 0))
+    if proof.fault:
+        detail = "no module differs in a traced case: give BASELINE=, or MODEL="
+        step.checks.append(Check("fault_placed", bool(told), "==", True, "" if told else detail))
+    step.message_on_pass = "; ".join(told) or (
+        "nothing diverges: the weights and the computation are the model's. For the layers whose "
+        "rounding costs most, give the float graph as BASELINE="
+    )
+
+
+def compare_modules(
+    step: Step,
+    graph: Graph,
+    feed: Arrays,
+    taps: Sequence[Tap],
+    outputs: Arrays,
+    precision: str,
+    threads: int,
+) -> list[str]:
+    """`outputs` are PyTorch's. Returns a sentence for each place."""
+    exposed, nodes = expose(graph, step.scratch())
+    with Runner(
+        exposed, RunOptions(threads, optimize=False), step.log(), profiled_runs=0
+    ) as runner:
+        tensors = runner.run(feed).outputs
+    least = Limits.of(precision).min_rounding_snr_db
+    found = matching.partners(taps, {**feed, **tensors})
+    ends = {n for n, p in enumerate(matching.partners(taps, outputs)) if p.snr_db >= least}
+    first = matching.first_to_differ(taps, found, ends, least)
+    step.fields["least_snr_db"] = least
+    step.fields["along_modules"] = [
+        {"module": tap["module"], "side": tap["side"], "snr_db": max(partner.snr_db, 0)}
+        for tap, partner in zip(taps, found, strict=True)
+        if partner.tensor
+    ]
+    told = []
+    for number in first:
+        modules, culprits = matching.place_of(taps, found, number, nodes, least)
+        _blame(step, modules, culprits)
+        more = f" and {len(culprits) - _NAMED_NODES} more" if culprits[_NAMED_NODES:] else ""
+        told.append(
+            f"{' or '.join(dict.fromkeys(modules))} is the first to differ from PyTorch, at the "
+            f"{taps[number]['side']} (nodes {', '.join(culprits[:_NAMED_NODES])}{more})"
+        )
+    return told[:3]
+
+
+def _blame(step: Step, modules: list[str], culprits: list[str]) -> None:
+    for key, names in (("modules", modules), ("culprits", culprits)):
+        step.fields[key] = list(dict.fromkeys([*step.fields[key], *names]))
+
+
+def name_weights(step: Step, proof: Proof) -> list[str]:
+    for name in proof.at_fault:
+        assert proof.restored
+        stored = (found.weight for found in proof.restored.measured if found.name == name)
+        nodes = [node for weight in stored for node in proof.restored.facts["nodes"][weight]]
+        _blame(step, [name.rpartition(".")[0] or name], nodes)
+    return [f"{name} is not the checkpoint's: {why}" for name, why in proof.at_fault.items()][:3]
+
+
+def _tracer(
+    step: Step, graph: Graph, reference: Reference, given: str | None
+) -> tuple[list[str], Callable[[str], Any]]:
+    """The cases that can be traced, and how: as they were stored, or by running the model."""
+    files = list(Weights.of(reference.path, reference.about).files)
+    if files == [model_file(reference.path)]:
+        traces = {case: taps for case, taps in read_traces(files[0]).items() if taps}
+        if traces:
+            return list(traces), traces.__getitem__
+    if not given and files and (files[0].parent / "config.json").is_file():
+        given = str(files[0].parent)
+    if not given or Path(given).is_file():
+        raise StepError(
+            f"{reference.path} says nothing of its model's modules. Give the model, as MODEL= "
+            "(--model); or record it with record_reference; or give an ONNX graph that passes, "
+            "as BASELINE= (--baseline)."
+        )
+    model = exporting.open_model(step, given)
+
+    def trace(case: str) -> Any:
+        torch = require("torch", "torch")
+        with exporting.running(model):
+            inputs = fitting.own_inputs(reference, case)
+            feed = {name: torch.tensor(values) for name, values in inputs.items()}
+            recorder = Recorder(fitting.module_for(model, graph))
+            recorder.run(feed)  # which says why, if it does not run
+            return recorder.trace(feed)
+
+    return reference.cases, trace
