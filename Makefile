@@ -153,7 +153,7 @@ probe-head: head
 	    --report=$(out)/head/placement.json $(args)
 probe-graph:
 	$(install) onnx-tools
-	$(probe_host)/probe_placement.py $(--graph) $(--reference) $(--precision-if-given) \
+	$(probe_host)/probe_placement.py $(--graph) $(--reference) $(--model) $(--precision-if-given) \
 	    $(on_target) --report=results/$(graph_name)/placement.json $(args)
 
 is_probed = $(if $(is_tflite),,$(--reference))

@@ -38,6 +38,16 @@ def compare(baseline, whole_reference, folder):
     )
     assert read_report(folder / "locate.json")["culprits"] == [planted]
 
+    alone = cost(
+        command("locate_fault.py", "--graph", graph, "--model", MODEL)
+        + ["--reference", "one_case.npz", "--report", "alone.json"],
+        cwd=folder,
+    )
+    assert planted in read_report(folder / "alone.json")["culprits"]
+    yield Result(
+        "locate with no baseline: time, against one", alone.wall_s, ours.wall_s, "s", "<=", 1
+    )
+
     marked, reduced = _polygraphy(graph, baseline, tensors, folder)
     name = "locate on DistilBERT"
     yield Result(f"{name}: time, against `debug reduce`", ours.wall_s, reduced.wall_s, "s", ">=", 5)

@@ -40,6 +40,7 @@ class Verdict:
     moved: float  # by the fault, as a multiple of the sound graph's noise
     passes_at_defaults: bool  # in Polygraphy
     least_tolerance: float  # at which Polygraphy passes it
+    proven: bool
 
     @property
     def precision(self):
@@ -85,6 +86,7 @@ def judge_model(name, folder, root):
     for graph in sorted([*folder.glob("*.onnx"), *folder.glob("*.tflite")]):
         faulty = root / f"faulty{graph.suffix}"
         kinds = random.Random(f"{name} {graph.name}").sample(faults.KINDS, len(faults.KINDS))
+        kinds.sort(key=lambda kind: kind != "scaled by 1.05" or not graph.stem.startswith("int"))
         planted = (kind for kind in kinds if faults.plant(kind, graph, faulty))
         for fault in chain([""], islice(planted, FAULTS_IN_A_GRAPH)):
             report, got = check(faulty if fault else graph, graph.stem, reference, root)
@@ -101,6 +103,7 @@ def judge_model(name, folder, root):
                 rms((got - sound)[real]) / noise,
                 polygraphy_passes(expected, got),
                 least_tolerance(expected, got),
+                report.get("proof", {}).get("proven", False),
             )
             say(
                 f"{name} {graph.name} {fault or 'sound'}: {verdict.finding}, excess "
@@ -178,7 +181,15 @@ def run(root):
     sound = [v for v in verdicts if not v.fault]
     fp32 = [v for v in sound if v.precision == "fp32"]
     large = [v for v in verdicts if kind_of(v) == "large faults"]
+    quantized = [v for v in verdicts if v.precision.startswith("int")]
+    rounded, faulty = ([v for v in quantized if bool(v.fault) == side] for side in (False, True))
     for title, group, wrong in (
+        ("Sound int8 and int4 graphs not proven / all", rounded, lambda v: not v.proven),
+        (
+            "Faulty int8 and int4 graphs not called a bug / all",
+            faulty,
+            lambda v: v.finding != "bug",
+        ),
         ("Sound fp32 graphs that fail / all", fp32, lambda v: v.finding != "same"),
         ("Sound graphs called a bug / all", sound, lambda v: v.finding == "bug"),
         ("Large faults not called a bug / all", large, lambda v: v.finding != "bug"),

@@ -182,7 +182,7 @@ def build(model, folder):
 
     folder.mkdir(parents=True, exist_ok=True)
     module, cases = load(model)
-    if not (folder / "reference.npz").exists():
+    if not (folder / "reference.model.safetensors").exists():
         edgeproof.record_reference(module, cases, folder / "reference.npz")
     if not (folder / "int8.onnx").exists():
         to_onnx(module, cases[0], model.output, folder)

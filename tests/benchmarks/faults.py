@@ -45,7 +45,7 @@ def in_weights(kind, source, target):
     stored = "float32" if graph.precision == "fp32" else stored
     packed = stored.endswith("4")
     if packed and kind.startswith("scaled"):
-        return False
+        return in_scales(place, change, source, target)
     matrices = [
         constant
         for constant in graph.constants
@@ -59,6 +59,19 @@ def in_weights(kind, source, target):
     values[...] = change(before)
     values.flush()
     return not np.array_equal(values, before)
+
+
+def in_scales(place, change, source, target):
+    import onnx
+
+    model = onnx.load(source)
+    products = [node for node in model.graph.node if node.op_type == "MatMulNBits"]
+    name = products[int(place * len(products))].input[2]
+    scales = next(tensor for tensor in model.graph.initializer if tensor.name == name)
+    changed = change(onnx.numpy_helper.to_array(scales))
+    scales.CopyFrom(onnx.numpy_helper.from_array(changed, name))
+    onnx.save(model, target)
+    return True
 
 
 def tanh_gelu(model):

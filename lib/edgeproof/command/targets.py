@@ -60,7 +60,7 @@ _READS = {
     "encoder-check": f"MODEL NAME ENCODER_SOURCE PRECISION {_PROBE}",
     "head": _HEAD,
     "npu-probe": f"{_HEAD} {_PROBE} GRAPH",
-    "npu-probe GRAPH": f"GRAPH REFERENCE NAME PRECISION {_PROBE}",
+    "npu-probe GRAPH": f"GRAPH REFERENCE MODEL NAME PRECISION {_PROBE}",
     "bundle": f"{_HEAD} {_PROBE} GRAPH SIGN_KEY",
     "bundle GRAPH": f"{_DECODE} INPUTS REFERENCE SIGN_KEY",
     "bundle GRAPH REFERENCE": f"{_CHECK} REFERENCE TARGET SIGN_KEY",

@@ -51,8 +51,6 @@ def locate_in_decoder(step: Step, flags: Namespace, threads: int) -> None:
         )
         module = as_module(lambda ids: {"logits": model(ids, use_cache=False).logits}, model)
         taps = Recorder(module).trace({"ids": require("torch", "torch").tensor(tokens)[None]})
-    if layout.prefills:  # which end once the cache is filled
-        taps = taps[: max(n for n, tap in enumerate(taps) if "attn" in tap["module"]) - 1]
     feed = _first_call(decoder, graph, tokens)
     told = compare_modules(step, graph, feed, taps, {}, graph.inferred_precision, threads)
     told += name_weights(step, proof) if proof else []

@@ -73,11 +73,12 @@ def first_to_differ(
     """The taps that differ though all that they were made from is right.
 
     One that the graph fused away has no partner either, but is right if a later one is. Only
-    those count that lead to `ends`, the outputs which the graph has.
+    those count that lead to `ends`, the outputs which the graph has, or else to its last tensor.
     """
     agree = {number for number, partner in enumerate(found) if partner.snr_db >= least_db}
     right = _with_ancestors(taps, agree)
-    needed = _with_ancestors(taps, ends or set(range(len(taps))))
+    related = [number for number, partner in enumerate(found) if partner.snr_db > _RELATED_DB]
+    needed = _with_ancestors(taps, ends or set(related[-1:] or range(len(taps))))
     first = []
     for number, tap in enumerate(taps):
         if number in needed - right and right.issuperset(tap["from"]):

@@ -92,9 +92,14 @@ def compare_modules(
         for tap, partner in zip(taps, found, strict=True)
         if partner.tensor
     ]
+    floats = {name for name, values in tensors.items() if values.dtype.kind == "f"}
+    computing = {node.name for node in nodes if floats.intersection(node.outputs)}
     told = []
     for number in first:
+        if taps[number]["module"] in step.fields["modules"]:
+            continue
         modules, culprits = matching.place_of(taps, found, number, nodes, least)
+        culprits = [name for name in culprits if name in computing]  # and not sizes or masks
         _blame(step, modules, culprits)
         more = f" and {len(culprits) - _NAMED_NODES} more" if culprits[_NAMED_NODES:] else ""
         told.append(

@@ -19,62 +19,7 @@ from flows.models.texts import read_texts
 from flows.qualify import transcripts
 from flows.qualify.qualifying import why_nothing_held
 from support.steps import command, read_report, run_make
-
-WORDS = sorted({w for text in read_texts(feeds.SENTENCES) for w in text.text.lower().split()})[::2]
-SIZES = {
-    "hidden_size": 64,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "intermediate_size": 64,
-}
-
-
-def save(architecture, **changes):
-    import torch
-    import transformers as t
-
-    torch.manual_seed(0)
-    vocabulary = {
-        w: n for n, w in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS])
-    }
-    words, model = {"vocab_size": len(vocabulary)}, getattr(t, architecture)
-    convolutions = {"conv_dim": [16, 16], "conv_stride": [20, 16], "conv_kernel": [20, 16]}
-    settings, processor = {
-        "Ber": ({**SIZES, **words, "max_position_embeddings": 96, "initializer_range": 0.1}, None),
-        "T5F": (
-            {
-                **words,
-                "d_model": 32,
-                "d_kv": 8,
-                "d_ff": 32,
-                "num_layers": 1,
-                "decoder_start_token_id": 0,
-            },
-            None,
-        ),
-        "ViT": ({**SIZES, "image_size": 32, "patch_size": 8}, lambda: t.ViTImageProcessor(size=32)),
-        "Wav": (
-            {**SIZES, **convolutions, "num_conv_pos_embeddings": 8},
-            t.Wav2Vec2FeatureExtractor,
-        ),
-    }[architecture[:3]]
-    model(model.config_class(**settings | changes)).save_pretrained("tiny")
-    (processor() if processor else t.BertTokenizer(vocab=vocabulary)).save_pretrained("tiny")
-
-
-def save_embedder(mode="mean_tokens"):
-    save("BertModel")
-    kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
-    modules = [
-        {"name": kind, "path": path, "type": f"sentence_transformers.models.{kind}"}
-        for path, kind in kinds.items()
-    ]
-    Path("tiny/modules.json").write_text(json.dumps(modules))
-    Path("tiny/1_Pooling").mkdir()
-    pooling = {"word_embedding_dimension": 64, "pooling_mode_mean_tokens": False}
-    Path("tiny/1_Pooling/config.json").write_text(
-        json.dumps(pooling | {f"pooling_mode_{mode}": True})
-    )
+from support.tiny_models import save, save_embedder
 
 
 def qualify(*words):

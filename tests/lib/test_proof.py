@@ -1,0 +1,258 @@
+"""Quantized graphs are proven against the weights that `record_reference` keeps."""
+
+import copy
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnxruntime import quantization
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+from torch import nn
+
+from edgeproof import record_reference
+from support.steps import read_report, run_make, run_script
+
+NAMES = {"input_names": ["x"], "output_names": ["y"]}
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(64), nn.Linear(64, 96), nn.Linear(96, 64)
+        self.act = nn.GELU()
+
+    def forward(self, x):
+        return x + self.down(self.act(self.up(self.norm(x))))
+
+
+def blocks():
+    torch.manual_seed(0)
+    return nn.Sequential(Block(), Block(), Block()).eval(), [
+        torch.randn(2, 9, 64) for _ in range(6)
+    ]
+
+
+def convolutions():
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU()]
+    layers += [nn.Conv2d(16, 16, 3, bias=False), nn.BatchNorm2d(16, eps=3e-3), nn.ReLU()]
+    model = nn.Sequential(*layers, nn.Conv2d(16, 8, 3))
+    cases = [torch.randn(2, 3, 16, 16) for _ in range(6)]
+    for norm in (layers[1], layers[4]):
+        nn.init.uniform_(norm.weight, 0.5, 2)
+        nn.init.normal_(norm.bias, std=0.3)
+    for case in cases:  # in training mode, for the norms' statistics
+        model(case)
+    return model.eval(), cases
+
+
+def dynamic(cases):
+    quantization.quantize_dynamic("fp32.onnx", "q.onnx", per_channel=True, reduce_range=True)
+
+
+def static(form):
+    def quantize(cases):
+        feeds = iter([{"x": case.numpy()} for case in cases])
+
+        class Reader(quantization.CalibrationDataReader):
+            def get_next(self):
+                return next(feeds, None)
+
+        unsigned = {"activation_type": quantization.QuantType.QUInt8, "reduce_range": True}
+        quantization.quantize_static(
+            "fp32.onnx", "q.onnx", Reader(), form, per_channel=True, **unsigned
+        )
+
+    return quantize
+
+
+def four_bits(cases):
+    quantizer = MatMulNBitsQuantizer(onnx.load("fp32.onnx"), block_size=32)
+    quantizer.process()
+    quantizer.model.save_model_to_file("q.onnx")
+
+
+FORMS = {
+    "dynamic": (blocks, dynamic, "int8"),
+    "int4": (blocks, four_bits, "int4"),
+    "qdq": (convolutions, static(quantization.QuantFormat.QDQ), "int8"),
+    "operators": (convolutions, static(quantization.QuantFormat.QOperator), "int8"),
+}
+
+
+def convert(form, fault=None, **recording):
+    build, quantize, precision = FORMS[form]
+    model, cases = build()
+    record_reference(model, cases, "ref.npz", meanings={"y": "values"}, **NAMES, **recording)
+    with torch.no_grad():
+        converted = copy.deepcopy(model)
+        fault and fault(converted)
+    torch.onnx.export(converted, (cases[0],), "fp32.onnx", dynamo=False, **NAMES)
+    quantize(cases)
+    return precision
+
+
+def check(precision, *flags, graph="q.onnx", script="check_graph.py"):
+    given = f"--graph={graph}", "--reference=ref.npz", f"--precision={precision}"
+    code = run_script(script, *given, "--report=r.json", "--threads=1", *flags).returncode
+    return code, (report := read_report("r.json"))["edgeproof"]["finding"], report
+
+
+def locate(precision, **options):
+    code, _, report = check(precision, script="locate_fault.py", **options)
+    assert code == 0
+    return report
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_sound_graph_is_proven(form):
+    _, finding, report = check(convert(form))
+    assert finding == "same" and report["weights_at_fault"] == []
+    assert report["proof"]["proven"] and report["proof"]["snr_db"] > 110
+
+
+@pytest.mark.parametrize(
+    ("form", "name"), [("dynamic", "1.up"), ("int4", "2.down"), ("qdq", "3"), ("operators", "6")]
+)
+def test_a_matrix_that_is_five_percent_too_large_is_named(form, name):
+    precision = convert(form, lambda model: model.get_submodule(name).weight.mul_(1.05))
+    code, finding, report = check(precision)
+    assert (code, finding, report["weights_at_fault"]) == (1, "bug", [f"{name}.weight"])
+    assert locate(precision)["modules"][0] == name
+
+
+def leaky(model):
+    model[5] = nn.LeakyReLU(0.02)
+
+
+@pytest.mark.parametrize(
+    ("form", "fault", "module"),
+    [
+        ("int4", lambda model: model[1].down.bias.mul_(0.9), "1.down"),
+        ("dynamic", lambda model: setattr(model[2].norm, "eps", 1e-2), "2.norm"),
+        ("qdq", leaky, "5"),
+    ],
+)
+def test_a_fault_under_the_noise_is_a_bug_and_its_module_is_named(form, fault, module):
+    code, finding, report = check(precision := convert(form, fault))
+    assert (code, finding, report["proof"]["computation"]) == (1, "bug", "differs")
+    assert report["rounding"]["outputs"]["y"]["excess"] < 3
+    assert report["edgeproof"]["conclusion"].endswith(f"REFERENCE=ref.npz PRECISION={precision}")
+    located = locate(precision)
+    assert located["modules"][0] == module and located["culprits"]
+
+
+def test_a_float_graph_is_located_too_and_the_page_shows_it():
+    convert("int4", lambda model: model[0].up.bias.zero_())
+    assert locate("fp32", graph="fp32.onnx")["modules"] == ["0.up"]
+    Path("results").mkdir(exist_ok=True)
+    Path("r.json").rename("results/r.json")
+    assert run_script("render_report.py").returncode == 0
+    assert "Error along the modules" in Path("results/report.html").read_text("utf-8")
+
+
+def test_nothing_is_located_in_a_sound_graph():
+    assert locate(convert("qdq"))["modules"] == []
+
+
+def test_with_no_weights_a_pass_is_only_close_and_its_bundle_says_so():
+    code, finding, report = check(convert("int4", keep_model=False))
+    assert (code, finding) == (0, "close") and "MODEL=" in report["edgeproof"]["conclusion"]
+    assert run_make("bundle", "GRAPH=q.onnx", "REFERENCE=ref.npz", "TARGET=cpu").returncode == 0
+    metadata = read_report("results/q/bundle/manifest.json")["metadata"]
+    assert metadata["claims"]["proven"] is False and "not proven" in metadata["validation"]
+    assert check("int4", "--model=fp32.onnx")[1] == "same"
+
+
+def test_weights_that_changed_since_the_recording_prove_nothing():
+    precision = convert("int4")
+    with Path("ref.model.safetensors").open("r+b") as file:
+        file.seek(-4, 2)
+        file.write(bytes(4))
+    _, finding, report = check(precision)
+    assert finding == "close" and "gone or changed" in report["proof"]["open"]
+
+
+def test_with_no_weights_float_activations_still_lower_the_noise():
+    assert check(convert("dynamic", keep_model=False))[1] == "close"
+    convert("dynamic", lambda model: model[0].down.bias.zero_(), keep_model=False)
+    assert check("int8")[1] == "bug"
+
+
+def off_their_grid(*layers):
+    def move(model):
+        for n in layers:
+            for weight in (model[n].up.weight, model[n].down.weight):
+                weight.add_(torch.randn_like(weight) * weight.std() * 0.05)
+
+    return move
+
+
+def test_weights_that_another_tool_tuned_are_close_but_one_tuned_layer_is_a_bug():
+    code, finding, report = check(convert("int4", off_their_grid(0, 1, 2)))
+    assert (code, finding) == (0, "close")
+    assert (report["proof"]["weights"], report["proof"]["computation"]) == ("tuned", "same")
+    _, finding, report = check(convert("int4", off_their_grid(1)))
+    assert (finding, sorted(report["weights_at_fault"])) == (
+        "bug",
+        ["1.down.weight", "1.up.weight"],
+    )
+
+
+def test_a_dequantizer_with_another_scale_than_its_quantizer_is_a_bug():
+    convert("qdq")
+    model = onnx.load("q.onnx")
+    made = {node.output[0] for node in model.graph.node if node.op_type == "QuantizeLinear"}
+    node = [n for n in model.graph.node if n.input[0] in made][1]
+    scale = next(t for t in model.graph.initializer if t.name == node.input[1])
+    other = onnx.numpy_helper.to_array(scale) * np.float32(1.01)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(other), "other"))
+    node.input[1] = "other"
+    onnx.save(model, "q.onnx")
+    assert check("int8")[1] == "bug"
+
+
+def test_the_proof_is_stored_and_a_host_gets_it_in_place_of_the_weights():
+    convert("int4")
+    flags = "--graph=q.onnx", "--reference=ref.npz", "--list-files", "--prepare"
+    assert "--restored" in run_script("check_graph.py", *flags).stdout
+    (restored,) = (path for path in Path("cache/proofs").iterdir() if path.is_dir())
+    Path("ref.model.safetensors").unlink()
+    assert check("int4", f"--restored={restored}")[1] == "same"
+    convert("dynamic")
+    assert check("int8", f"--restored={restored}")[0] == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("build", "recipe", "name"),
+    [
+        (blocks, "dynamic_wi8_afp32", "1.up"),
+        (blocks, "dynamic_wi4_afp32", "1.up"),
+        (convolutions, "static_wi8_ai8", "0"),
+    ],
+)
+def test_a_litert_graph_is_proven_and_its_fault_located(build, recipe, name):
+    import litert_torch
+    from ai_edge_quantizer import quantizer
+    from ai_edge_quantizer import recipe as recipes
+
+    model, cases = build()
+    record_reference(model, cases, "ref.npz", meanings={"output_0": "values"})
+
+    def export():
+        litert_torch.convert(model, (cases[0],)).export("fp32.tflite")
+        job = quantizer.Quantizer("fp32.tflite", getattr(recipes, recipe)())
+        feeds = {"serving_default": [{"args_0": case.numpy()} for case in cases]}
+        ranges = job.calibrate(feeds) if job.need_calibration else None
+        Path("q.tflite").write_bytes(job.quantize(ranges).quantized_model)
+        return "int4" if "wi4" in recipe else "int8"
+
+    _, finding, report = check(export(), graph="q.tflite")
+    assert finding in ("same", "too_coarse") and report["proof"]["proven"]
+    with torch.no_grad():
+        model.get_submodule(name).bias.mul_(0.8)
+    assert check(precision := export(), graph="q.tflite")[1] == "bug"
+    assert locate(precision, graph="q.tflite")["modules"][0] == name
