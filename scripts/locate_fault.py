@@ -63,7 +63,7 @@ def main() -> int:
 
             locate_layer(step, args.graph, args.model, args.precision)
         elif not args.baseline and is_decoder(args.graph, args.reference, args.signature):
-            from flows.decode.locating import locate_in_decoder
+            from flows.locate.decoder import locate_in_decoder
 
             locate_in_decoder(step, args, threads)
         elif not args.baseline:

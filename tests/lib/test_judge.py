@@ -80,7 +80,7 @@ def test_a_wrong_output_fails_at_every_precision(expected, got, gate, precision,
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_with_no_noise_known_each_precision_has_its_own_limit_on_a_row(precision):
     limit = 10 ** (-PRECISIONS[precision].limits.min_row_snr_db / 20)
-    assert failed(WIDE, WIDE * np.float32(1 + 0.9 * limit), precision, "values") == []
+    assert "worst_row_snr_db" not in failed(WIDE, WIDE * np.float32(1 + 0.9 * limit), precision)
     assert "worst_row_snr_db" in failed(WIDE, WIDE * np.float32(1 + 1.1 * limit), precision)
 
 

@@ -43,6 +43,7 @@ def convolutions():
     for norm in (layers[1], layers[4]):
         nn.init.uniform_(norm.weight, 0.5, 2)
         nn.init.normal_(norm.bias, std=0.3)
+    layers[3].weight.data[:3] *= 1e-15  # dead channels, as trained networks have
     for case in cases:  # in training mode, for the norms' statistics
         model(case)
     return model.eval(), cases

@@ -1,6 +1,5 @@
 """Under default settings, no pass is wrong, no work is lost and no data of the user's ships."""
 
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -125,8 +124,10 @@ def test_the_command_needs_no_make_and_exits_with_the_verdict():
 @pytest.mark.parametrize("target", ["check", "qualify", "verify", "locate", "report"])
 def test_the_command_gives_a_script_what_the_makefile_does(target):
     variables = {name: f"x{n}" for n, name in enumerate(targets.read_by(target))}
-    Path("echo").write_text(f"#!{sys.executable}\nimport json, sys\nprint(json.dumps(sys.argv))\n")
+    Path("echo").write_text(
+        f"#!{sys.executable}\nimport json, sys\njson.dump(sys.argv, open('argv', 'w'))\n"
+    )
     Path("echo").chmod(0o755)
-    made = run_make(target, "PYTHON=./echo", *(f"{name}={x}" for name, x in variables.items()))
-    words = json.loads([line for line in made.stdout.splitlines() if line.startswith("[")][-1])
+    run_make(target, "PYTHON=./echo", *(f"{name}={x}" for name, x in variables.items()))
+    words = read_report("argv")
     assert sorted(words[2:]) == sorted(command.script_flags(target, variables))

@@ -70,9 +70,11 @@ class Folds:
         if not off_grid(sample, theirs, slack=4e-6).any():
             return Fold()
         by_row, by_column = self._slopes(stored.values, original)
+        # A dead channel says nothing of its gain, which may be huge.
+        trust = [np.linalg.norm(original, axis=n) * stored.values.any(n) for n in (0, 1)]
         choices = product(
-            [None, *self._known(by_column, len(by_column), slice(None))],
-            [None, *self._known(by_row, count, rows)],
+            [None, *self._known(by_column, trust[0], len(by_column), slice(None))],
+            [None, *self._known(by_row, trust[1], count, rows)],
         )
         folds = [Fold(row, column) for column, row in choices]
         folds += [
@@ -104,7 +106,9 @@ class Folds:
             return by_row, slopes(values, original * by_row[:, None].astype(np.float32), 0)
         return slopes(values, original * by_column.astype(np.float32), 1), by_column
 
-    def _known(self, fitted: np.ndarray, length: int, part: np.ndarray | slice) -> Iterator[Gain]:
+    def _known(
+        self, fitted: np.ndarray, trust: np.ndarray, length: int, part: np.ndarray | slice
+    ) -> Iterator[Gain]:
         """The few vectors that are most like those slopes, up to a constant."""
         own = self._checkpoint.gains(length)
         # A transposed convolution has its output channels along its columns, each several times.
@@ -117,14 +121,15 @@ class Folds:
         smoothed = [Gain("a vector of the graph", x) for v in graphs for x in (1 / v, v)]
         if graphs and own:  # a norm's gain that was divided by the smoothing
             table = (
-                _unit(np.stack(graphs)[:, part] * fitted)
-                @ _unit(np.stack([g.values[part] for g in own])).T
+                _unit(np.stack(graphs)[:, part] * fitted * trust)
+                @ _unit(np.stack([g.values[part] for g in own]) * trust).T
             )
             ours, theirs = np.unravel_index(table.argmax(), table.shape)
             smoothed.append(Gain(own[theirs].name, own[theirs].values / graphs[ours]))
         for pool, most in ((own, 4), (smoothed, 1), (self._fitted[length], 1)):
             if pool:
-                cosines = _unit(np.stack([gain.values[part] for gain in pool])) @ _unit(fitted)
+                gains = np.stack([gain.values[part] for gain in pool])
+                cosines = _unit(gains * trust) @ _unit(fitted * trust)
                 # Those that differ only by an epsilon keep their order.
                 for n in sorted(np.argsort(-cosines, kind="stable")[:most]):
                     yield replace(pool[n], values=pool[n].values[part])

@@ -76,6 +76,10 @@ def prove(
             found.proof = Prover(step, judge, work, options, schedule).prove()
         except Incomplete as stop:
             found.unfinished = str(stop)
+    own = work.graph.inferred_precision
+    if found.proof and found.proof.fault and not PRECISIONS[own].quantizes:
+        cause = f"it stores {own}, and is not the model at that precision, as if it was rounded"
+        found.proof = Proof(open=f"{cause}; to close that, check the graph that holds the integers")
 
 
 def send_restored(declared: Files, graph: Graph, weights: Weights) -> None:

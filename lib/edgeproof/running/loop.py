@@ -108,7 +108,8 @@ class CheckLoop(StoredCases):
                 "identity": self._workers.identity,
                 "options": self.options.describe(),
             }
-            self.key = content_key(**header)
+            # The step may hold the store of that very graph.
+            self.key = content_key(**header, **({"aside": True} if self._is_aside else {}))
             if self._keep:
                 self.store = Store.under(self._step.root, self.key)
                 stack.enter_context(exclusive(self.store.folder))

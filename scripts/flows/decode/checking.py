@@ -28,7 +28,7 @@ _SHOWN_CHARACTERS = 110
 
 
 def check_decode(step: Step, flags: Namespace) -> None:
-    decoder = open_decoder(step, flags)
+    decoder = _open_decoder(step, flags)
     graph = decoder.graph
     precision = name_precision(step, graph, flags.precision)
     reference = _open_reference(step, flags, decoder)
@@ -85,7 +85,7 @@ def check_decode(step: Step, flags: Namespace) -> None:
     step.told += _summary(step.fields, step.placement or {})
 
 
-def open_decoder(step: Step, flags: Namespace) -> Decoder:
+def _open_decoder(step: Step, flags: Namespace) -> Decoder:
     if not flags.graph.is_dir():
         step.input(flags.graph)
     decoder = read_decoder(flags.graph)

@@ -141,7 +141,9 @@ def test_a_part_shows_only_until_its_rows_are_merged():
 
 def test_bundles_and_other_json_are_left_out():
     rewrite(REPORT, "results/bundle/validation_report.json")
-    Path("results/bundle/manifest.json").write_text('{"component": "head", "files": {}}')
+    Path("results/bundle/manifest.json").write_text(
+        '{"component": "head", "files": {}, "metadata": {}}'
+    )
     Path("results/fixtures.json").write_text('["edgeproof"]')
     assert states() == {"good.json": "pass"}
 

@@ -152,7 +152,13 @@ def test_an_npu_session_is_judged_on_its_own_numbers_and_bundles_as_one(
     monkeypatch.setattr(workers, "Runner", AsIfOnTheNpu)
     with Step("probe_placement", tmp_path / "probe.json") as step:
         graph = open_graph(step, head.graph)
-        run.probe(step, graph, HeadRows(step, graph, head.held_out), RunOptions(1, "vitisai"), 60)
+        run.probe(
+            step,
+            graph,
+            HeadRows(step, graph, head.held_out),
+            RunOptions(1, "vitisai"),
+            workers.Schedule(),
+        )
 
     assert (step.exit_code, step.fields["npu_node_events"]) == (code, 8)
     assert bundle(head).returncode == code

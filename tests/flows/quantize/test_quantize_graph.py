@@ -54,7 +54,13 @@ def write_job(weights, search=None, held_out=None, external=False):
 def quantize(*flags):
     files = "--graph float.onnx --search search.npz --held-out held_out.npz --report r.json"
     return run_script(
-        "quantize_graph.py", *files.split(), "--output", OUTPUT, "--threads=1", *flags
+        "quantize_graph.py",
+        *files.split(),
+        "--output",
+        OUTPUT,
+        "--threads=1",
+        "--meaning=y=values",
+        *flags,
     )
 
 
@@ -70,7 +76,7 @@ def test_the_smallest_recipe_that_holds_is_published_and_not_searched_for_twice(
     )
     OUTPUT.write_bytes(b"spoiled")
     assert "reusing" in quantize().stderr
-    check = "--reference=held_out.npz", "--precision=int8", "--report=c.json"
+    check = "--reference=held_out.npz", "--precision=int8", "--report=c.json", "--logits"
     assert run_script("check_graph.py", "--graph", OUTPUT, *check).returncode == 0
 
 

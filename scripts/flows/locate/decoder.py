@@ -9,13 +9,12 @@ from edgeproof.compare.precision import PRECISIONS
 from edgeproof.console import chatter_to
 from edgeproof.errors import StepError, require
 from edgeproof.graphs import Graph, read_graph
-from edgeproof.graphs.kv_cache import Decoder, input_roles
+from edgeproof.graphs.kv_cache import Decoder, input_roles, read_decoder
 from edgeproof.proof.proving import of_weights
 from edgeproof.proof.restoring import Weights, restore
 from edgeproof.recording import Recorder
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
-from flows.decode.checking import open_decoder
 from flows.locate.modules import compare_modules, name_weights
 from flows.models import sources
 from flows.models.loading import load_model
@@ -27,12 +26,12 @@ _TOKENS = 48
 def locate_in_decoder(step: Step, flags: Namespace, threads: int) -> None:
     if not flags.model:
         raise StepError(f"{flags.graph} has a KV cache. Give its model, as MODEL= (--model).")
-    decoder, source = open_decoder(step, flags), sources.resolve(flags.model, step.root)
+    decoder, source = read_decoder(flags.graph), sources.resolve(flags.model, step.root)
     graph, layout, proof = decoder.graph, decoder.layout, None
     step.subject["model"] = source.name
     step.fields.update(modules=[], culprits=[])
+    hashes = [step.input(file).sha256 for file in graph.files]
     if PRECISIONS[graph.inferred_precision].quantizes:
-        hashes = [step.input(file).sha256 for file in graph.files]
         restored = restore(
             step.root, graph, hashes, Weights.of(graph.path, {}, source.weight_files)
         )
