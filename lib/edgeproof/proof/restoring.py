@@ -47,7 +47,7 @@ class Weights:
                 ]
                 intact = (p for p in paths if p.is_file() and sha256_file(p) == entry["sha256"])
                 if not (file := next(intact, None)):
-                    return cls(why_none=f"the model's {paths[0].name} is gone or changed")
+                    return cls(why_none="the weights that the reference names are gone or changed")
                 listed[file] = str(entry["sha256"])
             return cls(listed)
         return cls()

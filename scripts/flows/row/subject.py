@@ -6,7 +6,9 @@ from pathlib import Path
 
 from edgeproof.compare.precision import PRECISIONS
 from edgeproof.errors import StepError
-from edgeproof.graphs import Graph
+from edgeproof.graphs import Graph, read_graph
+from edgeproof.proof.proving import send_restored
+from edgeproof.proof.restoring import Weights
 from edgeproof.running.loop import open_graph
 from edgeproof.running.workers import Run
 from edgeproof.steps.files import Files
@@ -108,4 +110,6 @@ def declare_records(args: Namespace, files: Files, flag: str, judged: Path) -> N
     files.flags["--model"] = source.folder
     files.subject = {"model": source.name, "source": Origin.of_model(model, args.root).id}
     files.flags_from_root[flag] = judged
+    if args.prepare and "restored" in args:
+        send_restored(files, read_graph(judged), Weights.of(judged, {}, source.weight_files))
     files.keys_from_root += ["tflite", "hidden_dir", "runtime_log", "reference"]
