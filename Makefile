@@ -14,6 +14,8 @@ RUNTIME =
 INPUTS =
 GOAL = speed
 INT8_RECIPE =
+MAX_DROP =
+EMULATE =
 CONTEXT =
 STEPS =
 THREADS =
@@ -28,7 +30,7 @@ PROVIDER_OPTIONS =
 SESSION_OPTIONS =
 FP16_ON_CPU =
 TARGET =
-VARIANT = fp32 fp16 int8
+VARIANT =
 TEXTS =
 TEXT_COLUMN =
 ENCODER_SOURCE =
@@ -59,13 +61,14 @@ MAKEOVERRIDES =
 .NOTPARALLEL:
 .SILENT:
 .PHONY: help qualify cpu-check decode-check check onnx-check encoder-check head npu-probe bundle verify fixtures \
-    locate report doctor test test-slow test-long lint bench trim clean \
+    quantize locate report doctor test test-slow test-long lint bench trim clean \
     classifier classifier-fp32 classifier-fp16 classifier-int8 probe-head probe-graph \
     decode-export bundle-head bundle-probed bundle-checked ready
 
 default_model = HuggingFaceTB/SmolLM2-135M-Instruct
 out = results/$(name)
-on_provider = $(--provider) $(--check-ep-dir) $(--options) $(--fp16-on-cpu)
+processor = $(--provider) $(--check-ep-dir) $(--options) $(--emulate)
+on_provider = $(processor) $(--fp16-on-cpu)
 on_target = $(--target) $(--ep-dir) $(--options) $(--fp16-on-cpu)
 
 help: ## List the targets
@@ -73,16 +76,21 @@ help: ## List the targets
 
 # Before any work, a variable that the target does not read is refused.
 qualify cpu-check decode-check decode-export check classifier encoder-check head probe-graph bundle-probed \
-    bundle-checked verify fixtures locate report doctor test test-slow test-long lint bench trim clean: ready
+    bundle-checked quantize verify fixtures locate report doctor test test-slow test-long lint bench trim clean: ready
 ready:
 	$(install)
 	$(here)/check_variables.py --targets $(MAKECMDGOALS) --typed $(foreach word,$(typed),$(call quote,$(word))) \
 	    --set $(if $(has_graph),GRAPH) $(if $(--reference),REFERENCE) --hosts $(call arg,CHECK_ON) $(call arg,PROBE_ON)
 
-qualify: ## Take any model to verified bundles: MODEL= [RUNTIME=onnx|litert VARIANT= INPUTS= GOAL=speed|memory|size]
-	$(install) qualify $(if $(filter litert,$(call get,RUNTIME)),litert-decode)
+qualify: ## Take any model to verified bundles: MODEL= [RUNTIME=onnx|litert VARIANT= INPUTS= MAX_DROP= PROVIDER= EMULATE=]
+	$(install) qualify $(if $(filter litert,$(call get,RUNTIME)),litert-decode) $(sign_extra) $(provider_extra)
 	$(here)/qualify_model.py $(--model) $(--name) $(--runtime) $(--inputs) $(--goal) $(--length-if-given) \
-	    $(--threads) $(--variant) $(--fp16-on-cpu) $(args) >/dev/null
+	    $(--threads) $(--variant) $(--max-drop) $(--int8-recipe) $(on_provider) $(--sign-key) $(--its-host) $(args) >/dev/null
+
+quantize: ## Quantize a graph of your own: GRAPH= MODEL= or REFERENCE= [PRECISION=int8 INPUTS= MAX_DROP= GOAL=]
+	$(install) $(if $(is_tflite),litert-export) onnx-tools $(records_a_model) $(provider_extra)
+	$(here)/quantize_graph.py $(--graph) $(--model) $(--reference) $(--name) $(--inputs) $(--precision-if-given) \
+	    $(--goal) $(--max-drop) $(--int8-recipe) $(--threads) $(processor) $(args)
 
 prefill_graph = cache/graphs/$(name)/row_L$(call arg,L)_$(call arg,PRECISION).tflite
 prefill_reference = references/$(name)/L$(call arg,L)
@@ -93,7 +101,7 @@ cpu-check: ## Qualify a language model on LiteRT: [L=1024 MODEL= RECORDS= PRECIS
 	$(here)/record_rows.py --model=$(model) $(--length) $(--records) --keep-in=$(prefill_reference)
 	$(here)/export_row.py $(the_prefill) --reference=$(prefill_reference)
 	$(check_host)/check_row.py --tflite=$(prefill_graph) --reference=$(prefill_reference) \
-	    --model=$(model) $(--precision) $(--pack) $(--deadline-s) $(--workers) $(args)
+	    --model=$(model) $(--precision) $(--pack) $(--deadline-s) $(--emulate) $(--workers) $(args)
 
 decode_folder = cache/graphs/$(name)/decode_$(decode_runtime)_$(decode_precision)
 decoder = $(or $(--graph),--graph=$(decode_folder)$(if $(filter litert,$(decode_runtime)),/model.litertlm))
@@ -101,17 +109,17 @@ the_reference = $(decoder) --model=$(model) $(--name) $(--records) $(--context)
 decode-check: $(if $(has_graph),,decode-export) ## Qualify a language model with its KV cache: [MODEL= RUNTIME=litert|onnx PRECISION=int8 GRAPH= RECORDS=]
 	$(install) $(decode_runtime)-decode
 	$(here)/record_decode.py $(the_reference)
-	$(check_host)/check_decode.py $(the_reference) $(on_provider) $(--deadline-s) $(--workers) \
+	$(check_host)/check_decode.py $(the_reference) $(on_provider) $(--max-drop) $(--deadline-s) $(--workers) \
 	    $(if $(has_graph),$(--precision-if-given),--precision=$(decode_precision)) $(args)
 decode-export:
 	$(refuse_bad_runtime)
 	$(install) $(decode_runtime)-decode
 	$(here)/export_decode.py --model=$(model) $(--name) --runtime=$(decode_runtime) $(--length) \
-	    --precision=$(decode_precision) --output-dir=$(decode_folder)
+	    --precision=$(decode_precision) --output-dir=$(decode_folder) $(--records)
 
 the_check = $(--graph) $(--model) $(--reference) $(--name) $(--inputs) $(--context) $(--precision-if-given) \
-    $(on_provider) $(--workers)
-check: ## Compare any graph with its model: GRAPH= MODEL= or REFERENCE= [INPUTS= PRECISION= PROVIDER=]
+    $(--max-drop) $(on_provider) $(--workers)
+check: ## Compare any graph with its model: GRAPH= MODEL= or REFERENCE= [INPUTS= PRECISION= PROVIDER= EMULATE=]
 	$(install) $(graph_extras)
 	$(check_host)/check_graph.py $(the_check) $(--deadline-s) $(args)
 
@@ -127,7 +135,7 @@ classifier-int8:
 	$(here)/quantize_graph.py --root=$(out) --graph=$(out)/onnx/model.onnx \
 	    --search=$(out)/validation/search.npz --held-out=$(out)/validation/reference.npz \
 	    --output=$(out)/onnx/model_int8.onnx --report=$(out)/validation/quantize.json $(--goal) \
-	    $(call opt,--recipe,INT8_RECIPE) $(--threads)
+	    $(--int8-recipe) $(--threads)
 	$(check_host)/check_variant.py int8 --root=$(out) $(--workers)
 
 encoder-check: default_model = microsoft/resnet-50
@@ -156,7 +164,7 @@ probe-graph:
 	$(probe_host)/probe_placement.py $(--graph) $(--reference) $(--model) $(--precision-if-given) \
 	    $(on_target) --report=results/$(graph_name)/placement.json $(args)
 
-is_probed = $(if $(is_tflite),,$(--reference))
+is_probed = $(if $(is_tflite)$(--emulate)$(--max-drop),,$(--reference))
 bundle: bundle-$(if $(has_graph),$(if $(is_probed),probed,checked),head) ## Check a graph and bundle it, or else a model's A16W8 output head: [GRAPH= MODEL= REFERENCE= PRECISION= TARGET= SIGN_KEY=]
 bundle-head: head
 	$(install) $(sign_extra)
@@ -182,7 +190,7 @@ bundle-checked:
 verify: ## Verify a bundle against its manifest: [BUNDLE= or GRAPH=] [PUBLIC_KEY= ARGS=--run PROVIDER=]
 	$(install) $(sign_extra) $(replay_extras)
 	$(here)/verify_bundle.py $(if $(call get,BUNDLE),$(call arg,BUNDLE)) $(--graph) $(--model) $(--name) \
-	    $(--public-key) $(--provider) $(--options) $(args)
+	    $(--public-key) $(--provider) $(--options) $(--emulate) $(args)
 
 private = cache/frontier
 fixtures: ## Prepare prompt-free Frontier fixtures in results/frontier: [TRACE= FORMAT= TOKENIZER=]

@@ -21,6 +21,7 @@ on = $(if $(call get,$(1)_HOST),$(here)/run_remote.py $(call host,$(1)) -- $(scr
 fetched = results$(if $(call get,$(1)_HOST),/$(call arg,$(1)_HOST))
 
 check_host = $(call on,$(check_on))
+--its-host = $(if $(call get,$(check_on)_HOST),$(call host,$(check_on)))
 check_results = $(call fetched,$(check_on))
 --checked-elsewhere = $(if $(call get,$(check_on)_HOST)$(filter-out local local:%,$(call get,CLUSTER)),--checked-elsewhere)
 --workers = $(call opt,--cluster,CLUSTER) $(--threads) \

@@ -32,7 +32,15 @@ def main() -> int:
     parser.add_argument(
         "--sign-key", type=files.written, help="an elliptic-curve private key, for OUTPUT_DIR.sig"
     )
+    parser.add_argument("--app", type=files.read, help="a folder of files for an application")
+    of_two = parser.add_argument_group("a model of two graphs")
+    of_two.add_argument("--second-graph", type=files.read)
+    of_two.add_argument("--second-report", type=files.read)
+    of_two.add_argument("--whole-report", type=files.read, help="of check_whole.py")
     args = parser.parse()
+    second = args.second_graph, args.second_report, args.whole_report
+    if any(second) and not all(second):
+        parser.error("--second-graph, --second-report and --whole-report go together")
 
     targets = [NPU, CPU] if args.cpu_if_no_npu else [NPU]
     request = Request(
@@ -45,6 +53,8 @@ def main() -> int:
         (args.component or "").strip(),
         args.sign_key,
         args.provider,
+        args.app,
+        second if all(second) else None,
     )
     folder = args.output_dir.resolve() if args.output_dir.name in ("", "..") else args.output_dir
     manifest = None

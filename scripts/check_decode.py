@@ -60,7 +60,7 @@ def main() -> int:
     flags.add_fp16(parser)
     parser.add_argument("--reference", type=files.read, help="from record_decode.py, in place of:")
     add_reference_flags(parser)
-    flags.add_limits(parser, {"max_excess": FLAGS["max_excess"], **BUDGET_FLAGS})
+    flags.add_limits(parser, {n: FLAGS[n] for n in ("max_drop", "max_excess")} | BUDGET_FLAGS)
     flags.add_schedule(parser)
     args = parser.parse(declare)
 

@@ -40,6 +40,7 @@ def main() -> int:
         "--precision", choices=flags.PRECISIONS, help="default: fp32; with no --reference, its own"
     )
     parser.add_argument("--signature", help="of a .tflite that has several")
+    parser.add_argument("--measure-cost", action="store_true", help="its latency and memory too")
     flags.add_provider(parser)
     flags.add_fp16(parser)
     flags.add_gates(parser)

@@ -13,6 +13,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags, machine
 from edgeproof.running.workers import Schedule
+from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps import files
 from flows.row import reports
 from flows.row.checking import check_row
@@ -34,14 +35,16 @@ def main() -> int:
     )
     parser.add_argument("--reference", type=files.read, help="its folder (default: ROOT/ref)")
     parser.add_argument("--pack", choices=("0", "1"), default="1", help="0: one record a run")
+    flags.add_emulate(parser)
     flags.add_schedule(parser)
     args = parser.parse(declare)
 
     graph = args.root / args.tflite
-    with reports.MergedStep("check_row", args.root, reports.length_of(graph, args.root)) as step:
+    length = reports.length_of(graph, args.root)
+    with reports.MergedStep("check_row", args.root, length, args.emulate) as step:
         subject = Subject.open(step, graph, args.model, args.precision, args.reference)
-        threads = args.threads or machine.default_threads(8)
-        check_row(step, subject, threads, Schedule.from_flags(args), args.pack == "1")
+        options = RunOptions(args.threads or machine.default_threads(8)).emulated(args)
+        check_row(step, subject, options, Schedule.from_flags(args), args.pack == "1")
     step.print_summary(*reports.SUMMARY_KEYS)
     return step.exit_code
 

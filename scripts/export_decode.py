@@ -13,6 +13,7 @@ from edgeproof.steps.step import Step
 from edgeproof.storage.folders import Origin
 from flows.decode.exporting import GRAPH_NAMES, PRECISIONS, export_decode
 from flows.models import DEFAULT_MODEL
+from flows.models.texts import read_texts
 
 
 def main() -> int:
@@ -26,6 +27,8 @@ def main() -> int:
         "--length", type=flags.positive, default=1024, help="slots of LiteRT's cache"
     )
     parser.add_argument("--output-dir", type=files.written, help="default: under cache/graphs/")
+    parser.add_argument("--records", type=files.read, help="chats or texts: int4 is tuned on some")
+    flags.add_text_column(parser)
     flags.add_name(parser)
     args = parser.parse()
 
@@ -33,7 +36,8 @@ def main() -> int:
     stem = f"decode_{args.runtime}_{args.precision}"
     folder = args.output_dir or args.root / "cache" / "graphs" / own.name / stem
     with Step("export_decode", own / f"export_{stem}.json", args.root) as step:
-        export_decode(step, args.model, args.runtime, args.precision, args.length, folder)
+        records = read_texts(args.records, True, column=args.text_column) if args.records else []
+        export_decode(step, args.model, args.runtime, args.precision, args.length, folder, records)
     step.print_summary("graph", "runtime", "precision", "slots")
     return step.exit_code
 

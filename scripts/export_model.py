@@ -12,6 +12,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
 from edgeproof.steps.step import Step
+from flows.models.parts import FEW_SAMPLES, Wanted
 from flows.qualify.exporting import export_model
 from flows.qualify.options import FIXED_LENGTH, add_model_flags, folder_of
 
@@ -19,13 +20,24 @@ from flows.qualify.options import FIXED_LENGTH, add_model_flags, folder_of
 def main() -> int:
     parser = flags.parser(__doc__)
     add_model_flags(parser)
+    parser.add_argument("--fixed", action="store_true", help="fixed shapes in ONNX too")
+    parser.add_argument("--few", action="store_true", help="fewer built-in texts, for a slow place")
+    parser.add_argument(
+        "--place", default="", help="where it will be checked: ends the folder's name"
+    )
     args = parser.parse()
 
-    folder = folder_of(args)
+    folder, fixed = folder_of(args, args.place), args.fixed or args.runtime == "litert"
+    wanted = Wanted(
+        args.inputs,
+        args.text_column,
+        fixed,
+        length=(args.length or FIXED_LENGTH) if fixed else None,
+        most=FEW_SAMPLES if args.few else None,
+        together=True,
+    )
     with Step("export_model", folder.report("export"), args.root) as step:
-        export_model(
-            step, args.model, args.inputs, args.length or FIXED_LENGTH, folder, args.text_column
-        )
+        export_model(step, args.model, wanted, folder)
     step.print_summary("task", "parts", "samples")
     return step.exit_code
 

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Export a transformers model, check and measure each variant, and bundle those that pass.
 
-Writes ROOT/results/<model>/qualify.json and qualify.md. Exit 0 means that fp32 passes and that no
-variant has a bug. One that is only too coarse is shown as such, and is not bundled.
+Writes ROOT/results/<model>/qualify.json and qualify.md. Exit 0 means that fp32 passes, that no
+variant has a bug, and that each one that --variant names is bundled.
 """
 
 import sys
@@ -11,11 +11,12 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
+from edgeproof.compare.precision import BUDGET_FLAGS
+from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from flows.qualify.options import add_model_flags, folder_of
-from flows.qualify.qualifying import qualify
-
-VARIANTS = ("fp32", "fp16", "int8", "int4")
+from flows.qualify.place import name_of
+from flows.qualify.qualifying import VARIANTS, qualify
 
 
 def main() -> int:
@@ -25,17 +26,22 @@ def main() -> int:
         "--variant",
         nargs="+",
         choices=VARIANTS,
-        default=VARIANTS[:3],
-        help="fp32 is always checked",
+        help="default: fp16 int8, or a16w8 int8 for an NPU. fp32 is always checked",
     )
     parser.add_argument(
         "--goal", choices=flags.GOALS, default="speed", help="of a quantized variant"
     )
     parser.add_argument("--threads", type=flags.positive, help="threads for the runtime")
+    parser.add_argument("--int8-recipe", nargs="+", default=[], help="in place of the search")
+    parser.add_argument("--sign-key", type=files.written, help="to sign each bundle with")
     flags.add_fp16(parser)
+    flags.add_provider(parser)
+    flags.add_host(parser, required=False)
+    flags.add_limits(parser, BUDGET_FLAGS)
+    flags.add_gates(parser)
     args = parser.parse()
 
-    folder = folder_of(args)
+    folder = folder_of(args, name_of(args))
     with Step("qualify_model", folder.model / "qualify.json", args.root) as step:
         qualify(step, args, folder)
     step.print_summary("variants")

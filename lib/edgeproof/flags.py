@@ -69,9 +69,17 @@ def add_restored(to: Any) -> None:
     to.add_argument("--restored", type=read, help=argparse.SUPPRESS)  # only a host is given it
 
 
+def add_emulate(to: Any) -> None:
+    to.add_argument(
+        "--emulate", type=str.lower, metavar="CPU", help="an Arm CPU under QEMU, as cortex-a76"
+    )
+
+
 def add_provider(to: argparse.ArgumentParser, default: str | None = CPU_PROVIDER) -> None:
-    """The flags of `RunOptions.from_flags`."""
+    """The flags of `RunOptions.from_flags`. A step with no default is about an accelerator."""
     group = to.add_argument_group("the processor")
+    if default:
+        add_emulate(group)
     group.add_argument(
         "--provider", default=default, help="an ONNX execution provider, or LiteRT's gpu or npu"
     )

@@ -11,11 +11,12 @@ import numpy as np
 
 from edgeproof.compare.meaning import Meaning, infer, masks
 from edgeproof.compare.noise import Rounding
-from edgeproof.compare.reference import AS_OUTPUT
+from edgeproof.compare.reference import AS_OUTPUT, LABEL
 from edgeproof.errors import StepError, require
 from edgeproof.graphs import Tensor
 from edgeproof.proof.model_file import model_file, write_model_file
 from edgeproof.proof.tracing import trace
+from edgeproof.storage import strict_json
 from edgeproof.storage.arrays import Arrays, stacked, widened, write_arrays
 from edgeproof.storage.files import sha256_file
 
@@ -49,16 +50,18 @@ class Recorder:
         float64: int = FLOAT64_CASES,
         compress: bool = False,
         about: Mapping[str, Any] | None = None,
-        samples: Mapping[Any, Sequence[str]] | None = None,
+        samples: Callable[[Any], Sequence[str]] = lambda case: (),
+        labels: Callable[[Any], Sequence[Any]] = lambda case: (),
+        about_labels: Mapping[str, Any] | None = None,
         library: Callable[[Any], Mapping[str, Any]] = lambda case: {},
         advance: Callable[[int], object] = lambda count: None,
         keep: Any = None,
     ) -> None:
         """`float64` cases, spread evenly, are run a second time in that type.
 
-        `about` is stored for the whole, and `samples` names the rows of each case. What `library`
-        gives for a case takes the place of the module's own outputs. The weights of the module
-        `keep` are stored beside the reference, with the traces of some cases.
+        `about` is stored for the whole; `samples` names the rows of a case, and `labels` gives
+        theirs. What `library` gives for a case takes the place of the module's own outputs. The
+        weights of the module `keep` are stored beside the reference, with some cases' traces.
         """
         facts: dict[str, dict[str, Any]] = {}
         sample = list(cases)[:: max(len(cases) // max(float64, 1), 1)][:float64]
@@ -81,16 +84,19 @@ class Recorder:
                 if not written:  # a graph that only numbers its tensors is matched by this order
                     facts[next(iter(found))] = {"inputs": list(inputs), "outputs": list(outputs)}
                     facts[next(iter(found))] |= about or {}
-                for stored in names.values() if samples else ():
-                    facts.setdefault(stored, {})["samples"] = (samples or {})[case]
+                for stored in names.values() if samples(case) else ():
+                    facts.setdefault(stored, {})["samples"] = samples(case)
                 for name, meaning in self._meanings.items():
                     facts.setdefault(names[name], {})["meaning"] = meaning
                 written.update(found)
                 kept |= {case: (untouched, inputs, outputs, names)} if case in sample else {}
                 yield from found.items()
+                yield from ((f"{case}_{LABEL}{row}", x) for row, x in enumerate(labels(case)))
                 advance(1)
             if not written:
                 raise ValueError("there are no cases to record")
+            if about_labels:
+                yield f"{LABEL}s", np.frombuffer(strict_json.encode(about_labels), np.uint8)
             # Last, so that a module which keeps a state gives every case as it would have.
             for given, inputs, outputs, names in kept.values():
                 for name, rounding in self.rounding(given, inputs, outputs).items():

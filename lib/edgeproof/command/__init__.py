@@ -27,6 +27,7 @@ _SCRIPTS = {
     "report": "render_report.py",
 }
 _OWN_FLAGS = {"L": "--length", "DEADLINE": "--deadline-s"}
+_LISTS = ("VARIANT", "INT8_RECIPE")
 _VARIABLE = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
 
 
@@ -102,7 +103,7 @@ def _parse(
         allow_abbrev=False,
     )
     for name in (*targets.read_by(target), "THREADS"):
-        form: dict = {"nargs": "+"} if name == "VARIANT" else {}
+        form: dict = {"nargs": "+"} if name in _LISTS else {}
         form = {"action": "store_const", "const": "1"} if name == "FP16_ON_CPU" else form
         if name != "ARGS":
             told = f"{targets.VARIABLES[name]} (or {name}=)"
@@ -134,8 +135,8 @@ def script_flags(target: str, variables: dict[str, str]) -> list[str]:
             continue
         if name == "BUNDLE":
             flags.append(value)
-        elif name == "VARIANT":
-            flags += ["--variant", *value.split()]
+        elif name in _LISTS:
+            flags += [flag_of(name), *value.split()]
         elif name == "FP16_ON_CPU":
             flags += [flag_of(name)] if value != "0" else []
         else:

@@ -14,6 +14,7 @@ VARIABLES = {
     "BUNDLE": "a bundle's folder",
     "CONTEXT": "how many tokens of a KV cache are checked",
     "DEADLINE": "seconds after which no new case starts",
+    "EMULATE": "an Arm CPU to run on under QEMU, such as cortex-a76",
     "ENCODER_SOURCE": "the folder of the Cosmos code",
     "FORMAT": "of the trace",
     "FP16_ON_CPU": "1 if the graph ships to a CPU, where fp16 does not overflow",
@@ -22,6 +23,7 @@ VARIABLES = {
     "INPUTS": "your own texts, or a folder of pictures or sounds",
     "INT8_RECIPE": "the recipe to use, in place of the search",
     "L": "the fixed length, in tokens",
+    "MAX_DROP": "points by which the task's score may drop",
     "MODEL": "a hub id, a folder, or FILE.py:FUNCTION",
     "NAME": "the folder under results/",
     "PACK": "0 runs each record alone",
@@ -42,17 +44,19 @@ VARIABLES = {
     "THREADS": "for the runtime and for PyTorch",
     "TOKENIZER": "a hub id or a folder",
     "TRACE": "a file of requests",
-    "VARIANT": "some of fp32, fp16, int8 and int4",
+    "VARIANT": "some of fp32, fp16, a16w8, int8 and int4",
 }
 _PROVIDER = "PROVIDER PROVIDER_OPTIONS SESSION_OPTIONS"
 _PROBE = f"{_PROVIDER} TARGET FP16_ON_CPU ARGS"
 _HEAD = "MODEL NAME RECIPE TEXTS TEXT_COLUMN"
-_CHECK = f"GRAPH MODEL NAME PRECISION {_PROVIDER} FP16_ON_CPU ARGS"
+_CHECK = f"GRAPH MODEL NAME PRECISION {_PROVIDER} EMULATE MAX_DROP FP16_ON_CPU ARGS"
+_SEARCH = f"INPUTS TEXT_COLUMN GOAL MAX_DROP INT8_RECIPE {_PROVIDER} EMULATE"
 _DECODE = f"{_CHECK} RECORDS TEXT_COLUMN CONTEXT STEPS"
 # A target that does other work once GRAPH or REFERENCE is set has an entry for that too.
 _READS = {
-    "qualify": "MODEL NAME RUNTIME VARIANT INPUTS TEXT_COLUMN GOAL L FP16_ON_CPU ARGS",
-    "cpu-check": "MODEL NAME L RECORDS TEXT_COLUMN PRECISION DEADLINE PACK ARGS",
+    "qualify": f"MODEL NAME RUNTIME VARIANT {_SEARCH} L FP16_ON_CPU SIGN_KEY ARGS",
+    "quantize": f"GRAPH MODEL REFERENCE NAME PRECISION {_SEARCH} ARGS",
+    "cpu-check": "MODEL NAME L RECORDS TEXT_COLUMN PRECISION DEADLINE PACK EMULATE ARGS",
     "decode-check": f"{_DECODE} RUNTIME L DEADLINE",
     "decode-check GRAPH": f"{_DECODE} DEADLINE",
     "check": f"{_CHECK} REFERENCE INPUTS TEXT_COLUMN CONTEXT STEPS DEADLINE",
@@ -64,7 +68,7 @@ _READS = {
     "bundle": f"{_HEAD} {_PROBE} GRAPH SIGN_KEY",
     "bundle GRAPH": f"{_DECODE} INPUTS REFERENCE SIGN_KEY",
     "bundle GRAPH REFERENCE": f"{_CHECK} REFERENCE TARGET SIGN_KEY",
-    "verify": f"BUNDLE GRAPH MODEL NAME PUBLIC_KEY {_PROVIDER} ARGS",
+    "verify": f"BUNDLE GRAPH MODEL NAME PUBLIC_KEY {_PROVIDER} EMULATE ARGS",
     "fixtures": "TRACE FORMAT TOKENIZER ARGS",
     "locate": "GRAPH MODEL INPUTS TEXT_COLUMN REFERENCE BASELINE NAME PRECISION ARGS",
     "doctor": "",

@@ -9,13 +9,14 @@ import numpy as np
 
 from edgeproof.compare import metrics, tasks
 from edgeproof.compare.gates import Check, worst_of
-from edgeproof.compare.precision import Limits
+from edgeproof.compare.precision import PRECISIONS, Limits
 
 # A part of an output may exceed its noise by more than the whole may: the fewer its values, the
 # more chance has to do with both. These multiply the limit on the excess.
 ROW_ALLOWANCE, VALUE_ALLOWANCE = 4, 10
 _FEWEST_IN_A_CHANNEL, _FEWEST_PEAKS = 16, 4
 _FEWEST_NEIGHBOURS, _MOST_NEIGHBOURS = 8, 512
+_SMALLEST_CLASS = 1e-3  # its share of the pixels: a few stray ones come and go with any rounding
 
 
 @dataclass
@@ -31,6 +32,7 @@ class Totals:
     peak_excess: float  # squared, of each row's largest value
     channels: dict[tuple[int, int], np.ndarray]  # by axis and size: see `channel_sums`
     embeddings: tuple[np.ndarray, np.ndarray] | None = None
+    overlaps: np.ndarray | None = None  # see `tasks.overlaps`
 
     @property
     def excess(self) -> float:
@@ -132,6 +134,8 @@ class Pool:
             if self._limits.max_excess is not None and not self._limits.fixed_by_user:
                 self._gate_channels(whole, name)
                 self._gate_neighbours(whole, name)
+            if overlaps := [t.overlaps for t in cases if t.overlaps is not None]:
+                self._gate_classes(whole, name, *np.sum(overlaps, 0))
         whole.checks = [*self._all.checks, *worst_of(whole.checks)]
         whole.unexplained = worst_of([*whole.unexplained, *self._all.unexplained])
         return whole
@@ -148,7 +152,18 @@ class Pool:
         # The middle case: a few inputs may magnify any rounding.
         margin = sorted(totals.rounding_margin_db for totals in cases)[(len(cases) - 1) // 2]
         least = limits.min_rounding_snr_db
-        whole.add(where, Check("rounding_snr_db", least + margin, ">=", least))
+        if limits.task_gate("min_rounding_snr_db") or not PRECISIONS[limits.precision].quantizes:
+            whole.add(where, Check("rounding_snr_db", least + margin, ">=", least))
+
+    def _gate_classes(
+        self, whole: Comparison, name: str, shared: np.ndarray, union: np.ndarray
+    ) -> None:
+        shares = np.where(union >= _SMALLEST_CLASS * union.sum(), shared / np.maximum(union, 1), 1)
+        worst, kind = float(shares.min()), int(shares.argmin())
+        whole.outputs[name].update(class_iou=worst, worst_class=kind)
+        if self._limits.task_gate("min_class_iou"):
+            check = Check("class_iou", worst, ">=", self._limits.min_class_iou, f"class {kind}")
+            whole.add(f"output {name}", check)
 
     def _gate_channels(self, whole: Comparison, name: str) -> None:
         limits = self._limits
@@ -163,7 +178,8 @@ class Pool:
                 worst, place = float(excess.max()), f"channel {full[excess.argmax()]}"
                 check = Check("channel_excess", worst, "<=", limit, place)
                 whole.add(where, check, bug=True, doubt=worst / limit)
-            if limits.min_channel_snr_db is not None and signal.any():
+            gated = limits.task_gate("min_channel_snr_db") and signal.any()
+            if limits.min_channel_snr_db is not None and gated:
                 snr = metrics.decibels(signal, error)[full]
                 least, place = limits.min_channel_snr_db, f"channel {full[snr.argmin()]}"
                 whole.add(where, Check("channel_snr_db", float(snr.min()), ">=", least, place))
@@ -173,4 +189,5 @@ class Pool:
         if len(pairs) >= _FEWEST_NEIGHBOURS and limit is not None:
             loss, kept = tasks.neighbour_loss(*np.stack(pairs, 1))
             whole.outputs[name]["same_nearest_neighbour"] = kept
-            whole.add(f"output {name}", Check("neighbour_loss", loss, "<=", limit))
+            if self._limits.task_gate("max_neighbour_loss"):
+                whole.add(f"output {name}", Check("neighbour_loss", loss, "<=", limit))

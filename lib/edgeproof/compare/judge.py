@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.compare import metrics, tasks
+from edgeproof.compare import detections, metrics, tasks
 from edgeproof.compare.comparison import Comparison, Pool, place
 from edgeproof.compare.gates import Check
-from edgeproof.compare.meaning import LABEL_KINDS, Meaning, infer, masks
+from edgeproof.compare.meaning import LABEL_KINDS, Meaning, infer, masks, names_boxes
 from edgeproof.compare.noise import Noise, NoiseModel, Rounding, least_noise, moved_power
 from edgeproof.compare.precision import PRECISIONS, Limits
 from edgeproof.compare.reference import Cases, OutputOptions
@@ -54,6 +54,7 @@ class Judge:
             )
         self.inferred: list[str] = []  # the outputs whose kind nobody stated
         self.meanings = {name: self._meaning(name, options) for name in names}
+        self._queries = self._query_outputs()
         self.all_zero = set(names)
         self._scales = self._learn_scales()
         self._noise: dict[str, NoiseModel] | None = None
@@ -75,6 +76,20 @@ class Judge:
         cases = ((self._expected(case, name), reference.inputs(case)) for case in reference.cases)
         names, sole = (name, reference.stored_name(name)), len(reference.output_names) == 1
         return infer(names, self.tensors[name], cases, stated, labels, sole)
+
+    def _query_outputs(self) -> list[str]:
+        """Of a detector, whose queries may come in any order."""
+        shapes = {name: x.shape for name, x in self.expected(self.reference.cases[0]).items()}
+        for name, meaning in self.meanings.items():
+            if meaning.kind == "detections":
+                if shapes.get(meaning.boxes or "") != (*shapes[name][:2], 4):
+                    raise StepError(
+                        f"{name} needs an output of [picture, query, 4] beside it. Name that in "
+                        f"its meaning, as {name}=detections,boxes=OUTPUT."
+                    )
+                return detections.query_outputs(shapes, meaning.boxes)
+        named = (name for name in shapes if names_boxes(name) and shapes[name][2:] == (4,))
+        return detections.query_outputs(shapes, next(named, None))
 
     def _learn_scales(self) -> dict[str, Scale]:
         reference, scales, filled = self.reference, {}, set()
@@ -120,6 +135,20 @@ class Judge:
             "max_relative_error": applied.get("relative_error", self.limits.max_relative_error),
             "logits": self.logits,
         }
+
+    def expected(self, case: str) -> Arrays:
+        return {name: self._expected(case, name) for name in self.meanings}
+
+    def counted(self, case: str, name: str) -> np.ndarray:
+        """Where an output is no padding."""
+        return self._unpadded(case, name, self._expected(case, name))
+
+    def as_compared(self, case: str, outputs: Arrays) -> Arrays:
+        """A graph's outputs as floats, and with a detector's queries in the reference's order."""
+        own = {n: self._dequantized(n, x) for n, x in outputs.items() if n in self.meanings}
+        if not self._queries:
+            return own
+        return detections.in_order_of({n: self._expected(case, n) for n in self._queries}, own)
 
     def _expected(self, case: str, name: str) -> np.ndarray:
         return self._dequantized(name, self.reference.output(case, name))
@@ -174,7 +203,10 @@ class Judge:
 
     def _nudged(self, case: str, name: str) -> tuple[np.ndarray, list[np.ndarray]]:
         own, copies = self._runs(case)
-        found = [self._dequantized(name, run[name]) for run in (own, *copies) if name in run]
+        runs = [run for run in (own, *copies) if name in run]
+        if name in self._queries:
+            runs = [self.as_compared(case, run) for run in runs]
+        found = [self._dequantized(name, run[name]) for run in runs]
         return (found[0], found[1:]) if found else (np.zeros(0), [])
 
     def _moved(self, case: str, name: str, counted: np.ndarray) -> np.ndarray | None:
@@ -220,6 +252,7 @@ class Judge:
     ) -> Comparison:
         into = Comparison()
         with np.errstate(all="ignore"):
+            outputs = self.as_compared(case, outputs)
             for name in names:
                 if not (sides := self._compare_exactly(into, case, name, outputs[name])):
                     continue
@@ -234,7 +267,26 @@ class Judge:
                 values.noise = self._noise_of(case, name, values)
                 values.samples = self.reference.samples(case)
                 values.judge(into, name, self.reference.where(case, name), scale)
+            for name, meaning in self.meanings.items():
+                if meaning.kind == "detections" and {name, meaning.boxes} <= into.totals.keys():
+                    self._compare_detections(into, case, name, outputs)
         return into
+
+    def _compare_detections(self, into: Comparison, case: str, name: str, outputs: Arrays) -> None:
+        meaning, tolerance = self.meanings[name], self.limits.max_probability_difference
+        counts, expected = np.zeros(3, int), self.expected(case)
+        for picture in range(len(expected[name])):
+            right, found = (
+                detections.Queries(x[name][picture], x[meaning.boxes or ""][picture], meaning.axis)
+                for x in (expected, outputs)
+            )
+            sure, new = right.sure(), found.detections(detections.THRESHOLD)
+            counts += len(sure), found.lacks(sure, tolerance), right.lacks(new, tolerance)
+        total, lost, added = counts.tolist()
+        into.outputs[name].update(detections=total, lost_detections=lost, added_detections=added)
+        if self.limits.task_gate("max_probability_difference"):
+            check = Check("changed_detections", lost + added, "<=", 0)
+            into.add(self.reference.where(case, name), check)
 
     def _compare_exactly(
         self, into: Comparison, case: str, name: str, got: np.ndarray
@@ -345,7 +397,8 @@ class Judge:
         if count:
             first = np.unravel_index(wrong.argmax(), wrong.shape)
             check = replace(check, detail=place(first, wrong.shape, self.reference.samples(case)))
-        into.add(self.reference.where(case, name), check, bug=bug, doubt=1.01 * (bug and lossy))
+        if bug or self.limits.max_drop is None:
+            into.add(self.reference.where(case, name), check, bug=bug, doubt=1.01 * (bug and lossy))
 
     def _top_k_scores(self, case: str, name: str) -> np.ndarray | None:
         """The reference's scores, if `name` holds the indices of a top-k that gives both."""

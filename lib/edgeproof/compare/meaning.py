@@ -13,7 +13,10 @@ from edgeproof.storage.arrays import Arrays
 
 LABEL_KINDS = ("logits", "probabilities")
 # What the rounding of an `intermediate` output costs is judged in an output that is made from it.
-KINDS = (*LABEL_KINDS, "embedding", "scores", "ids", "values", "intermediate")
+KINDS = (
+    *LABEL_KINDS, "embedding", "scores", "ids", "values", "intermediate", "detections",
+    "segmentation", "depth",
+)  # fmt: skip
 _EXP_UNDERFLOWS = -104.0  # in float32; that is what an additive mask is for
 _STANDS_APART = 100
 
@@ -25,6 +28,7 @@ class Meaning:
     valid: str | None = None  # the input that is 1 where a position counts; `~name` for 0
     id_columns: tuple[int, ...] = ()  # of the last axis
     blank: int | None = None  # of CTC, whose labels spell a transcript
+    boxes: str | None = None  # of detections: the output with each query's centre, width and height
     # Other readings that nothing rules out. Their gates must hold too.
     rivals: tuple["Meaning", ...] = field(default=(), compare=False)
 
@@ -78,6 +82,7 @@ _READERS: dict[str, Any] = {
     "axis": lambda axis: None if _is_none(axis) else int(axis),
     "valid": lambda name: None if _is_none(name) else str(name),
     "blank": int,
+    "boxes": str,
     "id_columns": lambda columns: tuple(map(int, re.findall(r"-?\d+", str(columns)))),
 }
 
@@ -96,6 +101,10 @@ def masks(values: np.ndarray) -> np.ndarray:
         if rest.size and _STANDS_APART * float(np.abs(rest).max()) <= -level:
             found = found | (values <= level)
     return np.asarray(found)
+
+
+def names_boxes(name: str) -> bool:
+    return bool(_words(name) & {"box", "boxe", "bbox", "bboxe"})
 
 
 def _words(*names: str) -> set[str]:
@@ -210,6 +219,8 @@ def infer(
         if meaning.kind == "logits" and not (labels or "kind" in stated or "logit" in words):
             rivals.append(Meaning("values"))
         meaning = replace(meaning, axis=axes[0], rivals=tuple(rivals))
+    elif meaning.kind == "segmentation":
+        meaning = replace(meaning, axis=_class_axes("logits", tensor, seen)[0] or 1)
     elif meaning.kind == "values" and "kind" not in stated and len(seen.whole) > 1:
         # A column of zeros is an id only if it was put beside the others; else it is just unused.
         ids = seen.whole & (~seen.zero | (tensor.made_by == "Concat"))

@@ -35,6 +35,9 @@ class Limits:
     max_relative_error: float
     max_neighbour_loss: float | None = 0.5
     min_channel_snr_db: float | None = 6.0
+    min_class_iou: float = 0.9
+    max_depth_error: float = 0.05
+    max_drop: float | None = None  # in points of the task's score; it replaces the task's gates
     max_relative_l2: float | None = None
     max_mean_probability_difference: float | None = None
     tie_margin: float = 1e-5
@@ -48,6 +51,8 @@ class Limits:
         if precision not in PRECISIONS:
             raise StepError(f"{precision!r} is no precision. Choose {', '.join(PRECISIONS)}.")
         changes: dict[str, Any] = {k: v for k, v in given.items() if v is not None}
+        if not 0 < changes.get("max_drop", 1) <= 100:
+            raise StepError("MAX_DROP is in points, above 0 and up to 100. Give one such as 1.")
         return replace(PRECISIONS[precision].limits, **changes, given=tuple(sorted(changes)))
 
     @classmethod
@@ -58,6 +63,10 @@ class Limits:
     def fixed_by_user(self) -> bool:
         """Whether the user has said how far values may be off, in place of the measured noise."""
         return not {"min_row_snr_db", "max_relative_error"}.isdisjoint(self.given)
+
+    def task_gate(self, name: str) -> bool:
+        """Whether that limit on the cost of rounding applies."""
+        return self.max_drop is None or name in self.given
 
     @property
     def max_case_excess(self) -> float:
@@ -78,11 +87,14 @@ class Limits:
             min_variation_snr_db=None if variation is None else variation + decibels,
             min_row_snr_db=self.min_row_snr_db + decibels,
             max_relative_error=self.max_relative_error / factor,
+            min_class_iou=1 - (1 - self.min_class_iou) / factor,
+            max_depth_error=self.max_depth_error / factor,
         )
 
 
 # The limits that a flag of the same name sets, with its help.
 FLAGS = {
+    "max_drop": "points by which the task's score may drop, in place of the task's gates",
     "max_excess": "the error, as a multiple of the graph's rounding noise",
     "min_rounding_snr_db": "for the rounding noise itself",
     "max_probability_difference": "for logits and probabilities",
@@ -90,6 +102,8 @@ FLAGS = {
     "tie_margin": "logit gap that excuses a changed label",
     "min_cosine": "for embeddings",
     "max_neighbour_loss": "for embeddings: how much less alike a new nearest neighbour may be",
+    "min_class_iou": "for segmentation: each class's overlap with PyTorch's",
+    "max_depth_error": "for depth: the mean relative error of a picture",
     "min_variation_snr_db": "a row's error against how much the output varies",
     "min_channel_snr_db": "a channel's error against its size",
     "min_row_snr_db": "a fixed limit for the worst token or sample, in place of the noise",
@@ -140,7 +154,7 @@ PRECISIONS = {
     "int8": Precision(
         _EIGHT_BITS, _BYTES, 23, _HALF_MAX,
         "quantize per channel or the weights only, check the calibrated ranges, or keep the most "
-        "harmful layers in float, as quantize_graph.py does",
+        "harmful layers in float, as `make quantize` does; or say what may be lost, with MAX_DROP=",
         Limits("int8", 3.0, 15.0, 0.05, 0.02, 0.98, 10.0, 15.0, 0.5), 0.05,
     ),
     "int4": Precision(
@@ -201,10 +215,11 @@ HEAD = replace(
 class Budget:
     """How far a language model's tokens may lie from those of transformers. KL is in nats."""
 
-    max_kl_mean: float
-    max_kl_p99: float
+    max_kl_mean: float | None
+    max_kl_p99: float | None
     min_top1_agreement: float | None = None
     max_perplexity_ratio: float | None = None
+    max_drop: float | None = None  # in points of top-1 agreement; it replaces the default budget
 
     @classmethod
     def from_flags(cls, precision: str, flags: Namespace) -> "Budget":
@@ -215,6 +230,8 @@ class Budget:
             else given["max_kl_mean"]
         )
         changes = {name: limit for name, limit in given.items() if limit is not None}
+        if drop := Limits.of(precision, max_drop=flags.max_drop).max_drop:
+            return replace(cls(None, None, max_drop=drop), **changes)
         return replace(cls(mean, _P99_OVER_MEAN * mean), **changes)
 
 
@@ -227,5 +244,7 @@ BUDGET_FLAGS = {
 }
 # Decode against the graph's own prefill, by the cache's type: a token's KL, and a slot's SNR in dB.
 OWN_PREFILL = {"fp32": (1e-7, 60.0), "fp16": (1e-2, 25.0)}
+# Of a quantized cache: the least share of its range in use, and the most of its values at the ends.
+LEAST_CACHE_RANGE, MOST_CACHE_CLIPPED = 0.25, 0.02
 # The gap between two logits within which an engine's kernels may pick the other token.
 ENGINE_TIE_MARGIN = {"fp32": 1e-3, "lower": 0.5}

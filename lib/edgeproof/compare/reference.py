@@ -1,5 +1,6 @@
 """Recorded inputs and PyTorch outputs: `<case>_<tensor>` arrays, read case by case."""
 
+import copy
 import re
 from abc import ABC, abstractmethod
 from argparse import Namespace
@@ -17,10 +18,13 @@ import numpy as np
 from edgeproof.compare.meaning import Meaning
 from edgeproof.compare.noise import Rounding
 from edgeproof.errors import StepError
+from edgeproof.storage import strict_json
 from edgeproof.storage.arrays import ArrayFile, Arrays, NamedArrays, stacked
 
 ONLY_CASE = "case"
 AS_OUTPUT = ":output"  # ends the stored name of an output that is named as an input is
+# `<case>_::label<row>` is a sample's label, and `::labels` says in JSON what the labels are.
+LABEL = "::label"
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,14 @@ class Cases(ABC):
         """The user's own text or file for each sample of the batch, if that was recorded."""
         return ()
 
+    @property
+    def about_labels(self) -> dict[str, Any]:
+        """Their `kind`, if the samples have any, and the `names` of the model's own."""
+        return {}
+
+    def labels(self, case: str) -> list[np.ndarray]:
+        return []
+
     def stored_name(self, name: str) -> str:
         return name
 
@@ -150,7 +162,8 @@ class Reference(Cases):
         self._arrays, self._inputs, self._outputs = arrays, inputs, outputs
         self._items = _sequence_items(arrays.names, [outputs[name] for name in sequences])
         parts = {part for items in self._items.values() for part in items}
-        self._names = dict.fromkeys([*(n for n in arrays.names if n not in parts), *self._items])
+        tensors = (name for name in arrays.names if name not in parts and LABEL not in name)
+        self._names = dict.fromkeys([*tensors, *self._items])
         self._tensors = list(dict.fromkeys([*inputs.values(), *outputs.values()]))
         self._prefixes = self._find_cases()
         self.cases = list(self._prefixes)
@@ -188,6 +201,22 @@ class Reference(Cases):
     @property
     def about(self) -> dict[str, Any]:
         return about(self._arrays)
+
+    @property
+    def about_labels(self) -> dict[str, Any]:
+        if f"{LABEL}s" not in self._arrays.names:
+            return {}
+        stated = strict_json.parse(self._arrays[f"{LABEL}s"].tobytes(), self.path)
+        return stated if isinstance(stated, dict) else {}
+
+    def labels(self, case: str) -> list[np.ndarray]:
+        names = (f"{self._prefixes[case]}{LABEL}{row}" for row in range(len(self.samples(case))))
+        return [self._arrays[name] for name in names if name in self._arrays.names]
+
+    def only(self, cases: Sequence[str]) -> "Reference":
+        part = copy.copy(self)
+        part.cases = list(cases)
+        return part
 
     def add_tail(self, tail: Tail) -> None:
         self.tail, self._outputs = tail, {**self._outputs, tail.output: tail.output}

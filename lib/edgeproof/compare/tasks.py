@@ -16,7 +16,7 @@ Place = Callable[[Sequence[Any]], str]  # words for an index into the output
 _LEAST_PROBABILITY = 1e-6  # a quantized softmax gives exact zeros, which KL would call infinite
 
 
-def _classes_last(values: np.ndarray, axis: int | None) -> np.ndarray:
+def classes_last(values: np.ndarray, axis: int | None) -> np.ndarray:
     return values[..., None] if axis is None or not values.ndim else np.moveaxis(values, axis, -1)
 
 
@@ -31,13 +31,13 @@ def label_checks(
     place: Place,
 ) -> list[Check]:
     """`bridged` says for each value how far the noise can move it."""
-    counted = _classes_last(counted, meaning.axis)
+    counted = classes_last(counted, meaning.axis)
     rows = counted.any(-1)
     # A label for each sample may not change. Of one for each token or pixel, some always do.
     dense = rows.size > max(rows.shape[:1], default=1)
     logits, counted = meaning.kind == "logits", counted[rows]
     pair = [
-        np.where(counted, _classes_last(values, meaning.axis)[rows], -np.inf if logits else 0)
+        np.where(counted, classes_last(values, meaning.axis)[rows], -np.inf if logits else 0)
         for values in (expected, got)
     ]
     if binary := counted.shape[1] == 1:  # it stands against its opposite
@@ -47,7 +47,7 @@ def label_checks(
 
     margin: Any = limits.tie_margin
     if dense and bridged is not None and "tie_margin" not in limits.given:
-        moves, each = _classes_last(bridged, meaning.axis)[rows], np.arange(len(top))
+        moves, each = classes_last(bridged, meaning.axis)[rows], np.arange(len(top))
         both = 2 * moves[:, 0] if binary else moves[each, top] + moves[each, chosen]
         margin = np.maximum(both, margin)
     gaps = metrics.top_label_gap(*pair)
@@ -101,13 +101,67 @@ def _kl_divergence(right: np.ndarray, found: np.ndarray) -> np.ndarray:
     return (right * np.log(right / found) - right + found).sum(1)
 
 
+def cosines(expected: np.ndarray, got: np.ndarray) -> np.ndarray:
+    """Of rows. One that the reference has as zeros has no direction."""
+    return np.where(expected.any(1), (_unit(expected) * _unit(got)).sum(1), 1.0)
+
+
 def cosine_check(
     expected: np.ndarray, got: np.ndarray, limits: Limits, measures: Measures, row: Callable
 ) -> Check:
-    """Of rows. One that the reference has as zeros has no direction."""
-    cosines = np.where(expected.any(1), (_unit(expected) * _unit(got)).sum(1), 1.0)
-    measures["cosine"] = float(cosines.min())
-    return Check("cosine", measures["cosine"], ">=", limits.min_cosine, row(cosines.argmin()))
+    found = cosines(expected, got)
+    measures["cosine"] = float(found.min())
+    return Check("cosine", measures["cosine"], ">=", limits.min_cosine, row(found.argmin()))
+
+
+def top_classes(scores: np.ndarray) -> np.ndarray:
+    """Along the last axis. A lone score is a yes or no."""
+    return (scores[..., 0] > 0).astype(int) if scores.shape[-1] == 1 else scores.argmax(-1)
+
+
+def overlaps(right: np.ndarray, found: np.ndarray, classes: int) -> np.ndarray:
+    """For each class, how many pixels have it on both sides, and on either."""
+    shared, *each = (
+        np.bincount(pixels.ravel(), minlength=classes)
+        for pixels in (right[right == found], right, found)
+    )
+    return np.stack([shared, sum(each) - shared])
+
+
+def class_overlaps(
+    meaning: Meaning, expected: np.ndarray, got: np.ndarray, margin: float
+) -> np.ndarray:
+    """A pixel whose two best classes are tied keeps its class."""
+    scores = [classes_last(values, meaning.axis) for values in (expected, got)]
+    if scores[0].shape[-1] == 1:
+        scores = [np.concatenate([np.zeros_like(x), x], -1) for x in scores]
+    right, found = map(top_classes, scores)
+    gaps = scores[0].max(-1) - np.take_along_axis(scores[0], found[..., None], -1)[..., 0]
+    return overlaps(right, np.where(gaps <= margin, right, found), scores[0].shape[-1])
+
+
+def depth_error(expected: np.ndarray, got: np.ndarray) -> float:
+    """The mean relative error of one map. A depth near 0 counts as a tenth of the mean one."""
+    sizes = np.maximum(np.abs(expected), np.abs(expected).mean() / 10 or 1)
+    return float((np.abs(got - expected) / sizes).mean())
+
+
+def what_was_lost(cases: Sequence[Measures], whole: Measures) -> str:
+    """Of one output, in the words of its task; empty where it has none."""
+
+    def total(key: str) -> int:
+        return sum(measures.get(key, 0) for measures in cases)
+
+    if total("detections"):
+        lost = f"{total('lost_detections')} of {total('detections')} detections are lost"
+        return f"{lost}, and {total('added_detections')} are new"
+    if "class_iou" in whole:
+        return f"class {whole['worst_class']} keeps an overlap of {whole['class_iou']:.0%}"
+    if errors := [measures["depth_error"] for measures in cases if "depth_error" in measures]:
+        return f"the depth is off by {max(errors):.1%} in the worst picture"
+    if changed := total("argmax_disagreements"):
+        return f"{changed} of {total('samples')} labels changed"
+    return ""
 
 
 def _unit(rows: np.ndarray) -> np.ndarray:
@@ -133,7 +187,7 @@ def order_check(
     measures: Measures,
 ) -> Check:
     """Scores that the graph ranks above one that is better by more than `margin`."""
-    lists = [_classes_last(x, meaning.axis) for x in (np.where(counted, expected, -np.inf), got)]
+    lists = [classes_last(x, meaning.axis) for x in (np.where(counted, expected, -np.inf), got)]
     width = lists[0].shape[-1]  # with one score a sample, the samples are the list
     right, found = (x.reshape(-1, width) if width > 1 else x.reshape(1, -1) for x in lists)
     rising = np.take_along_axis(right, np.argsort(found, axis=1, kind="stable"), 1)

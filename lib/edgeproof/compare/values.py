@@ -117,6 +117,10 @@ class Values:
         margin = float(metrics.decibels(size, np.array(min(noise, error)))) - least
         if self.meaning.kind == "intermediate":
             margin = np.inf
+        overlaps = None
+        if self.meaning.kind == "segmentation":
+            sides = self.expected, self.got
+            overlaps = tasks.class_overlaps(self.meaning, *sides, self.limits.tie_margin)
         # The size of a channel says something only of plain values.
         squares *= self.meaning.kind == "values"
         channels = channel_sums(
@@ -134,6 +138,7 @@ class Values:
             float(np.square(peaks).sum()),
             channels,
             embeddings,
+            overlaps,
         )
 
     def _allowed(
@@ -195,7 +200,10 @@ class Values:
         for meaning in self.meaning.rivals:
             self._judge_as(meaning, into, {}, where, scale)
         self._judge_as(self.meaning, into, measures, where, scale)
-        return into
+        if self.limits.max_drop is None:
+            return into
+        given = {name.partition("_")[2] for name in self.limits.given}
+        return Comparison([check for check in into.checks if check.name in given])
 
     def _judge_as(
         self, meaning: Meaning, into: Comparison, measures: tasks.Measures, where: str, scale: Scale
@@ -216,7 +224,12 @@ class Values:
                 spelled = tasks.transcript_check(meaning.blank, *sides[:2], measures, self._place)
                 into.add(where, spelled)
             return
-        if meaning.kind == "intermediate":
+        if meaning.kind == "depth":
+            errors = list(map(tasks.depth_error, *np.atleast_3d(self.expected, self.got)))
+            measures["depth_error"] = worst = max(errors)
+            picture = self._place([errors.index(worst)])
+            into.add(where, Check("depth_error", worst, "<=", limits.max_depth_error, picture))
+        if meaning.kind in ("intermediate", "detections", "segmentation", "depth"):
             return
         if meaning.kind == "scores":
             margin = limits.tie_margin

@@ -54,6 +54,7 @@ class Graph:
     operators: Mapping[str, int]
     external_files: tuple[Path, ...] = ()
     opset: Mapping[str, int] = field(default_factory=dict)
+    domains: tuple[str, ...] = ("tflite",)  # of the operators that it uses
     signature: str | None = None
     other_signatures: tuple[str, ...] = ()
     stateful: bool = False  # a run leaves something behind for the next

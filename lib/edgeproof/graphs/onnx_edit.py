@@ -19,6 +19,7 @@ from edgeproof.graphs.onnx_file import TYPES
 from edgeproof.graphs.onnx_values import tensor_values
 from edgeproof.graphs.protobuf import Message, ProtobufReader
 from edgeproof.graphs.quantized import NotUnderstood, unpacked
+from edgeproof.storage.arrays import from_bfloat16
 from edgeproof.storage.files import weight_file
 
 CODES = {name: code for code, name in TYPES.items()}
@@ -36,6 +37,11 @@ def encoded(number: int, value: int | str | bytes) -> bytes:
         return _varint(number << 3) + _varint(value)
     raw = value.encode() if isinstance(value, str) else value
     return _varint(number << 3 | 2) + _varint(len(raw)) + raw
+
+
+def typed(name: str, dtype: str) -> bytes:
+    """An input or an output of any shape."""
+    return encoded(1, name) + encoded(2, encoded(1, encoded(1, CODES[dtype])))
 
 
 def metadata_entry(key: str, value: str) -> bytes:
@@ -202,6 +208,8 @@ class Model(ProtobufReader):
                 raw = np.fromiter(self.integers(tensor[5]), np.uint64).astype(np.uint8)
             values = unpacked(np.asarray(raw), bits_of(dtype), signed=dtype.startswith("int"))
             return values[: math.prod(shape)].reshape(shape)
+        if dtype == "bfloat16" and raw is not None:
+            return from_bfloat16(raw.view(np.uint16)).reshape(shape)
         if dtype not in np.sctypeDict:
             raise NotUnderstood(f"its weights of the type {dtype} are not known")
         return tensor_values(self, tensor) if raw is None else raw.view(dtype).reshape(shape)

@@ -66,6 +66,7 @@ class _Scanner(ProtobufReader):
         self._name = name
         self.stored: list[tuple[str, Constant]] = []
         self.operators: list[_Operator] = []
+        self.domains: set[str] = set()
         self.locations: set[str] = set()
         self.foreign: list[Node] = []  # of another domain than ONNX's own
 
@@ -77,6 +78,7 @@ class _Scanner(ProtobufReader):
             inputs, outputs = ([self.text([span]) for span in node[side]] for side in (1, 2))
             attributes = self.scan_attributes(node[5], depth, "".join(outputs[:1]))
             self.operators.append((Node(self.text(node[4]), inputs, outputs), attributes))
+            self.domains.add(self.text(node[7]) or "ai.onnx")
             if self.text(node[7]) not in ("", "ai.onnx"):
                 self.foreign.append(self.operators[-1][0])
             if self.text(node[4]) == "EPContext" and self.numbers(attributes, "embed_mode") == [0]:
@@ -260,6 +262,7 @@ def parse_onnx(data: Any, path: Path) -> Graph:
         dict(Counter(node.operator for node, _ in reader.operators)),
         tuple(external),
         opset,
+        domains=tuple(sorted(reader.domains)),
         rounds_to=rounds_to,
         quantizes_activations=flow.quantizes_activations,
         constants=constants,

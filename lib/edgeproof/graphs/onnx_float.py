@@ -8,7 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from edgeproof.graphs.onnx_edit import Body, Model, Node, bits_of
+from edgeproof.graphs import read_graph
+from edgeproof.graphs.kv_cache import INTEGER_TYPES, cache_tensors
+from edgeproof.graphs.onnx_edit import Body, Model, Node, bits_of, typed
 from edgeproof.graphs.onnx_integers import Expander
 from edgeproof.graphs.onnx_weights import Constants, level_range, packed_matrix, packed_table
 from edgeproof.graphs.quantized import NotUnderstood, Places, Quantized, Rounded, Values
@@ -18,8 +20,8 @@ SESSION_CONFIG = {"session.qdq_matmulnbits_accuracy_level": "1"}
 # These take quantized tensors as they are.
 _MOVES = {
     "Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "Identity", "MaxPool", "Pad",
-    "Reshape", "Resize", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose",
-    "Unsqueeze",
+    "Reshape", "Resize", "ScatterElements", "ScatterND", "Slice", "SpaceToDepth", "Split",
+    "Squeeze", "TensorScatter", "Tile", "Transpose", "Unsqueeze",
 }  # fmt: skip
 # After these, ONNX Runtime's quantizer drops a ReLU or a Clip whose work its range can do.
 _BEFORE_ACTIVATIONS = {
@@ -27,6 +29,7 @@ _BEFORE_ACTIVATIONS = {
     "LayerNormalization", "MatMul", "Mul", "Sub", "Concat", "Reshape", "MaxPool", "AveragePool",
 }  # fmt: skip
 _RELU6 = 6.0
+_OF_A_QUANTIZED_CACHE = ("k_quant_type", "v_quant_type", "kv_cache_bit_width")
 
 
 @dataclass(frozen=True)
@@ -54,10 +57,41 @@ class OnnxInFloat:
         self._uses = Counter({name: len(nodes) for name, nodes in self._readers.items()})
         self._relus: list[tuple[Body, Node, float]] = []  # with the top of each one's range
         self._rebuilt: dict[str, tuple[Body, Node]] = {}
+        carried = self._widen_cache()
         self._lower(model.body)
         self._cap_relus()
-        if stray := [name for name in model.body.outputs if name in self._grids]:
+        if stray := [n for n in model.body.outputs if n in self._grids and n not in carried]:
             raise NotUnderstood(f"its output {stray[0]} is quantized")
+
+    def _widen_cache(self) -> list[str]:
+        """A quantized cache becomes float. Returns the outputs that give one."""
+        body, widened = self._model.body, list[str]()
+        if not cache_tensors(body.inputs):
+            return widened
+        outputs, graph = cache_tensors(body.outputs), read_graph(self._model.path)
+        floats = (t.dtype for t in graph.outputs.values() if t.dtype in ("float32", "float16"))
+        dtype = next(floats, "float32")
+        for place, past in cache_tensors(body.inputs).items():
+            if place not in outputs or graph.inputs[past].dtype not in INTEGER_TYPES:
+                continue
+            widened.append(present := outputs[place])
+            body.inputs[past], body.outputs[present] = (typed(n, dtype) for n in (past, present))
+            if (maker := self._cache_writer(present)) is None:
+                raise NotUnderstood(f"{past} is quantized, by no operator that is known")
+            if maker.operator == "QuantizeLinear":  # a reader with another scale then shows
+                self._grids[past] = self._grid(maker)
+            else:
+                for name in _OF_A_QUANTIZED_CACHE:
+                    maker.attributes.pop(name, None)
+                maker.inputs[12:14] = ["", ""]
+        return widened
+
+    def _cache_writer(self, name: str) -> Node | None:
+        node = self._makers.get(name)
+        if not node or node.operator in ("QuantizeLinear", "GroupQueryAttention"):
+            return node
+        sources = node.inputs if node.operator in _MOVES else ()
+        return next(filter(None, map(self._cache_writer, sources)), None)
 
     def _lower(self, body: Body) -> None:
         original, body.nodes = body.nodes, []

@@ -68,10 +68,13 @@ class TfliteEditor:
 
 
 class TfliteInFloat(TfliteEditor):
-    metadata: dict[str, str] = {}
-
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
+        self.metadata = {
+            entry.name.decode(errors="replace"): bytes(data).decode(errors="replace")
+            for entry in self.model.metadata or ()
+            if (data := self.data_of(entry)) is not None
+        }
         self._types = {code: name for name, code in vars(self.schema.TensorType).items()}
         self.weights: list[Quantized] = []
         self._buffers: dict[str, int] = {}

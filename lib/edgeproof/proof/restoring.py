@@ -169,14 +169,20 @@ def _write(
     }
 
 
-def note_tuned(graph: Graph, source: Graph) -> None:
-    """Write into an ONNX graph that we quantized which matrices we tuned, and from what."""
-    from edgeproof.graphs.onnx_edit import metadata_entry
-
-    restorer = restorer_for(graph, [source.path])[1]
+def tuning_note(graph: Graph, originals: Sequence[Path]) -> str:
+    """For the metadata of a graph that we quantized: which matrices we tuned, and from what."""
+    restorer = restorer_for(graph, originals)[1]
     with suppress(NotUnderstood):
         for weight in filter(is_matrix, in_float(graph)[0].weights):
             restorer.restore(weight)
-    tuned = [found.fingerprint for found in restorer.measured if not found.is_on_grid]
-    with graph.path.open("ab") as stream:
-        stream.write(metadata_entry(TUNED, json.dumps(tuned)))
+    return json.dumps([found.fingerprint for found in restorer.measured if not found.is_on_grid])
+
+
+def note_tuned(graph: Graph, originals: Sequence[Path]) -> None:
+    """Write that note into an ONNX graph, unless it has one."""
+    from edgeproof.graphs.onnx_edit import Model, metadata_entry
+
+    if TUNED not in Model(graph.path).metadata:
+        entry = metadata_entry(TUNED, tuning_note(graph, originals))
+        with graph.path.open("ab") as stream:
+            stream.write(entry)

@@ -154,11 +154,17 @@ def _measure(
         error_in_steps(stored, scaled) < _NEAREST_ROUNDING < error_in_steps(stored, original)
     )
     found.is_scaled = plain_rounding and abs(found.slope - 1) > max(found.slope_doubt, 2e-3)
-    signs = np.random.RandomState(0).choice([-1.0, 1.0], sum(original.shape))
-    rows, columns = np.split(signs, [len(original)])
-    digest = hashlib.sha256(np.ascontiguousarray(stored.values).data).hexdigest()[:16]
-    found.fingerprint = [digest, float(rows @ original @ columns), float(np.linalg.norm(original))]
+    found.fingerprint = _fingerprint(stored.values, original)
     return found
+
+
+def _fingerprint(stored: np.ndarray, original: np.ndarray) -> list[Any]:
+    """The same, however both are transposed. A bit of each stored value signs its original."""
+    bits = (stored.astype(np.float32) + np.float32(0)).view(np.uint32)
+    digest = hashlib.sha256(np.sort(bits, axis=None).data).hexdigest()[:16]
+    odd = (bits * np.uint32(0x9E3779B1)) >> 31
+    projection = np.where(odd, original, -original).sum(dtype=float)
+    return [digest, float(projection), float(np.linalg.norm(original))]
 
 
 def _was_tuned_by_us(found: Measured, ours: Sequence[Any]) -> bool:
@@ -183,10 +189,12 @@ def judge_weights(
         distance = min(abs(found.slope - 1), abs(found.slope - usual))
         kin = [other for other in measured if other is not found and other.bits == found.bits]
         is_alone = all(other.like != found.like for other in kin)
+        if ours and _was_tuned_by_us(found, ours):
+            continue
         if found.is_scaled or distance > _SLOPE_OF_TUNING + found.slope_doubt:
             faults[found.name] = f"it is {found.slope:.3f} times as large"
         elif ours is not None:
-            faults |= {} if _was_tuned_by_us(found, ours) else {found.name: share}
+            faults[found.name] = share
         elif on_grid[found.like, found.bits] or (is_alone and kin and len(off) == 1):
             faults[found.name] = f"{share}, and those of its like lie on theirs"
         else:

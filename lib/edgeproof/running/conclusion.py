@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from edgeproof.compare import scores, tasks
 from edgeproof.compare.gates import Check
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.precision import PRECISIONS
@@ -63,6 +64,9 @@ def conclude(
     if finding[0] in ("bug", "too_coarse", "over_limit") and not (proof and proof.fault):
         finding = _coarser_arithmetic(target, judge, found) or finding
     step.finding, step.conclusion = finding
+    if found.scores:
+        step.fields["scores"] = found.scores
+        step.conclusion += f"; {scores.told(found.scores)}"
     if inferred := [f"{name}={judge.meanings[name]}" for name in judge.inferred]:
         more = " and more" if len(inferred) > _SHOWN_MEANINGS else ""
         listed = "; ".join(inferred[:_SHOWN_MEANINGS])
@@ -130,6 +134,12 @@ def _finding(graph: Graph | None, judge: Judge, found: Examination, cpu: Any) ->
         whose = "a limit that you gave" if limits.given else "a limit"
         return "over_limit", f"The graph misses {whose}{figures}"
     sound = f"Sound, but too coarse: rounding explains the difference{figures}, yet it matters"
+    losses = (
+        tasks.what_was_lost([case.outputs[name] for case in found.cases.values()], measures)
+        for name, measures in whole.outputs.items()
+    )
+    if lost := next(filter(None, losses), ""):
+        sound += f": {lost}"
     return "too_coarse", f"{sound}; {PRECISIONS[claim].if_too_coarse}"
 
 

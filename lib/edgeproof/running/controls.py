@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from edgeproof.compare.gates import Control
+from edgeproof.compare import scores
+from edgeproof.compare.gates import Check, Control
 from edgeproof.compare.judge import Judge
 from edgeproof.errors import Incomplete
 from edgeproof.running.loop import CheckLoop, StoredCases
@@ -27,7 +28,7 @@ def controls(loop: StoredCases, judge: Judge, work: Workload) -> list[Control]:
     tried = None
     for name, case, run in work.wrong_runs():
         if outputs := run_wrong(loop, run):
-            tried = Control.judged(name, judge.compare(case, outputs).checks)
+            tried = Control.judged(name, _gates(judge, case, outputs))
             if tried.rejected:
                 return [*corrupted, tried]
     # An all-zero reference is noted instead; and a runtime may refuse every wrong input.
@@ -37,13 +38,28 @@ def controls(loop: StoredCases, judge: Judge, work: Workload) -> list[Control]:
     return [*corrupted, Control(tried.name, False, detail)]
 
 
+def _gates(judge: Judge, case: str, outputs: Arrays) -> list[Check]:
+    """With those that a check applies to all cases together, where one case passes its own."""
+    found = judge.compare(case, outputs, outputs.keys() & judge.meanings.keys())
+    if not found.passed:
+        return found.checks
+    pool = judge.pool()
+    pool.add(found)
+    checks = [check for check in pool.result().checks if check.name == "class_iou"]
+    if budget := judge.limits.max_drop:
+        whole = judge.reference.outputs(case) | outputs
+        drop = scores.measure(judge, [case], lambda _: whole, labelled=False)
+        checks += [scores.budget_check(drop, budget)] if drop else []
+    return [*found.checks, *checks]
+
+
 def _corrupted_output(judge: Judge, name: str) -> Control:
     control = Control(f"corrupted output {name}", False)
     for case in judge.reference.cases:
         if (values := judge.reference.output(case, name)).size:
             with np.errstate(all="ignore"):
-                comparison = judge.compare(case, {name: np.asarray(_corrupted(values))}, [name])
-            control = Control.judged(control.name, comparison.checks)
+                checks = _gates(judge, case, {name: np.asarray(_corrupted(values))})
+            control = Control.judged(control.name, checks)
             if control.rejected:
                 break
     return control

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.compare import metrics
+from edgeproof.compare import metrics, scores
 from edgeproof.compare.comparison import Comparison
 from edgeproof.compare.gates import Check, Control
 from edgeproof.compare.judge import Judge
@@ -40,6 +40,17 @@ class Examination:
     unfinished: str = ""  # what is still to be run
     finding: tuple[str, str] | None = None  # of a further check that failed: a word and a sentence
     proof: Proof | None = None
+    scores: dict[str, Any] | None = None
+    outputs_of: Callable[[str], Arrays] = lambda case: {}
+
+    def add_scores(self, judge: Judge) -> None:
+        """And the budget's gate. Outputs of a wrong shape, or with NaN, have no score."""
+        measured = (m for case in self.cases.values() for m in case.outputs.values())
+        if self.unfinished or any("exact" not in m or m.get("nonfinite") for m in measured):
+            return
+        self.scores = scores.measure(judge, self.entries, self.outputs_of)
+        if self.scores and (budget := judge.limits.max_drop):
+            self.whole.add("", scores.budget_check(self.scores, budget))
 
     def take(self, judge: Judge, compared: Iterable[tuple[str, Comparison]]) -> "Examination":
         pool = judge.pool()
@@ -111,7 +122,8 @@ class _Examiner:
         self._loop, self._judge, self._work = loop, judge, work
         entries = {case: loop.store.entry(key) for case, key in work.keys.items()}
         self._dithered: dict[str, list[Arrays]] = {}
-        self.found = Examination(entries={case: e for case, e in entries.items() if e})
+        done = {case: entry for case, entry in entries.items() if entry}
+        self.found = Examination(entries=done, outputs_of=self._outputs)
 
     def _outputs(self, case: str) -> Arrays:
         return self._loop.store.outputs(self._work.keys[case], self.found.entries[case])

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from edgeproof.compare import scores
 from edgeproof.compare.gates import Check
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.precision import PRECISIONS, Limits
@@ -20,6 +23,7 @@ from edgeproof.running.examine import Examination, examine
 from edgeproof.running.example import describe_example
 from edgeproof.running.fp16_check import check_in_fp16
 from edgeproof.running.loop import CheckLoop
+from edgeproof.running.pictures import worst_picture
 from edgeproof.running.workers import Run, Schedule
 from edgeproof.running.workload import Workload
 from edgeproof.runtimes.options import RunOptions
@@ -49,6 +53,8 @@ def check_graph(
     """Run what is missing, then judge every case afresh. The evidence goes into `step`."""
     options = options.fitted_to(graph.format)
     judge, work = Judge(graph.outputs, reference, limits, outputs), Workload(graph, reference)
+    if limits.max_drop:
+        scores.refuse_too_few(count_samples(reference), limits.max_drop)
     begin(step, judge, work)
     step.unchecked += [f"signature {name}" for name in graph.other_signatures]
     step.next_on_failure = step.next_on_failure or locate_command(
@@ -57,10 +63,20 @@ def check_graph(
     with CheckLoop(step, graph, options, schedule) as loop:
         found = run_and_judge(step, loop, judge, work, fp16_on_cpu)
     step.notes += _left_open(graph, judge, options)
+    if shown := worst_picture(judge, found):
+        step.fields["worst_picture"] = shown
     unmatched = reference.unmatched
     detail = f"{', '.join(unmatched[:8])}; --exclude leaves one out" if unmatched else ""
     step.checks.append(Check("reference_tensors_not_in_graph", len(unmatched), "==", 0, detail))
     return Checked(case_fields(found), finish(step, loop, judge, found))
+
+
+def count_samples(reference: Reference) -> int:
+    first = reference.output_names[0]
+    return sum(
+        len(reference.samples(case)) or len(np.atleast_1d(reference.output(case, first)))
+        for case in reference.cases
+    )
 
 
 def begin(step: Step, judge: Judge, work: Workload) -> None:
@@ -89,6 +105,7 @@ def run_and_judge(
                 return
 
     found = examine(loop, judge, work, while_loaded=add_example)
+    found.add_scores(judge)
     if options.on_cpu:
         check_in_fp16(step, loop, judge, work, found, fp16_on_cpu)
     loop.unload()
@@ -135,8 +152,11 @@ def _left_open(graph: Graph, judge: Judge, options: RunOptions) -> list[str]:
     precision, reference, notes = judge.limits.precision, judge.reference, []
     if graph.precision != precision:
         notes.append(f"The gates are {precision}'s, but the file's weights are {graph.precision}.")
-    if options.on_cpu and PRECISIONS[graph.precision].quantizes:
-        notes.append("int8 kernels differ between processors: check on the one that you ship to.")
+    if options.on_cpu and PRECISIONS[graph.precision].quantizes and not options.emulate:
+        notes.append(
+            "int8 kernels differ between processors: check on the one that you ship to, or on an "
+            "Arm one with EMULATE=cortex-a76."
+        )
     if left_out := [name for name in graph.outputs if name not in judge.meanings]:
         notes.append(f"Left out by name, and not compared: {', '.join(left_out)}.")
     if precision != "fp32" and not judge.logits and judge.inferred:

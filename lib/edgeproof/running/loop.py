@@ -19,6 +19,7 @@ from edgeproof.graphs.nudge import Nudge
 from edgeproof.running.runner import RunRefused
 from edgeproof.running.workers import LocalWorker, Run, Schedule, Session, Workers
 from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps import unreal
 from edgeproof.steps.step import Step
 from edgeproof.storage.files import HashedFile, exclusive
 from edgeproof.storage.keys import content_key
@@ -250,4 +251,5 @@ def describe_runtime(step: Step, store: Store) -> None:
         cpu=identity["cpu"],
         packages={identity["runtime"]: identity["version"]},
         threads=header["options"]["threads"],
+        **unreal.marks(identity),
     )

@@ -16,6 +16,7 @@ from typing import Any
 
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
+from edgeproof.hosts.emulator import Emulator
 from edgeproof.running.children import child_process
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.arrays import Arrays
@@ -64,7 +65,12 @@ class Runner:
             env["PYTHONIOENCODING"] = "utf-8:backslashreplace"  # the log's, under any code page
             env["OPENBLAS_NUM_THREADS"] = "1"  # the child does no algebra, and idle threads spin
             env.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # page faults slow a load
-            command = [sys.executable, str(Path(__file__).parents[1] / "runtimes" / "child.py")]
+            python = [sys.executable]
+            if options.emulate:
+                python, env = Emulator(
+                    Path(options.emulator), options.emulate, graph.format
+                ).python(env)
+            command = [*python, str(Path(__file__).parents[1] / "runtimes" / "child.py")]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stream}
             self._child = stack.enter_context(child_process(command, env=env, **pipes))
             threading.Thread(target=self._receive, daemon=True).start()

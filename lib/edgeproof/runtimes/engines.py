@@ -17,6 +17,10 @@ from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.arrays import Arrays
 
 Messages = list[dict[str, str]] | None
+_GREEDY = {
+    "do_sample": False, "num_beams": 1, "num_return_sequences": 1, "no_repeat_ngram_size": 0,
+    "repetition_penalty": 1.0, "min_length": 0,
+}  # fmt: skip
 
 
 class Model:
@@ -116,9 +120,7 @@ class _GenAI:
 
     def generate(self, ids: list[int], steps: int) -> list[int]:
         settings = self._api.GeneratorParams(self._model)
-        settings.set_search_options(
-            do_sample=False, repetition_penalty=1.0, min_length=0, max_length=len(ids) + steps
-        )
+        settings.set_search_options(**_GREEDY, max_length=len(ids) + steps)
         generator = self._api.Generator(self._model, settings)
         generator.append_tokens(np.array(ids, np.int32))
         while not generator.is_done():

@@ -6,15 +6,21 @@ from typing import Any
 
 from edgeproof import machine
 from edgeproof.errors import missing_extra
+from edgeproof.hosts.emulator import Emulator
 from edgeproof.runtimes.npu_driver import npu_driver
 from edgeproof.runtimes.onnx_profile import NPU
 from edgeproof.runtimes.onnx_providers import find_plugin
 from edgeproof.runtimes.options import RunOptions
+from edgeproof.runtimes.provider_traits import is_simulated
 from edgeproof.storage.files import sha256_file
 
 
 def runtime_identity(graph_format: str, options: RunOptions | None = None) -> dict[str, Any]:
     onnx, options = graph_format == "onnx", options or RunOptions()
+    if options.emulate:
+        arm = Emulator(Path(options.emulator), options.emulate, graph_format)
+        found = {"runtime": arm.runtime, "version": arm.version, "cpu": arm.cpu()}
+        return {**found, "emulated": options.emulate}
     if onnx:
         name, version = machine.onnxruntime_build()
     else:
@@ -27,6 +33,8 @@ def runtime_identity(graph_format: str, options: RunOptions | None = None) -> di
             identity["plugin_sha256"] = sha256_file(plugin)
         if options.target("onnx") == NPU:
             identity["npu_driver"] = npu_driver()
+        if is_simulated(options.provider, options.provider_options):
+            identity["simulated"] = options.target("onnx")
     # Such as AMD's xclbin and config_file, which lie on the machine that runs the graph.
     for key, value in options.provider_options.items():
         if os.path.isfile(value):

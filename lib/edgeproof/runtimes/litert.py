@@ -18,7 +18,7 @@ from edgeproof.runtimes.litert_log import accelerated_share, parse_log
 from edgeproof.runtimes.litert_options import on_accelerator
 from edgeproof.runtimes.litert_verbose import enable_verbose_logging
 from edgeproof.runtimes.options import RunOptions
-from edgeproof.runtimes.provider_traits import traits_of
+from edgeproof.runtimes.provider_traits import device_of
 from edgeproof.storage.arrays import Arrays
 
 litert = require("ai_edge_litert.compiled_model", "litert")
@@ -88,7 +88,7 @@ class Model:
             "placement_control": self._placement_control(log, len(compile_log)),
         }
         if accelerated_share(placed := self.facts["placement"], target) and not options.on_cpu:
-            self.facts["device"] = placed["adapter"] or traits_of(target).device
+            self.facts["device"] = placed["adapter"] or device_of(target, options.provider_options)
 
     def _placement_control(self, log: Path, logged: int) -> dict[str, Any]:
         """The same evidence for a compilation with no delegate."""

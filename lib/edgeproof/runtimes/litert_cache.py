@@ -10,6 +10,7 @@ import numpy as np
 from edgeproof.graphs import Graph
 from edgeproof.graphs.kv_cache import CacheTensor, Layout
 from edgeproof.runtimes import litert
+from edgeproof.runtimes.calls import Context, inputs_of_a_call
 from edgeproof.runtimes.options import RunOptions
 
 
@@ -34,7 +35,7 @@ class Stepper(litert.Model):
             for signature, names in self._model.get_signature_list().items()
             if signature in (self._signature, *layout.prefills)
         }
-        self._tokens = np.zeros(self._slots, np.int64)
+        self._tokens, self.context = np.zeros(self._slots, np.int64), Context()
         self.reset()
         self.decode(0, 0)
         self._axes = [
@@ -59,16 +60,9 @@ class Stepper(litert.Model):
 
     def _call(self, signature: str, tokens: np.ndarray, slot: int, keep: bool = True) -> None:
         inputs, outputs = self._others[signature]
-        positions = np.arange(slot, slot + len(tokens))
-        for name, role in self._layout.roles.items():
-            dtype, values = np.dtype(self._graph.inputs[name].dtype), tokens
-            if role == "positions":
-                values = positions
-            elif role == "mask":
-                values = np.arange(self._slots) <= positions[:, None]
-                if dtype.kind == "f":  # not -inf, which a graph may multiply by 0
-                    values = np.where(values, 0, -1e4 if dtype.itemsize == 2 else -1e30)
-            inputs[name].write(values.astype(dtype).reshape(-1).view(np.uint8))
+        call = self.context, tokens[None], slot, np.arange(self._slots)
+        for name, values in inputs_of_a_call(self._graph.inputs, self._layout.roles, *call).items():
+            inputs[name].write(values.reshape(-1).view(np.uint8))
         tensors = self._layout.cache
         self._model.run_by_name(
             signature,

@@ -17,7 +17,7 @@ from edgeproof.errors import StepError, first_line
 from edgeproof.flags import DEVICE_TYPES
 from edgeproof.runtimes.onnx_profile import CPU, NPU, short_name
 from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
-from edgeproof.runtimes.provider_traits import traits_of, with_own_cache
+from edgeproof.runtimes.provider_traits import device_of, is_simulated, traits_of, with_own_cache
 
 _FIND_VITISAI = (
     "Have Windows ML download it and set NPU_EP_DIR (--ep-dir), as docs/npu.md shows, or use the "
@@ -28,12 +28,13 @@ _dll_folders: list[Any] = []  # a folder is searched only while its handle is op
 
 
 def find_plugin(provider: str, location: str | None) -> Path | None:
-    """The provider's library: at `location`, or else from its onnxruntime-ep-* package."""
+    """The provider's library: at `location`, or else from its package."""
     name = short_name(provider)
     if not location:
-        package = f"onnxruntime_ep_{name}"
-        if package.isidentifier() and find_spec(package):
-            return Path(importlib.import_module(package).get_library_path())
+        for package in (f"onnxruntime_ep_{name}", f"onnxruntime_{name}"):
+            found = package.isidentifier() and find_spec(package)
+            if found and hasattr(module := importlib.import_module(package), "get_library_path"):
+                return Path(module.get_library_path())
         return None
     path = Path(location).expanduser().resolve()
     if path.is_file():
@@ -41,7 +42,7 @@ def find_plugin(provider: str, location: str | None) -> Path | None:
     # By name, since onnxruntime_providers_ryzenai.dll lists the NPU too, and then takes no node.
     stems = (f"onnxruntime_{name}_ep", f"onnxruntime_providers_{name}")
     for folder in (path, path / "ExecutionProvider"):
-        for stem in stems:
+        for stem in (*stems, f"{stems[1]}_plugin"):
             for file in (f"{stem}.dll", f"lib{stem}.so", f"lib{stem}.dylib"):
                 if (folder / file).is_file():
                     return folder / file
@@ -69,7 +70,8 @@ def locate_provider(ort: Any, options: RunOptions) -> str | Path:
     if library := find_plugin(options.provider, options.provider_library):
         return library
     # ONNX Runtime itself would only warn, and run on the CPU.
-    remedy = _FIND_VITISAI if wanted == NPU else "Install the build that has it, or give --ep-dir"
+    remedies = {NPU: _FIND_VITISAI, "qnn": "Run `python -m pip install onnxruntime-qnn`"}
+    remedy = remedies.get(wanted, "Install the build that has it, or give --ep-dir")
     raise ProviderMissing(
         f"this onnxruntime has no provider {options.provider} (found: {', '.join(available)}). "
         f"{remedy}."
@@ -85,26 +87,37 @@ def attach_provider(
     """
     found, wanted = locate_provider(ort, options), short_name(options.provider)
     given, traits = with_own_cache(wanted, options.provider_options, digest), traits_of(wanted)
+    if wanted == "qnn" and given.keys().isdisjoint(traits.backend_options):
+        given["backend_type"] = {"CPU": "cpu", "GPU": "gpu"}.get(options.device_type or "", "htp")
+    simulator = "a simulated HTP, on the CPU" if is_simulated(wanted, given) else None
+    if wanted in ("cuda", "tensorrt") and hasattr(ort, "preload_dlls"):
+        ort.preload_dlls()  # CUDA's libraries from pip are not on the loader's path
     if isinstance(found, str):
         if key := traits.device_option:
             given.setdefault(key, options.device_type or traits.defaults[key])
             if options.device_type not in (None, given[key].partition(".")[0]):
                 raise StepError(f"--device-type and the option {key} differ. Give one of them")
-        device = traits.device and traits.device.format_map({**traits.defaults, **given})
+        device = simulator or device_of(wanted, given)
         facts = {"provider": found, "provider_version": ort.__version__, "device": device}
         return [CPU_PROVIDER] if wanted == CPU else [(found, given), CPU_PROVIDER], facts
 
     _register(ort, wanted, found)
-    devices = _choose_devices(ort, wanted, "NPU" if wanted == NPU else options.device_type, found)
+    kind = "NPU" if wanted == NPU else options.device_type
+    if traits.backend_options:  # the backend decides where it runs, whichever device is picked
+        kind = "CPU" if simulator else device_of(wanted, given)
+        if options.device_type not in (None, kind):
+            raise StepError(f"{wanted} would run on {simulator or kind}. Leave --device-type out")
+    devices = _choose_devices(ort, wanted, kind, found)
     settings.add_provider_for_devices(devices, given)
     packaged, first = _PACKAGE_VERSION.search(str(found)), devices[0].device
     names = first.type.name, first.vendor, first.metadata.get("Description")
+    is_unknown = traits.backend_options and not kind
     return None, {
         "provider": devices[0].ep_name,
         "provider_version": packaged[1] if packaged else devices[0].ep_metadata.get("version"),
         "provider_library": found.name,
         "devices": [{"type": d.device.type.name, "vendor": d.device.vendor} for d in devices],
-        "device": ", ".join(filter(None, names)),
+        "device": simulator or (None if is_unknown else ", ".join(filter(None, names))),
     }
 
 

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from edgeproof.errors import StepError
+from edgeproof.hosts.emulator import folder_under
 from edgeproof.runtimes.onnx_profile import CPU, short_name
 
 CPU_PROVIDER = "CPUExecutionProvider"
@@ -23,6 +24,11 @@ def target_of(provider: str, graph_format: str) -> str:
     return f"litert_{name}"
 
 
+def processor_name(flags: Namespace) -> str:
+    """For the name of a report."""
+    return flags.emulate or short_name(flags.provider)
+
+
 @dataclass(frozen=True)
 class RunOptions:
     """Everything beside the graph that can change its outputs."""
@@ -38,6 +44,8 @@ class RunOptions:
     decoder: Mapping[str, Any] = field(default_factory=dict)  # a KV cache's layout, to step through
     engine: bool = False  # run the whole package, in the engine that ships it
     provider_options: Mapping[str, str] = field(default_factory=dict)
+    emulate: str | None = None  # an Arm CPU, as QEMU names it
+    emulator: str = ""  # the folder in which that is set up
 
     @classmethod
     def from_flags(
@@ -50,7 +58,17 @@ class RunOptions:
             flags.device_type,
             session_config=dict(flags.session_option),
             provider_options=dict(flags.provider_option),
-        )
+        ).emulated(flags)
+
+    def emulated(self, flags: Namespace) -> "RunOptions":
+        """If the flags ask for that."""
+        if not getattr(flags, "emulate", None):
+            return self
+        if not self.on_cpu or getattr(flags, "cluster", None):
+            raise StepError(
+                "only a CPU is emulated, on this machine. Leave PROVIDER and CLUSTER out."
+            )
+        return replace(self, emulate=flags.emulate, emulator=str(folder_under(flags.root)))
 
     @property
     def on_cpu(self) -> bool:
@@ -76,5 +94,6 @@ class RunOptions:
 
     def describe(self) -> dict[str, Any]:
         """For keys. What format 1 lacked is left out until set, so its results still serve."""
-        later = "float_activations", "decoder", "engine", "provider_options"
-        return {name: value for name, value in asdict(self).items() if value or name not in later}
+        later = "float_activations", "decoder", "engine", "provider_options", "emulate", "emulator"
+        described = asdict(replace(self, emulator=""))
+        return {name: value for name, value in described.items() if value or name not in later}

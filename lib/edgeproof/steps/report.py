@@ -13,7 +13,7 @@ EXIT_CODES = {"pass": 0, "fail": 1, "error": 2, "incomplete": 3}
 # Only these compare a graph with its reference. An export that went well is no pass of a model.
 JUDGING_STEPS = {
     "check_decode", "check_graph", "check_row", "check_variant", "export_encoder", "merge_parts",
-    "probe_placement", "score_row",
+    "check_whole", "probe_placement", "score_row",
 }  # fmt: skip
 _NOT_IN_JSON = {f"observed {value}": float(value) for value in ("inf", "-inf", "nan")}
 

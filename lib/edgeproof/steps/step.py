@@ -15,7 +15,7 @@ from edgeproof.compare.gates import Check, Control
 from edgeproof.console import for_programs, leave_exit_code, say
 from edgeproof.errors import GateFailure, Incomplete, StepError, first_line
 from edgeproof.graphs import SUFFIXES
-from edgeproof.steps import summary
+from edgeproof.steps import summary, unreal
 from edgeproof.steps.report import EXIT_CODES, SCHEMA, CaseCount, verdict_of
 from edgeproof.steps.signals import Stop
 from edgeproof.storage import strict_json
@@ -175,7 +175,14 @@ class Step:
         }
 
     def document(self) -> dict[str, Any]:
-        return {**self.fields, **self.closing_fields(self), "edgeproof": self.block()}
+        return {
+            **self.measured({**self.fields, **self.closing_fields(self)}),
+            "edgeproof": self.block(),
+        }
+
+    def measured(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """Those of the fields that this step's processor can show."""
+        return dict(unreal.without_costs(fields)) if unreal.marks(self.env) else fields
 
     def __enter__(self: AnyStep) -> AnyStep:
         self._started = time.monotonic()
@@ -235,7 +242,8 @@ class Step:
         if verdict != "pass":
             return verdict, reason
         unchecked = f"; not checked: {', '.join(self.unchecked)}" if self.unchecked else ""
-        return verdict, (self.message_on_pass or reason) + unchecked
+        where = f"; on {words}" if (words := unreal.in_words(self.env)) else ""
+        return verdict, (self.message_on_pass or reason) + where + unchecked
 
     def _explain(self, stop: BaseException) -> tuple[str, str]:
         if self._stop.asked or isinstance(stop, KeyboardInterrupt):

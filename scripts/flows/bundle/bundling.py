@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from edgeproof.graphs import LITERT_SUFFIXES, Graph
 from edgeproof.graphs.kv_cache import read_decoder
 from edgeproof.running import example
 from edgeproof.running.feeds import feed_for
+from edgeproof.runtimes.decoding import as_fed
 from edgeproof.runtimes.options import target_of
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
@@ -19,9 +21,9 @@ from edgeproof.storage.array_formats import files_of
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.files import HashedFile
 from edgeproof.storage.strict_json import encode
-from flows.bundle import claims, private, signatures
+from flows.bundle import card, claims, private, signatures
 from flows.bundle import folder as bundle
-from flows.bundle.evidence import Evidence, read_evidence, slug, weight_files
+from flows.bundle.evidence import Evidence, read_evidence, slug, weight_files, whole_check
 from flows.models.fixtures import open_cases
 from flows.models.head.activations import Activations, HeadWork
 
@@ -39,66 +41,61 @@ class Request:
     component: str | None = None
     sign_key: Path | None = None
     provider: str | None = None
+    app: Path | None = None  # a folder of what an application needs beside the graph
+    # Of a model of two graphs: the other graph, its report, and the report on both.
+    second: tuple[Path, Path, Path] | None = None
+
+
+@dataclass
+class _Checked:
+    """A graph whose report passes."""
+
+    evidence: Evidence
+    graph: Graph
+    file: HashedFile
+    external: dict[str, HashedFile]
+
+    def files(self, graph_name: str, report_name: str) -> dict[str, HashedFile | bytes]:
+        """With the report as it ships, which is the evidence from then on."""
+        files = {graph_name: self.file, **self.external}
+        if taken := {graph_name, report_name} & set(self.external):
+            raise StepError(f"a bundle has its own {min(taken)}. Rename the graph's weight file.")
+        names = {file.sha256: name for name, file in files.items()}
+        document = private.shipped(self.evidence.document, names)
+        self.evidence = replace(self.evidence, document=document)
+        return {**files, report_name: encode(document)}
 
 
 def make_bundle(step: Step, request: Request) -> bundle.Manifest | None:
     """None if a gate failed, and then nothing was written."""
-    report = step.input(request.report)
-    signer = signatures.open_signer(request.sign_key) if request.sign_key else None
-    given = files_of(request.activations) if request.activations else []
-    activations = [step.input(file) for file in given]
-    evidence = read_evidence(strict_json.read(request.report), request.report)
-    has_example = private.is_public(evidence.document.get("example"))
-    if not (activations or evidence.is_decoder or (has_example and evidence.head_rows is None)):
-        raise StepError(f"{request.report} was made with a reference. Give it, as --activations.")
-    model = evidence.text("model") or request.graph.name
-    step.subject = {"model": model, "precision": evidence.text("precision") or "a16w8"}
-    kind = "tflite" if request.graph.suffix.lower() in LITERT_SUFFIXES else "onnx"
-    targets = [target_of(request.provider, kind)] if request.provider else request.targets
-    step.checks += [*evidence.checks, evidence.target_check(targets)]
     step.next_on_failure = f"{request.folder} was left as it is. Check the graph again."
-    if not _passing(step):
+    step.input(request.report)
+    signer = signatures.open_signer(request.sign_key) if request.sign_key else None
+    if not (first := _checked(step, request)):
         return None
-
-    path = read_decoder(request.graph).graph.path if request.graph.is_dir() else request.graph
-    graph_file = step.input(path)
-    step.checks.append(evidence.graph_check(graph_file.sha256))
-    step.checks.append(evidence.activations_check([file.sha256 for file in activations]))
-    if not _passing(step):
-        return None
-    graph = evidence.read_graph(path)
-    external = {name: step.input(file) for name, file in weight_files(graph).items()}
+    evidence, graph, model = first.evidence, first.graph, step.subject["model"]
     feed = _example(step, evidence, graph, request.activations)
     component = request.component or _component(evidence, model)
-    step.checks += [
-        evidence.weights_check({name: file.sha256 for name, file in external.items()}),
-        evidence.component_check(component),
-    ]
+    step.checks.append(evidence.component_check(component))
+    unknown = {"model": model, "revision": evidence.text("checkpoint_revision")}
+    metadata: dict[str, Any] = {
+        # A package's config names its graph, and a provider may find its files by that name.
+        "graph_file": _name(graph, "graph", evidence.is_decoder or graph.is_compiled),
+        "example_inputs_file": bundle.INPUTS,
+        "checkpoint_revision": _revision(evidence, request) if _passing(step) else "",
+        "source": evidence.source or {**unknown, "weights_sha256": None},
+    }
+    copies = _with_second(step, request, first, metadata) if request.second else {}
     if not _passing(step):
         return None
-
-    # A package's config names its graph, and a provider may find its files by the graph's name.
-    keeps_name = evidence.is_decoder or graph.is_compiled
-    graph_name = path.name if keeps_name else f"graph{path.suffix.lower()}"
-    if taken := {graph_name, bundle.REPORT} & set(external):
-        raise StepError(f"a bundle has its own {min(taken)}. Rename the graph's weight file.")
-    copies: dict[str, HashedFile | bytes] = {graph_name: graph_file, **external}
-    revision = _revision(evidence, request)
-    unknown = {"model": model, "revision": evidence.text("checkpoint_revision")}
-    source = evidence.source or {**unknown, "weights_sha256": None}
-    if evidence.head_rows is None:
-        names = {file.sha256: name for name, file in {graph_name: graph_file, **external}.items()}
-        document = private.shipped(evidence.document, names)
-        evidence, copies[bundle.REPORT] = replace(evidence, document=document), encode(document)
-    else:  # a head's report has only figures, and its format names it as it is
-        copies[bundle.REPORT] = report
-    metadata = {
-        "graph_file": graph_name,
-        "example_inputs_file": bundle.INPUTS,
-        "checkpoint_revision": revision,
-        "source": source,
-        **claims.metadata(evidence, graph),
-    }
+    if evidence.head_rows is not None:  # its report has only figures, and its format names it
+        copies = {metadata["graph_file"]: first.file, **first.external}
+        copies[bundle.REPORT] = step.input(request.report)
+        metadata |= claims.metadata(evidence, graph)
+    else:
+        copies |= first.files(metadata["graph_file"], bundle.REPORT)
+        metadata |= claims.metadata(first.evidence, graph) | claims.interface(graph)
+        copies = card.with_app(step, request.app, copies, metadata, first.evidence)
     manifest = bundle.write_bundle(request.folder, copies, component, metadata, feed)
     step.output(request.folder / bundle.MANIFEST)
     if signer:
@@ -106,8 +103,64 @@ def make_bundle(step: Step, request: Request) -> bundle.Manifest | None:
     elif (old := signatures.signature_of(request.folder)).exists():
         step.notes.append(f"{old.name} is of an earlier run, and holds only if nothing changed.")
     step.fields.update(component=component, target=evidence.target, files=manifest.files)
-    step.notes.append(f"{component} is qualified for {claims.qualified_for(evidence.target)}.")
+    where = claims.qualified_for(evidence.target, evidence.unreal)
+    step.notes.append(f"{component} is qualified for {where}.")
     return manifest
+
+
+def _name(graph: Graph, stem: str, is_kept: bool = False) -> str:
+    return graph.path.name if is_kept else f"{stem}{graph.path.suffix.lower()}"
+
+
+def _checked(step: Step, request: Request) -> _Checked | None:
+    given = files_of(request.activations) if request.activations else []
+    activations = [step.input(file) for file in given]
+    evidence = read_evidence(strict_json.read(step.input(request.report).path), request.report)
+    has_example = private.is_public(evidence.document.get("example"))
+    if not (activations or evidence.is_decoder or (has_example and evidence.head_rows is None)):
+        raise StepError(f"{request.report} was made with a reference. Give it, as --activations.")
+    model = evidence.text("model") or request.graph.name
+    step.subject = step.subject or {
+        "model": model,
+        "precision": evidence.text("precision") or "a16w8",
+    }
+    kind = "tflite" if request.graph.suffix.lower() in LITERT_SUFFIXES else "onnx"
+    targets = [target_of(request.provider, kind)] if request.provider else request.targets
+    step.checks += [*evidence.checks, evidence.target_check(targets)]
+    if not _passing(step):
+        return None
+    path = read_decoder(request.graph).graph.path if request.graph.is_dir() else request.graph
+    step.checks.append(evidence.graph_check(step.input(path).sha256))
+    step.checks.append(evidence.activations_check([file.sha256 for file in activations]))
+    if not _passing(step):
+        return None
+    graph = evidence.read_graph(path)
+    external = {name: step.input(file) for name, file in weight_files(graph).items()}
+    step.checks.append(evidence.weights_check({n: file.sha256 for n, file in external.items()}))
+    return _Checked(evidence, graph, step.input(path), external)
+
+
+def _with_second(
+    step: Step, request: Request, first: _Checked, metadata: dict[str, Any]
+) -> dict[str, HashedFile | bytes]:
+    """The files of the other graph. Both are then named after their parts."""
+    assert request.second
+    graph, report, whole_path = request.second
+    if not (
+        second := _checked(step, replace(request, graph=graph, report=report, activations=None))
+    ):
+        return {}
+    whole = strict_json.read(step.input(whole_path).path)
+    step.checks.append(whole_check(whole, whole_path, [first.file.sha256, second.file.sha256]))
+    if not _passing(step):
+        return {}
+    pairs = zip((first, second), whole["parts"], strict=True)
+    names = {checked.file.sha256: _name(checked.graph, slug(part)) for checked, part in pairs}
+    metadata["graph_file"], own = names.values()
+    copies = second.files(own, bundle.SECOND_REPORT)
+    facts = claims.metadata(second.evidence, second.graph) | claims.interface(second.graph)
+    metadata.update(second={"graph_file": own, **facts}, whole=claims.of_the_whole(whole))
+    return {**copies, bundle.WHOLE_REPORT: encode(private.shipped(whole, names))}
 
 
 def _passing(step: Step) -> bool:
@@ -118,7 +171,7 @@ def _example(step: Step, evidence: Evidence, graph: Graph, path: Path | None) ->
     stored = evidence.document.get("example")
     if evidence.is_decoder:
         feed = strict_json.field(stored, "feed", dict, "the report")
-        feed = {name: np.array(values, np.int32) for name, values in feed.items()}
+        feed = {name: as_fed(name, values) for name, values in feed.items()}
         if not private.is_public(stored):
             feed["token_ids"] = np.ones_like(feed["token_ids"])
         return feed

@@ -4,11 +4,13 @@ Bundling writes them, and verifying derives them again. Nothing here needs NumPy
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from edgeproof.compare.precision import CLASSIFIER, FLAGS, PRECISIONS, Limits
 from edgeproof.graphs import Graph, Tensor
 from edgeproof.runtimes.onnx_profile import CPU, NPU
+from edgeproof.steps import unreal
 from edgeproof.storage import strict_json
 from flows.bundle.evidence import Evidence
 from flows.bundle.folder import REPORT
@@ -17,6 +19,12 @@ from flows.models.head import gates
 Claims = dict[str, Any]
 _UNKNOWN = "not recorded"
 _OF_THE_RUN = ("device", "provider_options", "session_options")
+_OF_A_SCORE = (
+    "metric", "score", "reference_score", "drop", "drop_interval", "samples", "labelled",
+)  # fmt: skip
+_OF_THE_WHOLE = (
+    "transcripts", "same_transcripts", "word_error_rate", "utterance_ms", "picks", "same_picks",
+)  # fmt: skip
 
 
 def metadata(evidence: Evidence, graph: Graph) -> dict[str, Any]:
@@ -26,6 +34,7 @@ def metadata(evidence: Evidence, graph: Graph) -> dict[str, Any]:
         "cases": evidence.cases,
     }
     claims |= {key: value for key in _OF_THE_RUN if (value := evidence.placement.get(key))}
+    claims |= evidence.unreal | _score_claims(evidence.document)
     if isinstance(fp16 := evidence.document.get("fp16"), dict):
         claims["fp16_overflow_checked"] = fp16.get("rounded") is True
     inputs, outputs = _shapes(graph.inputs), _shapes(graph.outputs)
@@ -58,7 +67,41 @@ def metadata(evidence: Evidence, graph: Graph) -> dict[str, Any]:
     return {"target": evidence.target, **words, "validation": _in_words(claims), "claims": claims}
 
 
-def qualified_for(target: str) -> str:
+def interface(graph: Graph) -> dict[str, Any]:
+    """How an application calls it."""
+
+    def listed(tensors: Mapping[str, Tensor]) -> list[dict[str, Any]]:
+        return [{"name": name, "dtype": t.dtype, "shape": t.shape} for name, t in tensors.items()]
+
+    sides = {"inputs": listed(graph.inputs), "outputs": listed(graph.outputs)}
+    return {**sides, "operator_domains": graph.domains}
+
+
+def of_the_whole(report: dict[str, Any]) -> Claims:
+    """Of two graphs together."""
+    return {key: report[key] for key in _OF_THE_WHOLE if key in report} | _score_claims(report)
+
+
+def _score_claims(report: dict[str, Any]) -> Claims:
+    scores, gates = report.get("scores"), report.get("gates")
+    if not (isinstance(scores, dict) and isinstance(gates, dict)):
+        return {}
+    return {"max_drop": gates.get("max_drop"), **{key: scores.get(key) for key in _OF_A_SCORE}}
+
+
+def score_in_words(claims: Claims) -> str:
+    with suppress(KeyError, TypeError, ValueError):
+        against = " against PyTorch's {reference_score:.2f}" if claims["labelled"] else ""
+        drop = "a drop of {drop:.2f} points (95% interval {drop_interval[0]:.2f} to "
+        budget = ", within a budget of {max_drop:g}" if claims["max_drop"] else ""
+        words = f"{{metric}} {{score:.2f}}{against}, {drop}{{drop_interval[1]:.2f}}){budget}"
+        return f"{words}, on {{samples}} held-out samples".format(**claims)
+    return ""
+
+
+def qualified_for(target: str, marks: Mapping[str, Any]) -> str:
+    if words := unreal.in_words(marks):
+        return f"{words}; no real device has run it, and no time or memory was measured"
     if target == NPU:
         return "the AMD NPU (VitisAI)"
     if target == CPU:
@@ -101,7 +144,8 @@ def _gate_claims(evidence: Evidence) -> Claims:
 
 
 def _in_words(claims: Claims) -> str:
-    text, cases = f"{REPORT}; qualified for {qualified_for(claims['target'])}", claims["cases"]
+    where, cases = qualified_for(claims["target"], claims), claims["cases"]
+    text = f"{REPORT}; qualified for {where}"
     text += f"; device {claims['device']}" if claims["target"] != CPU and "device" in claims else ""
     text += "".join(f"; with its {key}" for key in _OF_THE_RUN[1:] if key in claims)
     text += "; not checked: fp16 overflow" if claims.get("fp16_overflow_checked") is False else ""
@@ -123,6 +167,7 @@ def _in_words(claims: Claims) -> str:
             if claims["proven"]
             else f"; not proven: {claims['open']}"
         )
+    text += f"; {score}" if (score := score_in_words(claims)) else ""
     if "context" in claims:
         text += f"; KV cache to {claims['context']} tokens"
         text += "".join(f"; not checked: {part}" for part in claims["not_checked"])

@@ -15,9 +15,11 @@ from edgeproof.graphs import SUFFIXES, Graph, read_graph
 from edgeproof.graphs.kv_cache import read_decoder
 from edgeproof.runtimes import litert_log, onnx_profile
 from edgeproof.runtimes.onnx_profile import CPU, NPU, short_name
+from edgeproof.steps import unreal
 from edgeproof.steps.report import JUDGING_STEPS, Report
 from edgeproof.storage import strict_json
 from flows.bundle.private import WITHHELD
+from flows.models.app import name_suffix
 from flows.models.head import gates
 
 MIN_NPU_EVENTS = 4
@@ -58,6 +60,10 @@ class Evidence:
     def placement(self) -> dict[str, Any]:
         return self.block.get("placement") or {}
 
+    @property
+    def unreal(self) -> dict[str, str]:
+        return unreal.marks(env) if isinstance(env := self.block.get("env"), dict) else {}
+
     def text(self, key: str) -> str | None:
         """An optional text of the report, or of its subject."""
         holders = [
@@ -86,7 +92,7 @@ class Evidence:
 
     @property
     def name_suffix(self) -> str:
-        return "_amd_npu" if self.target == NPU else f"_{slug(self.target)}_only"
+        return name_suffix(self.target, "".join(self.unreal))
 
     def graph_check(self, sha256: str) -> Check:
         same = sha256 == self.graph_sha256
@@ -116,6 +122,16 @@ class Evidence:
 
 def slug(text: str) -> str:
     return re.sub("[^a-z0-9]+", "_", text.lower()).strip("_")
+
+
+def whole_check(document: Any, source: object, graph_hashes: list[str]) -> Check:
+    """The report on two graphs together must pass, and be about these two."""
+    report = Report(document, source)
+    verdict, reason = report.judged_again()
+    parts = strict_json.field(document, "parts", dict, source)
+    if report.step != "check_whole" or list(parts.values()) != graph_hashes:
+        verdict, reason = "error", "it is about other graphs"
+    return Check("graphs_pass_together", verdict, "==", "pass", "" if verdict == "pass" else reason)
 
 
 def weight_files(graph: Graph) -> dict[str, Path]:

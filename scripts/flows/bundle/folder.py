@@ -17,7 +17,8 @@ from edgeproof.storage.strict_json import field
 from flows.bundle.signatures import signature_of
 from flows.models.earlier import MANIFEST, free_place, is_bundle
 
-INPUTS, REPORT = "inputs.npz", "validation_report.json"
+INPUTS, REPORT, README = "inputs.npz", "validation_report.json", "README.md"
+SECOND_REPORT, WHOLE_REPORT = "second_validation_report.json", "whole_report.json"
 SCHEMA_VERSION = 1
 MAX_FILES = 10_000
 _KEYS = {"schema_version", "component", "files", "metadata"}
@@ -146,7 +147,7 @@ def _place_for_older(
         same = source.get("weights_sha256") == weights
     else:
         held = {file.sha256 for file in copies.values() if isinstance(file, HashedFile)}
-        same = all(h in held for name, h in old.files.items() if name not in (INPUTS, REPORT))
+        same = all(h in held for n, h in old.files.items() if n not in (INPUTS, REPORT, README))
     return None if same else free_place(folder.resolve().parent) / folder.resolve().name
 
 

@@ -9,8 +9,8 @@ WITHHELD = "withheld"
 _PUBLIC_WORDS = {
     "cache", "checkpoint_revision", "driver_version", "engine", "fixtures_sha256", "fp16", "gates",
     "graph", "hardware", "layout", "limitations", "meanings", "model_sha256", "onnxruntime",
-    "onnxruntime_version", "os", "platform", "proof", "provider", "provider_version",
-    "reference_npz_sha256", "session_providers", "source", "status", "variant",
+    "onnxruntime_version", "os", "parts", "platform", "proof", "provider", "provider_version",
+    "reference_npz_sha256", "scores", "session_providers", "source", "status", "variant",
 }  # fmt: skip
 
 
@@ -19,7 +19,7 @@ def shipped(report: Mapping[str, Any], files: Mapping[str, str]) -> dict[str, An
     copy = {
         key: value if key in _PUBLIC_WORDS else _numbers(value)
         for key, value in report.items()
-        if key not in ("answers", "cpu_parity", "example", "edgeproof")
+        if key not in ("answers", "cpu_parity", "example", "worst_picture", "edgeproof")
     }
     for number, case in enumerate(copy.get("cases") or ()):
         if isinstance(case, dict):

@@ -12,7 +12,7 @@ from edgeproof.compare.reference import ONLY_CASE, Reference
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
 from edgeproof.running import placement
-from edgeproof.running.example import SAMPLE, broken_values, sample_of
+from edgeproof.running.example import SAMPLE, broken_values, made_up, sample_of
 from edgeproof.running.feeds import feed_for
 from edgeproof.running.runner import Runner
 from edgeproof.runtimes.options import RunOptions
@@ -28,7 +28,7 @@ def _recorded_broken(recorded: Any) -> Any:
 def replay(
     step: Step,
     graph: Graph,
-    inputs: Path,
+    inputs: Path | None,
     example: Any,
     source: Path,
     log: Path,
@@ -36,13 +36,17 @@ def replay(
 ) -> None:
     """Run `inputs` on this host. With no `example`, the outputs need only be numbers.
 
-    With a KV cache's layout among the options, the inputs are a list of calls.
+    With a KV cache's layout among the options, the inputs are a list of calls. With no `inputs`,
+    they are made up as the example says.
     """
     if example and options.on_cpu:
         config = field(example, "session_config", dict, source)
         options = replace(options, session_config={**config, **options.session_config})
-    with ArrayFile(inputs) as arrays:
-        feed = {n: arrays[n] for n in arrays.names} if options.decoder else _feed(graph, arrays)
+    if not inputs:
+        feed = made_up(field(example, "inputs", dict, source))
+    else:
+        with ArrayFile(inputs) as arrays:
+            feed = {n: arrays[n] for n in arrays.names} if options.decoder else _feed(graph, arrays)
     with Runner(graph, options, log) as runner:
         outputs = runner.run(feed).outputs
     if not options.on_cpu:

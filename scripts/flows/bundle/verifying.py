@@ -15,7 +15,7 @@ from edgeproof.storage import strict_json
 from edgeproof.storage.temporary import temporary_folder
 from flows.bundle import claims, signatures
 from flows.bundle import folder as bundle
-from flows.bundle.evidence import Evidence, read_evidence, weight_files
+from flows.bundle.evidence import Evidence, read_evidence, weight_files, whole_check
 
 
 def verify(
@@ -42,34 +42,66 @@ def verify(
     if bundle.REPORT not in hashes:
         raise GateFailure(f"{folder} has no {bundle.REPORT}, so nothing qualifies its graph.")
 
-    report, graph_name = folder / bundle.REPORT, manifest.metadata["graph_file"]
-    evidence = read_evidence(strict_json.read(report), report)
-    claimed = short_name(str(manifest.metadata.get("target", NPU)))  # users' bundles name none
+    report = folder / bundle.REPORT
+    evidence, graph = _verify_graph(step, folder, manifest, manifest.metadata, bundle.REPORT)
+    graphs = [(evidence, graph)]
+    if "second" in manifest.metadata or bundle.WHOLE_REPORT in hashes:
+        graphs.append(_verify_second(step, folder, manifest))
+    if not all(check.passed for check in step.checks):
+        return
+    if own_graph:
+        step.checks.append(_holds_graph(step, own_graph, evidence, set(hashes.values())))
+    if model:
+        step.checks += _is_of_model(step, model, manifest.metadata.get("source"))
+    step.next_on_failure = "Make the bundle again."
+    where = claims.qualified_for(evidence.target, evidence.unreal)
+    step.notes.append(f"{manifest.component} is qualified for {where}.")
+    if run and all(check.passed for check in step.checks):
+        inputs = folder / manifest.metadata["example_inputs_file"]
+        for (evidence, graph), stored in zip(graphs, (inputs, None), strict=False):
+            assert graph
+            _replay(step, graph, stored, evidence, report, run)
+
+
+def _verify_graph(
+    step: Step, folder: Path, manifest: bundle.Manifest, stated: dict[str, Any], report: str
+) -> tuple[Evidence, Graph | None]:
+    """`stated` is what the manifest says of that graph. It is read only if its evidence holds."""
+    name = strict_json.field(stated, "graph_file", str, bundle.MANIFEST)
+    if lacking := {name, report} - manifest.files.keys():
+        raise GateFailure(f"{folder} has no {min(lacking)}, though its manifest speaks of it.")
+    evidence = read_evidence(strict_json.read(folder / report), folder / report)
+    claimed = short_name(str(stated.get("target", NPU)))  # users' bundles name none
     step.checks += [
         *evidence.checks,
         Check("validated_on", evidence.target, "==", claimed, "the manifest's target"),
         evidence.component_check(manifest.component),
-        evidence.graph_check(hashes[graph_name]),
+        evidence.graph_check(manifest.files[name]),
     ]
     if not all(check.passed for check in step.checks):
-        return
-    graph = evidence.read_graph(folder / graph_name)
+        return evidence, None
+    graph = evidence.read_graph(folder / name)
     external = {name: step.input(path).sha256 for name, path in weight_files(graph).items()}
     step.checks.append(evidence.weights_check(external))
-    step.checks.append(_claims_check(manifest.metadata, evidence, graph))
-    if own_graph:
-        step.checks.append(
-            _holds_graph(step, own_graph, evidence, {hashes[graph_name], *external.values()})
-        )
-    if model:
-        step.checks += _is_of_model(step, model, manifest.metadata.get("source"))
-    step.next_on_failure = "Make the bundle again."
-    where = claims.qualified_for(evidence.target)
-    step.notes.append(f"{manifest.component} is qualified for {where}.")
-    if run and all(check.passed for check in step.checks):
-        _replay(
-            step, graph, folder / manifest.metadata["example_inputs_file"], evidence, report, run
-        )
+    derived = claims.metadata(evidence, graph)
+    if "claims" not in stated:  # then only an NPU bundle may have prose of its maker's own
+        derived = {"validation": derived["validation"]} if evidence.target != NPU else {}
+    derived |= {"source": evidence.source} if evidence.source and report == bundle.REPORT else {}
+    derived |= {key: value for key, value in claims.interface(graph).items() if key in stated}
+    step.checks.append(_claims_check(stated, derived))
+    return evidence, graph
+
+
+def _verify_second(
+    step: Step, folder: Path, manifest: bundle.Manifest
+) -> tuple[Evidence, Graph | None]:
+    stated = strict_json.field(manifest.metadata, "second", dict, bundle.MANIFEST)
+    found = _verify_graph(step, folder, manifest, stated, bundle.SECOND_REPORT)
+    whole = strict_json.read(path := folder / bundle.WHOLE_REPORT, "Make the bundle again.")
+    hashes = [manifest.files[graph["graph_file"]] for graph in (manifest.metadata, stated)]
+    step.checks.append(whole_check(whole, path, hashes))
+    step.checks.append(_claims_check(manifest.metadata, {"whole": claims.of_the_whole(whole)}))
+    return found
 
 
 def _holds_graph(step: Step, path: Path, evidence: Evidence, held: set[str]) -> Check:
@@ -91,18 +123,18 @@ def _is_of_model(step: Step, model: str, source: Any) -> list[Check]:
     return [Check("model_is_the_bundled_one", same, "==", True, detail)]
 
 
-def _claims_check(stated: dict[str, Any], evidence: Evidence, graph: Graph) -> Check:
-    derived = claims.metadata(evidence, graph)
-    if "claims" not in stated:  # then only an NPU bundle may have prose of its maker's own
-        kept = ["validation"] if evidence.target != NPU else []
-        derived = {key: derived[key] for key in kept}
-    derived |= {"source": evidence.source} if evidence.source else {}
+def _claims_check(stated: dict[str, Any], derived: dict[str, Any]) -> Check:
     untrue = [key for key, value in strict_json.plain(derived).items() if stated.get(key) != value]
     return Check("claims_beyond_the_evidence", len(untrue), "==", 0, ", ".join(untrue))
 
 
 def _replay(
-    step: Step, graph: Graph, inputs: Path, evidence: Evidence, report: Path, options: RunOptions
+    step: Step,
+    graph: Graph,
+    inputs: Path | None,
+    evidence: Evidence,
+    report: Path,
+    options: RunOptions,
 ) -> None:
     from flows.bundle.replay import replay  # numpy, which the rest does without
 
@@ -121,4 +153,5 @@ def _replay(
     replay(step, graph, inputs, example, report, log, options)
     compared = "" if example else " The report has no sample of outputs, so none were compared."
     where = "CPU" if options.on_cpu else options.provider
+    where = f"emulated {options.emulate}" if options.emulate else where
     step.notes.append(f"The example ran on this host's {where}.{compared}")

@@ -26,6 +26,7 @@ _OF_FIXTURES = (
     r"|cache/(unpublished|(low1|high1)\.keys)"
     rf"|cache/steps/\w+-{_HEX}{{32}}\.json|logs/(plan_pilot|prepare_fixtures)(\.traceback)?\.log)"
 )
+_OF_THE_EMULATOR = r"emulator/(qemu|python3\.\d+|setup\.log)"
 _OTHER_LOGS = (
     r"preflight|record_reference|merge_adapter|pairing|cost|encoder|decoder|check_decode_engine"
     rf"|cpu_check_L\d+_part\d+|probe_{_HEX}{{8}}_\w+"
@@ -47,7 +48,8 @@ def entries(folder: Path, *patterns: str) -> Iterator[Path]:
 
 
 def everything(root: Path) -> list[Path]:
-    cache = entries(root / "cache", *(p for kind in KINDS.values() for p in kind), _OF_FIXTURES)
+    trimmed = (pattern for kind in KINDS.values() for pattern in kind)
+    cache = entries(root / "cache", *trimmed, _OF_FIXTURES, _OF_THE_EMULATOR)
     steps = "|".join([*(script.stem for script in SCRIPTS.glob("*.py")), _OTHER_LOGS])
     hosts = [re.escape(p.name) for p in root.glob("results/*") if (root / "logs" / p.name).is_dir()]
     logs = (

@@ -74,7 +74,7 @@ def _build(
 ) -> tuple[list[Path], dict[str, Any]]:
     about = exporting.about(step, model, folder.reference)
     with exporting.running(model):
-        (part,) = exporting.parts_of(model, wanted)
+        (part,) = exporting.parts_of(model, replace(wanted, labelled=False))
         for name in (*GRAPH_NAMES, "quantize"):  # they speak of files that are about to be replaced
             folder.report(name).unlink(missing_ok=True)
         exporting.record(part, part.feeds.search, folder.search, about)

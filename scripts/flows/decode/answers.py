@@ -45,10 +45,12 @@ def prompt_feed(ids: list[int], **more: Any) -> Arrays:
 def answer(loop: CheckLoop, reference: DecodeReference) -> list[Answer]:
     runs = []
     for prompt in reference.prompts:
-        feed = prompt_feed(prompt.ids, generate=answer_length(reference.context))
+        rules = {"ruled_out": reference.suppressed} if loop.graph.section else {}  # as its engine
+        feed = prompt_feed(prompt.ids, generate=answer_length(reference.context), **rules)
+        feed = reference.completed(feed, prompt.answer_ids)
         runs.append(Run([CaseKey(f"answer {prompt.id}", content_key(feed=feed))], feed.copy))
     if missing := [run for run in runs if loop.missing(run.keys)]:
-        warm_up = prompt_feed(reference.prompts[0].ids)  # so that the first timing is a fair one
+        warm_up = reference.completed(prompt_feed(reference.prompts[0].ids))  # for a fair timing
         loop.run([Run([CaseKey("warm-up", "", control=True)], warm_up.copy), *missing], "answers")
     answers = []
     for prompt, run in zip(reference.prompts, runs, strict=True):
@@ -75,11 +77,10 @@ def describe(answers: list[Answer], reference: DecodeReference) -> list[dict[str
 def speed(answers: list[Answer], sessions: list[dict[str, Any]]) -> dict[str, Any]:
     middle = sorted(answers, key=lambda found: found.first_token_seconds)[len(answers) // 2]
     moments = (s.get(key) or {} for s in sessions for key in ("memory_after_compile", "memory_end"))
+    steps = np.concatenate([found.step_seconds for found in answers])
     return {
         "prompt_tokens": len(middle.prompt.ids),
         "first_token_ms": 1000 * middle.first_token_seconds,
-        "tokens_per_second": float(
-            1 / np.median(np.concatenate([a.step_seconds for a in answers]))
-        ),
+        "tokens_per_second": float(1 / np.median(steps)) if len(steps) else None,
         "memory_bytes": max((moment.get("rss") or 0 for moment in moments), default=0) or None,
     }

@@ -18,7 +18,7 @@ from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import ArrayFile
 from flows.decode import answers, recording, weights
-from flows.decode.cache import check_cache
+from flows.decode.cache import check_cache, check_levels
 from flows.decode.package import check_package
 from flows.decode.reference import DecodeReference, Plan, is_our_export
 from flows.models import DEFAULT_MODEL, recorded
@@ -37,11 +37,12 @@ def check_decode(step: Step, flags: Namespace) -> None:
         Budget.from_flags(precision, flags),
     )
     judge, work = weights.judge_for(reference, limits), weights.TokenWork(graph, reference)
+    is_tuned = precision == "int4" and flags.records and is_our_export(flags.graph, step.root)
     graph_check.begin(step, judge, work)
     model = flags.model or reference.model
     step.next_on_failure = graph_check.locate_command(graph, None, precision, None, MODEL=model)
     step.fields.update(layout=decoder.layout.describe(), budget=asdict(budget))
-    given = {name: getattr(flags, name) for name in BUDGET_FLAGS}
+    given = {name: getattr(flags, name) for name in (*BUDGET_FLAGS, "max_drop")}
     step.fields["budget_given"] = {
         name: limit for name, limit in given.items() if limit is not None
     }
@@ -60,11 +61,15 @@ def check_decode(step: Step, flags: Namespace) -> None:
             schedule, deadline_s=max(schedule.deadline_s + started - time.monotonic(), 1e-9)
         )
     with CheckLoop(step, graph, shipped, schedule) as loop:
+        if not _levels_hold(step, loop, decoder, reference):
+            return
         answered = answers.answer(loop, reference)
         skip = flags.fp16_on_cpu or bool(decoder.layout.prefill_file)
         found = graph_check.run_and_judge(step, loop, judge, work, skip)
-        step.fields |= weights.measure_tokens(loop, work, found, budget)
+        step.fields |= weights.measure_tokens(loop, work, found, budget, bool(is_tuned))
     sessions = graph_check.finish(step, loop, judge, found)
+    step.fields["gates"]["max_drop"] = budget.max_drop
+    step.fields["chats"] = any(prompt.messages for prompt in reference.prompts)
     package = check_package(step, decoder, reference, answered, threads, schedule.time_limit_s)
     step.checks += package.checks
     step.unchecked += package.unchecked
@@ -82,7 +87,9 @@ def check_decode(step: Step, flags: Namespace) -> None:
     step.fields.update(
         answers=shown, engine=package.engine or None, speed=answers.speed(answered, sessions)
     )
-    step.told += _summary(step.fields, step.placement or {})
+    if shipped.emulate and package.engine:
+        step.notes.append(f"The engine ran on this machine's own CPU, not on {shipped.emulate}.")
+    step.told += _summary(step.measured(step.fields), step.placement or {})
 
 
 def _open_decoder(step: Step, flags: Namespace) -> Decoder:
@@ -109,7 +116,14 @@ def _open_reference(step: Step, flags: Namespace, decoder: Decoder) -> DecodeRef
     reference.weight_files = recorded.weight_files(step, model)
     step.subject["model"] = reference.model
     step.fields.update(checkpoint_revision=reference.revision, context=reference.context)
-    most = decoder.layout.slots or decoder.positions
+    if decoder.layout.takes_embeddings and not reference.has_embeddings:
+        raise StepError(
+            f"{decoder.graph.path} takes embeddings, and {path} holds none. Record it for this "
+            "graph, with record_decode.py --graph."
+        )
+    reference.gives_embeddings = decoder.layout.takes_embeddings
+    step.unchecked += reference.about.get("left_out", [])
+    most = decoder.positions if decoder.layout.wraps else decoder.layout.slots or decoder.positions
     if most and reference.context > most:
         raise StepError(
             f"{path} goes to {reference.context} tokens, and {decoder.graph.path} to {most}. "
@@ -140,28 +154,30 @@ def _cache_holds(
     if not options.on_cpu:
         placement.judge(step, decoder.graph, options, found.sessions)
     if not found.passed:
-        where = next(
-            f"in the logits ({check.detail})" for check in found.checks if not check.passed
-        )
-        if first := found.first_difference:
-            where = "first in layer {layer}, tensor {tensor}, at slot {slot} ({scenario})".format(
-                **first
-            )
-        step.finding, step.next_on_failure = "bug", ""
-        step.conclusion = (
-            f"A bug in the cache: decoding differs from the graph's own prefill, {where}"
-        )
-        step.notes.append("The weights and the package are not checked until the cache is right.")
+        _blame_the_cache(step, found.fault)
     return found.passed
+
+
+def _levels_hold(step: Step, loop: CheckLoop, decoder: Decoder, reference: DecodeReference) -> bool:
+    step.checks += (checks := check_levels(loop, decoder, reference))
+    if failed := next((check for check in checks if not check.passed), None):
+        how = "waste most of" if failed.name == "cache_range_used" else "clip"
+        cause = f"the scales of {failed.detail} {how} its range; calibrate them on real texts"
+        _blame_the_cache(step, f"A bug in the quantized cache: {cause}")
+    return not failed
+
+
+def _blame_the_cache(step: Step, sentence: str) -> None:
+    step.finding, step.conclusion, step.next_on_failure = "bug", sentence, ""
+    step.notes.append("The weights and the package are not checked until the cache is right.")
 
 
 def _summary(fields: dict[str, Any], placed: dict[str, Any]) -> list[str]:
     share = placed.get("node_share")
     on = str(placed.get("target")) + (f" ({share:.0%} of the nodes)" if share is not None else "")
     headings = {"against_transformers": "Against transformers", "speed": f"On {on}"}
-    lines = [
-        f"{words}: {told(key, fields[key])}." for key, words in headings.items() if key in fields
-    ]
+    said = {words: told(key, fields.get(key)) for key, words in headings.items()}
+    lines = [f"{words}: {figures}." for words, figures in said.items() if figures]
     for answer in fields["answers"]:
         sides = (
             {"both": answer["graph"]}

@@ -1,6 +1,8 @@
 """Export a language model with the exporter that its runtime's makers ship."""
 
+import shutil
 import sys
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -8,13 +10,17 @@ from edgeproof import machine
 from edgeproof.compare.gates import Check
 from edgeproof.console import chatter_to, say
 from edgeproof.errors import StepError, first_line, missing_extra
+from edgeproof.graphs import read_graph
 from edgeproof.graphs.kv_cache import read_decoder
 from edgeproof.running.children import child_process
 from edgeproof.steps.step import Step
 from edgeproof.storage.files import atomic_folder, atomic_path, exclusive
 from edgeproof.storage.keys import content_key
 from flows.decode import litert_export
+from flows.decode.int4 import in_onnx, tuning
+from flows.decode.reference import FITTED
 from flows.models import sources
+from flows.models.texts import Text
 
 PRECISIONS = tuple(litert_export.RECIPES)
 GRAPH_NAMES = {"litert": "model.litertlm", "onnx": "model.onnx"}
@@ -26,8 +32,16 @@ _MARK = ".edgeproof"  # in a folder that an export made, and so may replace
 
 
 def export_decode(
-    step: Step, model: str, runtime: str, precision: str, length: int, folder: Path
+    step: Step,
+    model: str,
+    runtime: str,
+    precision: str,
+    length: int,
+    folder: Path,
+    records: Sequence[Text] = (),
 ) -> None:
+    """int4 is tuned on some of the `records`, beside the model's own samples."""
+    records = records[FITTED] if precision == "int4" else []
     source = sources.resolve(model, step.root)
     step.subject = source.subject(step, precision=precision)
     source.refuse_own_code()
@@ -42,6 +56,7 @@ def export_decode(
         model=source.hashes(step),
         settings=[runtime, precision, slots, str(folder)],
         packages=packages,
+        records=[(record.text, record.messages) for record in records],
     )
     if (
         runtime == "onnx"
@@ -57,9 +72,9 @@ def export_decode(
         try:
             if slots:
                 with chatter_to(step.log()), atomic_path(graph) as partial:
-                    litert_export.export(source, precision, slots, partial, step.scratch())
+                    litert_export.export(source, precision, slots, partial, step.scratch(), records)
             else:
-                _build_with_genai(source, precision, folder, step.scratch(), step.log())
+                _export_onnx(step, source, precision, folder, records)
         except (StepError, OSError):
             raise
         except Exception as error:  # an exporter raises anything from AssertionError up
@@ -81,18 +96,34 @@ def _share(path: Path, precision: str) -> float:
     return read_decoder(path).graph.share(precision)
 
 
-def _build_with_genai(
-    source: sources.Source, precision: str, folder: Path, work: Path, log: Path
+def _export_onnx(
+    step: Step, source: sources.Source, precision: str, folder: Path, records: Sequence[Text]
 ) -> None:
     if not find_spec("onnxruntime_genai"):
         raise missing_extra("onnxruntime-genai", "onnx-decode")
-    log.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_folder(folder) as partial, log.open("wb") as stream:
-        flags = ["-i", source.folder, "-o", partial, "-p", precision, "-e", "cpu", "-c", work]
-        command = [sys.executable, "-m", "onnxruntime_genai.models.builder", *map(str, flags)]
-        with child_process(command, stdout=stream, stderr=stream) as builder:
-            code = builder.wait()
-        if code:
-            lines = log.read_text(encoding="utf-8", errors="replace").strip().splitlines()
-            raise RuntimeError(lines[-1] if lines else "it stopped")
+    # The builder packs experts into an operator of their own, and only if it quantizes them.
+    is_ours = precision == "int4" and not source.config.size("num_experts", "num_local_experts")
+    with atomic_folder(folder) as partial:
+        _build_with_genai(step, source, "fp32" if is_ours else precision, partial)
+        if is_ours:
+            floats, graph = step.scratch(), partial / GRAPH_NAMES["onnx"]
+            for file in read_graph(graph).files:
+                shutil.move(file, floats / file.name)
+            with chatter_to(step.log()):
+                tuned = tuning.tune(source, records, in_onnx.STORAGE)
+                in_onnx.write(floats / graph.name, graph, tuned, source.weight_files)
         (partial / _MARK).touch()
+
+
+def _build_with_genai(step: Step, source: sources.Source, precision: str, folder: Path) -> None:
+    (log := step.log()).parent.mkdir(parents=True, exist_ok=True)
+    flags = ["-i", source.folder, "-o", folder, "-p", precision, "-e", "cpu", "-c", step.scratch()]
+    command = [sys.executable, Path(__file__).with_name("genai_builder.py"), *flags]
+    with (
+        log.open("wb") as stream,
+        child_process(list(map(str, command)), stdout=stream, stderr=stream) as builder,
+    ):
+        code = builder.wait()
+    if code:
+        lines = log.read_text(encoding="utf-8", errors="replace").strip().splitlines()
+        raise RuntimeError(lines[-1] if lines else "it stopped")

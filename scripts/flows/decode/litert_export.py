@@ -1,15 +1,18 @@
 """Export with litert-torch's `export_hf`, and give the package the prompts of transformers."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from edgeproof.errors import require
 from flows.decode import litert_shims
+from flows.decode.int4 import in_litert, tuning
 from flows.models.loading import load_tokenizer
 from flows.models.sources import Source
+from flows.models.texts import Text
 
-RECIPES = {"fp32": "", "int8": "dynamic_wi8_afp32", "int4": "dynamic_wi4b32_afp32"}
+RECIPES = {"fp32": "", "int8": "dynamic_wi8_afp32", "int4": ""}  # that last one is ours
 _LONGEST_PREFILL = 128
 # The engine gives a message's content as a list of parts, and most templates take a string.
 _CONTENT_AS_TEXT = (
@@ -21,8 +24,12 @@ _CONTENT_AS_TEXT = (
 )
 
 
-def export(source: Source, precision: str, slots: int, output: Path, work: Path) -> None:
+def export(
+    source: Source, precision: str, slots: int, output: Path, work: Path, records: Sequence[Text]
+) -> None:
     litert_shims.hide_kernels()
+    # First, as the exporter changes the model's classes.
+    tuned = tuning.tune(source, records, in_litert.STORAGE) if precision == "int4" else None
     exporter = litert_shims.import_without_tensorflow()
     tokenizer, template = load_tokenizer(source), None
     starts = _engine_adds_start_token(tokenizer)
@@ -43,10 +50,18 @@ def export(source: Source, precision: str, slots: int, output: Path, work: Path)
         quantization_recipe=RECIPES[precision],
         jinja_chat_template_override=template and str(template),
     )
-    if starts:
-        (work / "model.litertlm").rename(output)
-    else:
-        _repack_without_start_token(work / "model.litertlm", output)
+    package = work / "model.litertlm"
+    if starts and not tuned:
+        package.rename(output)
+        return
+    builder = require("litert_lm_builder.litertlm_builder", "litert-decode")
+    listing = Path(builder.unpack(str(package), str(package.with_suffix(""))))
+    if not starts:
+        _remove_start_token(builder, listing.with_name("LlmMetadataProto.pbtext"))
+    if tuned:
+        graph = next(listing.parent.glob("*prefill_decode*.tflite"))
+        in_litert.write(graph, work, tuned, source.weight_files).replace(graph)
+    builder.pack(str(listing), str(output))
 
 
 def _engine_adds_start_token(tokenizer: Any) -> bool:
@@ -61,13 +76,9 @@ def _engine_adds_start_token(tokenizer: Any) -> bool:
     return bool(tokenizer.bos_token and written == tokenizer.bos_token + without)
 
 
-def _repack_without_start_token(package: Path, output: Path) -> None:
-    builder = require("litert_lm_builder.litertlm_builder", "litert-decode")
+def _remove_start_token(builder: Any, stored: Path) -> None:
     text_format = require("google.protobuf.text_format", "litert-decode")
-    listing = Path(builder.unpack(str(package), str(package.with_suffix(""))))
-    stored = listing.with_name("LlmMetadataProto.pbtext")
     metadata = builder.llm_metadata_pb2.LlmMetadata()
     text_format.Parse(stored.read_text(encoding="utf-8"), metadata)
     metadata.ClearField("start_token")
     stored.write_text(text_format.MessageToString(metadata), encoding="utf-8")
-    builder.pack(str(listing), str(output))

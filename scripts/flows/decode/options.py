@@ -8,7 +8,7 @@ from edgeproof import flags
 from edgeproof.errors import StepError
 from edgeproof.graphs import LITERT_SUFFIXES
 from edgeproof.graphs.kv_cache import read_decoder
-from edgeproof.runtimes.onnx_profile import short_name
+from edgeproof.runtimes.options import processor_name
 from edgeproof.steps import files
 from edgeproof.storage.folders import Origin, report_in
 from flows.decode.reference import is_our_export
@@ -17,7 +17,7 @@ from flows.models import DEFAULT_MODEL
 
 def add_reference_flags(to: argparse.ArgumentParser) -> None:
     group = to.add_argument_group("the reference")
-    group.add_argument("--model", default=DEFAULT_MODEL, help="a hub id or a folder")
+    group.add_argument("--model", help=f"a hub id or a folder (default: {DEFAULT_MODEL})")
     group.add_argument(
         "--inputs", "--records", dest="records", type=files.read, help="chats or texts"
     )
@@ -43,4 +43,4 @@ def report_path(args: argparse.Namespace) -> Path:
     if is_our_export(args.graph, args.root):
         origin = Origin.of_model(args.model or DEFAULT_MODEL, args.root)
     folder = origin.folder(args.root, args.name)
-    return report_in(folder, f"decode_{runtime}_{precision}", short_name(args.provider))
+    return report_in(folder, f"decode_{runtime}_{precision}", processor_name(args))

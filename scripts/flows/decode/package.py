@@ -17,7 +17,6 @@ from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
 from flows.decode.answers import Answer
 from flows.decode.reference import DecodeReference
-from flows.decode.tokenizer_key import tokenizer_key
 
 
 @dataclass
@@ -48,6 +47,9 @@ def check_package(
         step.notes.append(
             "It is a bare graph: the tokenizer and template that ship with it are open."
         )
+        return found
+    if decoder.layout.takes_embeddings:
+        found.unchecked.append("the package, as its engine would need the graph of the embeddings")
         return found
     if not (version := machine.package_version(name)):
         found.unchecked.append(f"the package and its engine, as {name} is not installed here")
@@ -87,17 +89,28 @@ class _Trial:
 
     def run(self, answers: list[Answer]) -> None:
         found, reference = self._found, self._reference
-        missing = sorted(set(reference.stop_ids) - set(self._ask("stop_ids")))
+        stops = set(self._ask("stop_ids"))
+        missing, extra = sorted(set(reference.stop_ids) - stops), sorted(stops - reference.ends)
         detail = f"it would not stop at {missing}" if missing else ""
         found.checks.append(Check("stop_tokens_missing", len(missing), "==", 0, detail))
-        self._check_tokens()
-        if all(check.passed for check in found.checks):
-            found.checks += (self._answer_check(a) for a in answers if not a.prompt.cut)
-        if all(prompt.cut for prompt in reference.prompts):
+        if extra and reference.turn_ends is None:
+            found.unchecked.append(f"its further stop tokens {extra}: record the reference again")
+            reference.turn_ends = extra
+        else:
+            detail = f"it would stop at {extra}, and the model does not" if extra else ""
+            found.checks.append(Check("stop_tokens_too_many", len(extra), "==", 0, detail))
+        answers = [answer for answer in answers if not answer.prompt.cut]
+        if reference.is_of_another_time:
+            answers = [answer for answer in answers if not answer.prompt.messages]
+            found.unchecked.append("the chat template, whose date has changed since the recording")
+        elif not answers:
             found.unchecked.append("the engine's prompts and answers, as none fits the context")
+        self._check_tokens(answers)
+        if all(check.passed for check in found.checks):
+            found.checks += map(self._answer_check, answers)
 
-    def _check_tokens(self) -> None:
-        reference, folder = self._reference, self._decoder.graph.path.parent
+    def _check_tokens(self, answers: list[Answer]) -> None:
+        reference = self._reference
         if self._takes_ids and not any(
             p.name.startswith(("tokenizer", "vocab")) for p in self._decoder.package
         ):
@@ -109,19 +122,12 @@ class _Trial:
                     "a text", self._ask("tokenize", reference.sample_text), reference.sample_ids
                 )
             ]
-            for prompt in (prompt for prompt in reference.prompts if not prompt.cut):
+            for prompt in (answer.prompt for answer in answers):
                 ids = self._ask("prompt_ids", prompt.messages, prompt.text)
                 checks.append(_same_ids(f"the prompt {prompt.id}", ids, prompt.ids))
         except StepError as error:
             checks = [Check("engine_takes_the_prompts", False, "==", True, str(error).rstrip("."))]
-        failed = [check for check in checks if not check.passed]
-        if failed and self._takes_ids and tokenizer_key(folder) in reference.tokenizer_keys:
-            self._found.unchecked.append(
-                "the engine's tokenizer, which fails on the model's own unchanged files "
-                f"({failed[0].detail})"
-            )
-        else:
-            self._found.checks += checks
+        self._found.checks += checks
 
     def _answer_check(self, answer: Answer) -> Check:
         """The engine may leave the graph's answer only at a near-tie."""
@@ -144,7 +150,7 @@ class _Trial:
                 for rival in answer.rivals[step, 1:][
                     answer.gaps[step, 1:] <= self._margin
                 ].tolist():
-                    if rival in reference.stop_ids:
+                    if rival in reference.ends:
                         agrees |= given == self._written(greedy[:step])
                     else:
                         other = self._written([*greedy[:step], rival])

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,6 @@ from edgeproof.storage.files import exclusive
 from flows.decode import reference
 from flows.decode.answers import answer_length
 from flows.decode.reference import BANDS, LOG_PROBS, WATCHED, Case, DecodeReference, Plan, Prompt
-from flows.decode.tokenizer_key import tokenizer_key
 from flows.models.loading import load_model, load_tokenizer
 from flows.models.texts import Text, read_texts
 
@@ -41,9 +39,7 @@ def record_if_missing(step: Step, plan: Plan) -> None:
         require("torch", "torch")
         say(f"recording {plan.source.name}: {len(texts)} records, and {plan.context} tokens")
         with chatter_to(step.log("record_decode.log")):
-            recorder = _Recorder(
-                plan, step.scratch(), plan.source.identity(Step("", None, step.root))
-            )
+            recorder = _Recorder(plan, plan.source.identity(Step("", None, step.root)))
         write_arrays(plan.path, recorder.arrays(texts), compress=True)
 
 
@@ -52,12 +48,10 @@ def _as_bytes(value: Any) -> np.ndarray:
 
 
 class _Recorder:
-    def __init__(self, plan: Plan, scratch: Path, identity: dict[str, Any]) -> None:
+    def __init__(self, plan: Plan, identity: dict[str, Any]) -> None:
         self._identity = identity
         self._plan, self._torch = plan, require("torch", "torch")
         self._tokenizer = load_tokenizer(plan.source)
-        self._tokenizer.save_pretrained(scratch)  # as an exporter does
-        self._tokenizer_keys = [tokenizer_key(scratch), tokenizer_key(plan.source.folder)]
         self._model = load_model(plan.source, "AutoModelForCausalLM")
         self._random = np.random.default_rng(0)
         stops = self._model.generation_config.eos_token_id
@@ -66,6 +60,7 @@ class _Recorder:
         self._vocabulary = self._model.get_output_embeddings().weight.shape[0]
         self._cases: list[Case] = []
         self._cut: list[str] = []
+        self._used: set[int] = set()
 
     def arrays(self, texts: list[Text]) -> Named:
         plan, chats = self._plan, bool(self._tokenizer.chat_template)
@@ -99,6 +94,10 @@ class _Recorder:
             prompts = [self._tokens(text)[1] for text in built_in[:_PROMPTS]]
         sample = sample[:_SAMPLE_CHARACTERS]
         yield "pieces", _as_bytes(self._pieces())
+        if plan.embeddings:
+            used = sorted(self._used.union(*(p.ids + p.answer_ids for p in prompts)))
+            yield "embedded_ids", np.array(used, np.int32)
+            yield "embeddings", self._model.get_input_embeddings()(self._torch.tensor(used)).numpy()
         about = {
             "format": reference.FORMAT,
             "model": plan.source.name,
@@ -111,7 +110,10 @@ class _Recorder:
             "cases": [asdict(case) for case in self._cases],
             "prompts": [asdict(prompt) for prompt in prompts],
             "stop_ids": self._stop_ids,
-            "tokenizer_keys": self._tokenizer_keys,
+            "turn_ends": self._turn_ends(),
+            "suppressed": self._model.generation_config.suppress_tokens or [],
+            "clock": reference.clock_of(plan.source.folder),
+            "left_out": plan.left_out,
             "sample": [sample, self._encode(sample, special=False)],
             "cut": self._cut,
         }
@@ -121,6 +123,20 @@ class _Recorder:
 
     def _encode(self, text: str, special: bool = True) -> list[int]:
         return list(self._tokenizer(text, add_special_tokens=special, verbose=False).input_ids)
+
+    def _turn_ends(self) -> list[int]:
+        """Exporters add these to the stop tokens: the tokenizer's and the config's end, and the
+        added token that the template writes right after a message."""
+        tokenizer = self._tokenizer
+        stated: Any = getattr(self._model.config.get_text_config(), "eos_token_id", None)
+        ends = {tokenizer.eos_token_id, *np.atleast_1d(stated).tolist()}
+        for roles in (["user"], ["user", "assistant"]) if tokenizer.chat_template else ():
+            with suppress(Exception):  # a template may raise anything
+                chat = [{"role": role, "content": f"{role} says"} for role in roles]
+                written = tokenizer.apply_chat_template(chat, tokenize=False)
+                after = self._encode(written.rpartition(" says")[2].lstrip(), special=False)
+                ends |= set(after[:1]) & set(tokenizer.added_tokens_decoder)
+        return sorted(ends - {None})
 
     def _known_words(self, text: Text) -> Text:
         """Our samples for any tokenizer: a run of unknown tokens would hide a wrong position."""
@@ -219,6 +235,7 @@ class _Recorder:
     ) -> Named:
         """Each span is a case: its id, its first scored and first decoded token, and its end."""
         rows = enumerate(self._rows(ids[:-1]))
+        self._used.update(ids.tolist())
         for name, start, prefilled, end in spans:
             self._cases.append(case := Case(name, f"c{len(self._cases)}", start, prefilled, text))
             found: list[tuple[Any, ...]] = []

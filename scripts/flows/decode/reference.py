@@ -1,5 +1,7 @@
 """What transformers gives for some chats and one long text: all that a check needs of the model."""
 
+import re
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +14,7 @@ from edgeproof.compare.reference import Cases
 from edgeproof.errors import StepError
 from edgeproof.graphs.kv_cache import Decoder
 from edgeproof.storage import strict_json
-from edgeproof.storage.arrays import ArrayFile
+from edgeproof.storage.arrays import ArrayFile, Arrays
 from edgeproof.storage.files import HashedFile, existing_file
 from edgeproof.storage.folders import Origin
 from edgeproof.storage.keys import code_key, content_key, named
@@ -26,6 +28,7 @@ LOG_PROBS = "log_probs"
 SAMPLES = Path(__file__).resolve().parents[2] / "samples"
 CHATS, LONG_TEXT = SAMPLES / "chats.jsonl", SAMPLES / "records.jsonl"
 DEFAULT_STEPS = 512
+FITTED = slice(2, 96, 3)  # the user's records on which an int4 export is tuned
 _CAP = 2048  # tokens, where neither the graph nor a flag ends the context sooner
 _PAST_THE_WINDOW = 256
 _WINDOW, _FEWEST_WINDOWS = 64, 8
@@ -43,6 +46,8 @@ class Plan:
     inputs: list[HashedFile]
     path: Path
     column: str | None
+    embeddings: bool = False  # the graph takes them, in place of tokens
+    left_out: tuple[str, ...] = ()  # what the model has, and no check can reach
 
     @classmethod
     def of(cls, flags: Any, decoder: Decoder | None) -> "Plan":
@@ -50,7 +55,13 @@ class Plan:
         source = sources.resolve(flags.model or DEFAULT_MODEL, flags.root)
         records = existing_file(flags.records or CHATS)
         ends = (decoder.layout.slots, decoder.positions) if decoder else (None, None)
+        if decoder and decoder.layout.wraps and source.config.slides_within(ends[0] or 0):
+            ends = None, decoder.positions
         context = context_of(source.config, *ends, flags.context)
+        left_out: tuple[str, ...] = ()
+        if (switch := source.config.rope_switch) and context > switch:
+            context, left_out = switch, (f"positions past {switch}, where LongRoPE changes all",)
+        embeddings = bool(decoder and decoder.layout.takes_embeddings)
         if context < 16:
             raise StepError(f"a context of {context} tokens shows too little. Give 16 or more.")
         windows = decoded_windows(context, flags.steps or DEFAULT_STEPS, source.config.window)
@@ -60,11 +71,22 @@ class Plan:
             column=flags.text_column,
             windows=windows,
             name=source.name,
+            embeddings=embeddings,
+            clock=clock_of(source.folder),
             code=[code_key(), LONG_TEXT, CHATS],
         )
         folder = Origin.of_model(source.given, flags.root).folder(flags.root, name)
         path = folder / f"decode_reference_{key[:12]}.npz"
-        return cls(source, records, context, windows, inputs, path, flags.text_column)
+        more = flags.text_column, embeddings, left_out
+        return cls(source, records, context, windows, inputs, path, *more)
+
+
+def clock_of(folder: Path) -> dict[str, str]:
+    """What a chat template would write now, for each form in which it asks for the time."""
+    files = [*folder.glob("*.jinja"), *folder.glob("tokenizer_config.json")]
+    text = "".join(file.read_text("utf-8", "replace") for file in files)
+    forms = re.findall(r"""strftime_now\(\s*\\?['"]([^'"\\]*)""", text)
+    return {form: time.strftime(form) for form in forms}
 
 
 def is_our_export(graph: Path | None, root: Path) -> bool:
@@ -139,12 +161,33 @@ class DecodeReference(Cases):
             self.by_id = {case["id"]: Case(**case) for case in about["cases"]}
             self.prompts = [Prompt(**prompt) for prompt in about["prompts"]]
             self.stop_ids: list[int] = list(about["stop_ids"])
-            self.tokenizer_keys: list[str] = list(about["tokenizer_keys"])
+            # The tokenizer's and the template's ends of a turn. An earlier version kept none.
+            self.turn_ends: list[int] | None = about.get("turn_ends")
+            self.suppressed: list[int] = list(about.get("suppressed", ()))
+            self.clock: dict[str, str] = dict(about.get("clock", {}))
             self.sample_text, self.sample_ids = about["sample"]
             self.cut: list[str] = list(about["cut"])
         except (LookupError, TypeError, ValueError):
             raise StepError(f"{self.path} is damaged. {_REMEDY}") from None
         self.cases, self._about = list(self.by_id), about
+        self.has_embeddings, self.gives_embeddings = "embeddings" in arrays.names, False
+
+    def completed(self, feed: Arrays, more: Sequence[int] = ()) -> Arrays:
+        """With the embeddings of its tokens, and of those `more`, if the graph takes them."""
+        if not self.gives_embeddings:
+            return feed
+        ids, rows = self._embeddings
+        used = np.isin(ids, [*feed["token_ids"].ravel(), *more])
+        return {**feed, "embedded_ids": ids[used], "embeddings": rows[used]}
+
+    @cached_property
+    def _embeddings(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._arrays["embedded_ids"], self._arrays["embeddings"]
+
+    @property
+    def is_of_another_time(self) -> bool:
+        """Whether its prompts hold a date that has passed."""
+        return any(time.strftime(form) != text for form, text in self.clock.items())
 
     @property
     def about(self) -> dict[str, Any]:
@@ -177,7 +220,12 @@ class DecodeReference(Cases):
         return list(self._json("pieces"))
 
     def until_stop(self, ids: Sequence[int]) -> list[int]:
-        return list(ids[: next((n for n, id_ in enumerate(ids) if id_ in self.stop_ids), None)])
+        return list(ids[: next((n for n, id_ in enumerate(ids) if id_ in self.ends), None)])
+
+    @property
+    def ends(self) -> set[int]:
+        """Of an answer."""
+        return {*self.stop_ids, *(self.turn_ends or ())}
 
     def shown(self, ids: Sequence[int]) -> str:
         """Near enough for people, with no tokenizer: a character of several tokens is lost."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from edgeproof.compare import measures, scores
 from edgeproof.compare.gates import Check
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.precision import Budget, Limits
@@ -21,7 +22,7 @@ from edgeproof.running.workload import Workload
 from edgeproof.runtimes.decoding import Call, feed_of
 from edgeproof.storage.arrays import Arrays
 from flows.decode.answers import prompt_feed
-from flows.decode.reference import BANDS, LOG_PROBS, DecodeReference
+from flows.decode.reference import BANDS, FITTED, LOG_PROBS, DecodeReference
 
 PROMPT_CHUNK = 256  # where the graph takes any number of tokens
 _EXAMPLE_TOKENS = 12
@@ -39,7 +40,8 @@ class TokenWork(Workload):
             Call(tokens[cut:-1], cut, decode=True, scored=True),
         ]
         watched = reference.array(case, "watched")
-        return feed_of(calls, BANDS, watched=watched, following=tokens[spans.start + 1 :])
+        following = tokens[spans.start + 1 :]
+        return reference.completed(feed_of(calls, BANDS, watched=watched, following=following))
 
     def on(self, graph: Graph) -> Workload:
         """Decoding in fp32 is slow, but exact: the first case, and a few up to the last."""
@@ -51,7 +53,9 @@ class TokenWork(Workload):
 
     def examples(self) -> Iterator[tuple[Arrays, dict[str, Any]]]:
         """The start of the long text, which is ours."""
-        feed = prompt_feed(self.reference.long_text[:_EXAMPLE_TOKENS].tolist())
+        feed = self.reference.completed(
+            prompt_feed(self.reference.long_text[:_EXAMPLE_TOKENS].tolist())
+        )
         yield feed, {"feed": feed, "built_in": True}
 
     def wrong_runs(self) -> Iterator[tuple[str, str, Run]]:
@@ -66,14 +70,18 @@ def judge_for(reference: DecodeReference, limits: Limits) -> Judge:
 
 
 def measure_tokens(
-    loop: CheckLoop, work: TokenWork, found: Examination, budget: Budget
+    loop: CheckLoop, work: TokenWork, found: Examination, budget: Budget, is_tuned: bool = False
 ) -> dict[str, Any]:
-    """Adds the budget's gates to `found`, and returns the figures for the report."""
+    """Adds the budget's gates to `found`, and returns the figures for the report. If the graph
+    `is_tuned` on some of the records, those do not count."""
     reference = work.reference
     if len(found.entries) < len(work.keys):
         return {}
     columns: list[tuple[np.ndarray, ...]] = []
+    records = [case for case in reference.cases if case.startswith("record ")]
     for case, entry in found.entries.items():
+        if is_tuned and case in records[FITTED]:
+            continue
         outputs = loop.store.outputs(work.keys[case], entry)
         divergence = kl_divergence(reference.output(case, LOG_PROBS), outputs[LOG_PROBS])
         same = outputs["top"] == reference.array(case, "watched")[:, 0]
@@ -98,5 +106,11 @@ def measure_tokens(
         Check("top1_agreement", figures["top1_agreement"], ">=", budget.min_top1_agreement),
         Check("perplexity_ratio", figures["perplexity_ratio"], "<=", budget.max_perplexity_ratio),
     ]
+    if budget.max_drop:
+        scores.refuse_too_few(len(same), budget.max_drop)
+        notes = [(int(agrees), 1) for agrees in same]
+        agreement = scores.paired(measures.AGREEMENT, [(1, 1)] * len(notes), notes)
+        found.scores = {**agreement, "labelled": False}
+        checks.append(scores.budget_check(found.scores, budget.max_drop))
     found.whole.add("", *(check for check in checks if check.limit is not None))
     return {"against_transformers": figures, "kl_by_position": by_position}

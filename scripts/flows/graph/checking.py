@@ -14,13 +14,13 @@ from edgeproof.running.conclusion import name_precision
 from edgeproof.running.graph_check import check_graph, locate_command
 from edgeproof.running.loop import open_graph
 from edgeproof.running.workers import Schedule
-from edgeproof.runtimes.onnx_profile import short_name
-from edgeproof.runtimes.options import RunOptions
+from edgeproof.runtimes.options import RunOptions, processor_name
 from edgeproof.steps.files import Files
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import ArrayFile
 from edgeproof.storage.folders import Origin, report_in
 from flows.models import recorded
+from flows.models.cost import measure_cost
 
 
 def is_decoder(graph: Path, reference: Path | None, signature: str | None) -> bool:
@@ -45,7 +45,7 @@ def report_path(flags: Namespace) -> Path:
         with suppress(StepError, OSError):  # the step itself will say so
             precision = read_graph(flags.graph, flags.signature).inferred_precision
     folder = Origin.of_graph(flags.graph, flags.root).folder(flags.root, flags.name)
-    return report_in(folder, f"check_{precision}", short_name(flags.provider))
+    return report_in(folder, f"check_{precision}", processor_name(flags))
 
 
 def declare(flags: Namespace, declared: Files) -> None:
@@ -71,13 +71,9 @@ def check(step: Step, flags: Namespace) -> None:
     precision = name_precision(step, graph, flags.precision or (None if is_fitted else "fp32"))
     given = {"MODEL": flags.model, "INPUTS": flags.inputs, "NAME": flags.name}
     step.next_on_failure = locate_command(graph, flags.reference, precision, stated, **given)
-    check_graph(
-        step,
-        graph,
-        reference,
-        Limits.from_flags(precision, flags),
-        RunOptions.from_flags(flags, flags.threads or machine.default_threads(4)),
-        Schedule.from_flags(flags),
-        outputs,
-        flags.fp16_on_cpu,
-    )
+    options = RunOptions.from_flags(flags, flags.threads or machine.default_threads(4))
+    limits, schedule = Limits.from_flags(precision, flags), Schedule.from_flags(flags)
+    check_graph(step, graph, reference, limits, options, schedule, outputs, flags.fp16_on_cpu)
+    if flags.measure_cost:
+        options, log = options.fitted_to(graph.format), step.log("cost.runtime.log")
+        step.fields["cost"] = measure_cost(graph, reference, options, log)

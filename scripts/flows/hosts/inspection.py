@@ -10,6 +10,7 @@ from typing import Any
 from edgeproof import machine
 from edgeproof.console import say
 from edgeproof.errors import StepError, first_line
+from edgeproof.hosts import emulator
 from flows.hosts.agent import pip_command
 
 # Work, the extra that brings it, and the modules that it needs.
@@ -28,6 +29,7 @@ _NEEDS = {
     "fixtures": ("fixtures", ["transformers", "jinja2"]),
     "report": ("report", ["jinja2", "matplotlib"]),
     "CLUSTER=": ("cluster", ["distributed"]),
+    "PROVIDER=qnn": ("qnn", ["onnxruntime_qnn"]),
 }
 _VERSIONS = ("numpy", "ai-edge-litert", "torch", "transformers", "litert-torch", "distributed")
 
@@ -48,8 +50,16 @@ def inspect(root: Path, ep_dir: str | None) -> dict[str, Any]:
         "memory_gib": round(psutil.virtual_memory().total / 2**30, 1) if psutil else None,
         "disk_free_gib": round(shutil.disk_usage(root).free / 2**30, 1),
         "onnxruntime": _onnx_runtime(ep_dir) if find_spec("onnxruntime") else None,
+        "emulator": _emulator(emulator.folder_under(root)),
         "targets": targets,
     }
+
+
+def _emulator(folder: Path) -> str:
+    if cause := emulator.obstacle(folder):
+        return f"not usable: {cause}"
+    state = "is set up" if emulator.is_set_up(folder) else "sets itself up on first use"
+    return f"Arm under QEMU {state}, for EMULATE=cortex-a76"
 
 
 def _is_makes_own() -> bool:
@@ -93,6 +103,7 @@ def show(facts: dict[str, Any]) -> None:
         "memory": f"{memory} GiB" if memory else "unknown without psutil",
         "disk": f"{facts['disk_free_gib']} GiB free",
         "packages": ", ".join(f"{n} {v}" for n, v in facts["packages"].items() if v) or "none",
+        "emulator": facts["emulator"],
     }
     if ort:
         lines["onnxruntime"] = f"{ort['version']}, with {', '.join(ort['providers'])}"

@@ -13,6 +13,7 @@ from edgeproof.graphs.kv_cache import Decoder, input_roles, read_decoder
 from edgeproof.proof.proving import of_weights
 from edgeproof.proof.restoring import Weights, restore
 from edgeproof.recording import Recorder
+from edgeproof.runtimes.calls import Context, inputs_of_a_call
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
 from flows.locate.modules import compare_modules, name_weights
@@ -36,7 +37,7 @@ def locate_in_decoder(step: Step, flags: Namespace, threads: int) -> None:
             step.root, graph, hashes, Weights.of(graph.path, {}, source.weight_files)
         )
         graph, proof = restored.graph(graph), of_weights(restored)
-    count = min(_TOKENS, decoder.positions or _TOKENS)
+    count = min(_TOKENS, decoder.positions or _TOKENS, layout.most_tokens or _TOKENS)
     if layout.prefills:
         signature, count = min(layout.prefills.items(), key=lambda entry: entry[1])
         graph = read_graph(graph.path, signature)
@@ -50,7 +51,8 @@ def locate_in_decoder(step: Step, flags: Namespace, threads: int) -> None:
         )
         module = as_module(lambda ids: {"logits": model(ids, use_cache=False).logits}, model)
         taps = Recorder(module).trace({"ids": require("torch", "torch").tensor(tokens)[None]})
-    feed = _first_call(decoder, graph, tokens)
+        rows = model.get_input_embeddings()(require("torch", "torch").tensor(tokens)).numpy()
+    feed = _first_call(decoder, graph, tokens, Context({}, dict(zip(tokens, rows, strict=True))))
     told = compare_modules(step, graph, feed, taps, {}, graph.inferred_precision, threads)
     told += name_weights(step, proof) if proof else []
     step.checks.append(Check("tensors_compared", len(taps), ">", 0))
@@ -59,16 +61,11 @@ def locate_in_decoder(step: Step, flags: Namespace, threads: int) -> None:
     )
 
 
-def _first_call(decoder: Decoder, graph: Graph, tokens: np.ndarray) -> Arrays:
-    layout, positions = decoder.layout, np.arange(len(tokens))
-    given = {"tokens": tokens, "positions": positions, "mask": np.ones(len(tokens)), "branch": [0]}
-    if layout.slots:
-        given["mask"] = np.arange(layout.slots) <= positions[:, None]
-    feed = {t.input: np.zeros(t.shape) for t in layout.cache if t.input in graph.inputs}
-    roles = layout.roles if layout.slots else input_roles(graph.path, graph.inputs)
-    for name, role in roles.items():
-        tensor, values = graph.inputs[name], np.asarray(given[role])
-        if layout.slots and role == "mask" and "float" in tensor.dtype:
-            values = np.where(values, 0, -1e30)
-        feed[name] = values.reshape((1,) * (len(tensor.shape or "BT") - values.ndim) + values.shape)
-    return {name: values.astype(graph.inputs[name].dtype) for name, values in feed.items()}
+def _first_call(decoder: Decoder, graph: Graph, tokens: np.ndarray, context: Context) -> Arrays:
+    layout, inputs = decoder.layout, graph.inputs
+    roles = input_roles(graph.path, inputs) if layout.prefill_file else layout.roles
+    columns = np.arange(layout.slots or len(tokens))
+    empty = {
+        t.input: np.zeros(t.shape, inputs[t.input].dtype) for t in layout.cache if t.input in inputs
+    }
+    return empty | inputs_of_a_call(inputs, roles, context, tokens[None], 0, columns)

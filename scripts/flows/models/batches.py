@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from edgeproof.errors import StepError
 from edgeproof.storage.keys import content_key
@@ -12,6 +13,7 @@ from flows.models.texts import Text
 _FIRST_LAYOUTS = ((1, 1), (2, 32), (1, 0))
 _LAYOUTS = ((8, 1), (3, 16), (16, 1), (1, 1), (32, 1), (5, 8))
 _MOST_TOKENS_IN_BATCH = 4096
+_MOST_SEARCHED = 512
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,20 @@ def split(samples: Iterable[Sample], source: object) -> tuple[list[Sample], list
             "recipe on, and others to judge it. Add texts; hundreds make an informative check."
         )
     shuffled = sorted(distinct.values(), key=lambda sample: content_key(tokens=sample.tokens))
-    cut = max(len(shuffled) // 3, 1)
+    cut = min(max(len(shuffled) // 3, 1), _MOST_SEARCHED)
     return shuffled[:cut], shuffled[cut:]
+
+
+def groups(items: Sequence[Any], sizes: Sequence[int], prefix: str) -> dict[str, Sequence[Any]]:
+    """By the names of their cases, in those sizes in turn."""
+    made, start, size_of = dict[str, Sequence[Any]](), 0, itertools.cycle(sizes)
+    while start < len(items):
+        made[f"{prefix}{len(made):03d}"] = items[start : (start := start + next(size_of))]
+    return made
+
+
+def filled(group: Sequence[Any], size: int | None) -> list[Any]:
+    return list(itertools.islice(itertools.cycle(group), size or len(group)))
 
 
 def batches(samples: Sequence[Sample], prefix: str, longest: int) -> Iterator[Case]:

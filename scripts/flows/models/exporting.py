@@ -1,9 +1,12 @@
 """The one path from any model to its references and its fp32 graphs."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from edgeproof import machine
 from edgeproof.console import chatter_to, progress, say
@@ -13,15 +16,16 @@ from edgeproof.proof.restoring import pointers
 from edgeproof.recording import FLOAT64_CASES, Recorder
 from edgeproof.steps.step import Step
 from edgeproof.storage.keys import content_key, named
-from flows.models import litert_export, media, onnx_export, sources, tasks
+from flows.models import detectors, litert_export, media, onnx_export, sources, tasks, towers
 from flows.models.feeds import SENTENCES, feeds_for
 from flows.models.generation import Generation
 from flows.models.own_module import OwnModule, is_own
-from flows.models.parts import Case, Feeds, Part, Wanted
+from flows.models.parts import Case, Feeds, Lazy, Part, Wanted
 from flows.models.pretrained import Pretrained
 from flows.models.sentences import SentenceModel
 
 Model = Pretrained | OwnModule
+_CASES_FOR_SHAPES = 256
 _LIBRARIES = (
     "torch", "transformers", "tokenizers", "sentence-transformers", "onnx", "onnxscript", "onnx-ir",
     "litert-torch",
@@ -75,9 +79,13 @@ def running(model: Any) -> Iterator[None]:
 def parts_of(model: Model, wanted: Wanted) -> list[Part]:
     if isinstance(model, OwnModule):
         return [model.part(wanted)]
+    if model.task is tasks.TWO_TOWERS:
+        return towers.parts(model, wanted)
     feeds = feeds_for(model, wanted)
     if model.task is tasks.GENERATION:
-        return Generation(model, wanted.fixed).parts(feeds)
+        return Generation(model, wanted).parts(feeds)
+    if model.task is tasks.DETECTION:
+        return [Part("", model.module, feeds, detectors.meanings(model, feeds.example))]
     return [Part("", model.module, feeds, model.meanings, model.library)]
 
 
@@ -109,11 +117,13 @@ def record(
     """Before any export, so that the reference is of a model that no exporter has touched."""
     with progress(f"recording {path.name}", len(cases)) as advance:
         Recorder(part.module, meanings=meanings_of(part) if meanings is None else meanings).write(
-            {name: case.feed for name, case in cases.items()},
+            Lazy(cases, lambda name: cases[name].feed),
             path,
             float64,
             about=about,
-            samples={name: case.names for name, case in cases.items()},
+            samples=lambda name: cases[name].names,
+            labels=lambda name: cases[name].labels,
+            about_labels=part.feeds.about_labels,
             library=lambda name: part.library(cases[name]),
             advance=advance,
         )
@@ -122,7 +132,8 @@ def record(
 def write_graph(part: Part, path: Path, log: Path, **settings: bool) -> list[Path]:
     """In the format of the path's suffix. `settings` are those of `onnx_export.export`."""
     say(f"exporting {path.name}")
-    with chatter_to(log):
+    # A model's checks of its own inputs have run on each case, and are no part of a graph.
+    with chatter_to(log), patch.dict(os.environ, TRANSFORMERS_DISABLE_TORCH_CHECK="1"):
         if path.suffix.lower() == ".tflite":
             litert_export.export(part.module, part.feeds.example, path)
         else:
@@ -134,12 +145,13 @@ def write_graph(part: Part, path: Path, log: Path, **settings: bool) -> list[Pat
 
 def _dynamic_axes(feeds: Feeds) -> dict[str, dict[int, str]]:
     """Each axis whose size varies. Those that vary together share a name."""
-    recorded = (*feeds.search.values(), *feeds.held_out.values())
-    cases = [feeds.example, *(case.feed for case in recorded)]
+    recorded = chain(feeds.search.values(), feeds.held_out.values())
+    seen = chain([feeds.example], (case.feed for case in islice(recorded, _CASES_FOR_SHAPES)))
+    cases = [{name: x.shape for name, x in feed.items()} for feed in seen]
     names: dict[tuple[int, ...], str] = {}
     axes: dict[str, dict[int, str]] = {name: {} for name in feeds.example}
     for name in axes:
-        for axis, sizes in enumerate(zip(*(case[name].shape for case in cases), strict=True)):
+        for axis, sizes in enumerate(zip(*(case[name] for case in cases), strict=True)):
             if len(set(sizes)) > 1:
                 fresh = "length" if axis else "batch"
                 fresh += f"_{len(names)}" if fresh in names.values() else ""

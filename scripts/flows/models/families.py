@@ -82,6 +82,20 @@ class Config:
         """Of its sliding attention."""
         return self.size("sliding_window") if self.values.get("use_sliding_window", True) else None
 
+    def slides_within(self, tokens: int) -> bool:
+        """Whether no layer looks further back than that."""
+        is_full = "full_attention" in (self.values.get("layer_types") or ())
+        return not is_full and 0 < (self.window or 0) <= tokens
+
+    @property
+    def rope_switch(self) -> int | None:
+        """The length past which LongRoPE gives other keys to the earlier positions too."""
+        rope = self.values.get("rope_parameters") or self.values.get("rope_scaling") or {}
+        if rope.get("rope_type", rope.get("type")) not in ("longrope", "su"):
+            return None
+        key = "original_max_position_embeddings"
+        return self.size(key) or rope.get(key)
+
     @property
     def family(self) -> Family:
         """Another family's prefill graph can still be checked, if it has the same tensors."""

@@ -1,5 +1,6 @@
 """Fit a model to a graph that anybody converted: to its shapes, and to its tensors' names."""
 
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -21,7 +22,8 @@ from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
 from flows.models import exporting, sentences, tasks
-from flows.models.parts import Case, Feed, Part, Wanted, as_module
+from flows.models.feeds import feeds_for
+from flows.models.parts import Case, Feed, Lazy, Part, Wanted, as_module
 from flows.models.pretrained import Pretrained
 
 HIDDEN, MASK = "last_hidden_state", "attention_mask"
@@ -31,6 +33,7 @@ _ALIASES = {
     sentences.TOKENS: HIDDEN,
     "encoder_attention_mask": MASK,
     "input_ids": "decoder_input_ids",
+    "boxes": "pred_boxes",
 }
 _FORMS: dict[str, Callable[[Any], Any]] = {
     "": lambda x: x,
@@ -57,7 +60,7 @@ class Fitted:
     part: (
         Part  # whose cases hold the graph's inputs beside the model's, and which gives its outputs
     )
-    cases: dict[str, Case]
+    cases: Mapping[str, Case]
     about: dict[str, Any]  # for the reference
 
 
@@ -83,11 +86,8 @@ def wanted_by(graph: Graph, inputs: Path | None, column: str | None) -> Wanted:
 def fit(
     step: Step, model: exporting.Model, graph: Graph, wanted: Wanted, options: OutputOptions
 ) -> Fitted:
-    parts = exporting.parts_of(model, wanted)
-    part = _with_inner_outputs(
-        model, parts[-1] if "encoder_hidden_states" in graph.inputs else parts[0]
-    )
-    cases = {**part.feeds.search, **part.feeds.held_out}
+    part = _with_inner_outputs(model, _part_for(model, graph, wanted))
+    cases: Mapping[str, Case] = ChainMap(part.feeds.held_out, part.feeds.search)  # type: ignore[arg-type]
     left_out = {name for names in options.excluded(graph.outputs).values() for name in names}
     # The most varied case, as only padding tells a mask from a constant.
     trial = max(islice(cases.values(), 8), key=lambda case: _variety(case.feed))
@@ -119,20 +119,42 @@ def fit(
 
     known = exporting.meanings_of(part)
     meanings = {
-        name: known[partner.name].replace(f"valid={MASK}", f"valid={mask or 'none'}")
+        name: _renamed_meaning(known[partner.name], mask, paired)
         for name, partner in outputs.items()
         if partner.name in known
     }
     module = as_module(lambda **feed: renamed(part.module(**own(feed))), part.module)
     fitted = replace(part, module=module, meanings=meanings, library=library)
-    return Fitted(fitted, {name: both(case) for name, case in cases.items()}, about)
+    return Fitted(fitted, Lazy(cases, lambda name: both(cases[name])), about)
+
+
+def _part_for(model: exporting.Model, graph: Graph, wanted: Wanted) -> Part:
+    """Of a model of several graphs, the one that takes what this graph does."""
+    if model.task is tasks.TWO_TOWERS and isinstance(model, Pretrained):
+        sees = any(len(tensor.shape or ()) == 4 for tensor in graph.inputs.values())
+        reads = any("int" in t.dtype and len(t.shape or ()) == 2 for t in graph.inputs.values())
+        if sees and reads:
+            return Part("", model.module, feeds_for(model, wanted), model.meanings)
+        return exporting.parts_of(model, wanted)[not sees]
+    is_ours = any(name.startswith("cross.") for name in (*graph.inputs, *graph.outputs))
+    parts = exporting.parts_of(model, replace(wanted, together=is_ours))
+    return parts[-1 if {"encoder_hidden_states", "cross.0.key"} & graph.inputs.keys() else 0]
+
+
+def _renamed_meaning(meaning: str, mask: str | None, paired: Mapping[str, str]) -> str:
+    """In the graph's names. Half a detector's outputs make no detections."""
+    if meaning.startswith(("detections", "intermediate")) and "logits" not in paired:
+        return "values"
+    if meaning.startswith("detections") and "pred_boxes" not in paired:
+        return "values"
+    meaning = meaning.replace("boxes=pred_boxes", f"boxes={paired.get('pred_boxes')}")
+    return meaning.replace(f"valid={MASK}", f"valid={mask or 'none'}")
 
 
 def module_for(model: exporting.Model, graph: Graph) -> Any:
-    if model.task is not tasks.GENERATION:
+    if model.task not in (tasks.GENERATION, tasks.TWO_TOWERS):
         return model.module
-    parts = exporting.parts_of(model, Wanted())
-    return parts[-1 if "encoder_hidden_states" in graph.inputs else 0].module
+    return _part_for(model, graph, Wanted()).module
 
 
 def own_inputs(reference: Reference, case: str) -> Arrays:

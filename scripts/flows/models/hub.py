@@ -15,6 +15,7 @@ MODEL_FILES = (*TOKENIZER_FILES, "*.safetensors")
 # Those of sentence-transformers' modules, and further chat templates.
 SUBFOLDERS = ("[0-9]*_*", "*_[0-9]_*", "additional_chat_templates")
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?")
+LICENCE = re.compile(r"(licen[cs]e|notice|copying|use_policy)([._-][\w.-]*)?", re.IGNORECASE)
 # Every model has one of these.
 _ANCHORS = ("config.json", "adapter_config.json", "modules.json", "tokenizer_config.json")
 # With any of these, a model computes something else than without it.
@@ -44,6 +45,15 @@ def snapshot(model: str, weights: bool) -> tuple[Path, list[str]]:
         except Exception as error:
             raise _refusal(hub, f"{missing[0]} of {model}", error) from error
     return folder, []
+
+
+def fetch_licence(name: str, commit: str) -> None:
+    """Into its snapshot, with the model card that names it. With no network, nothing is."""
+    hub = require("huggingface_hub", "litert")
+    with suppress(Exception):  # the hub's and the HTTP client's errors share no base class
+        for path in _listing(hub, name, commit):
+            if LICENCE.fullmatch(path) or path == "README.md":
+                hub.hf_hub_download(name, path, revision=commit)
 
 
 def _anchored(hub: Any, name: str, revision: str | None) -> Path:

@@ -3,7 +3,7 @@
 import mimetypes
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -34,11 +34,11 @@ class MediaFolder:
     """Every file is read, or is named in `notes`."""
 
     def __init__(self, folder: Path, medium: str, rate: int) -> None:
-        self._folder, self._medium, self._rate = folder, medium, rate
+        self.path, self._medium, self._rate = folder, medium, rate
         self._remarks: dict[str, list[Path]] = defaultdict(list)
         files, self._remarks["Hidden, and not read"] = files_under(folder)
         self.files = [path for path in files if self._is_medium(path)]
-        self._remarks[f"Not read, as they are no {medium} files"] = sorted({*files} - {*self.files})
+        self.others = sorted({*files} - {*self.files})
         if len(self.files) < 2:
             raise StepError(
                 f"{folder} must hold two or more {medium} files: some to choose a recipe on, and "
@@ -55,8 +55,17 @@ class MediaFolder:
         typed = (mimetypes.guess_type(path.name)[0] or "").startswith(f"{self._medium}/")
         return known or typed or path.suffix.lower() in _ALSO[self._medium]
 
+    def take(self, paths: Iterable[Path]) -> None:
+        """These hold labels."""
+        taken = set(paths)
+        self.files = [path for path in self.files if path not in taken]
+        self.others = [path for path in self.others if path not in taken]
+
+    def remark(self, what: str, paths: Iterable[Path]) -> None:
+        self._remarks[what] += paths
+
     def name(self, path: Path) -> str:
-        return path.relative_to(self._folder).as_posix()
+        return path.relative_to(self.path).as_posix()
 
     @property
     def notes(self) -> list[str]:
@@ -64,7 +73,8 @@ class MediaFolder:
             more = f" and {len(paths) - _NAMED} more" if paths[_NAMED:] else ""
             return ", ".join(map(self.name, paths[:_NAMED])) + more
 
-        return [f"{what}: {listed(paths)}." for what, paths in self._remarks.items() if paths]
+        remarks = {f"Not read, as they are no {self._medium} files": self.others, **self._remarks}
+        return [f"{what}: {listed(sorted({*paths}))}." for what, paths in remarks.items() if paths]
 
     def read(self, path: Path) -> Any:
         try:

@@ -15,6 +15,10 @@ EXTRA = "onnx-export"
 _MODULE_OF_A_NODE = "pkg.torch.onnx.name_scopes"
 
 
+class NotExported(StepError):
+    """The model runs, but cannot be traced with those axes dynamic."""
+
+
 def export(
     module: Any,
     example: Mapping[str, Any],
@@ -46,7 +50,7 @@ def export(
             optimize=optimize,
         )
     except torch.onnx.OnnxExporterError as error:
-        raise StepError(
+        raise NotExported(
             f"torch cannot export this model ({first_line(error.__cause__ or error)}). "
             "Export it by other means, and give the graph to `make check`."
         ) from error

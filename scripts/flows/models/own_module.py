@@ -132,7 +132,9 @@ class OwnModule:
         search, held_out = names[:cut], names[cut:] or names
         largest = max(cases.values(), key=lambda case: sum(x.numel() for x in case.feed.values()))
         sets = ({name: cases[name] for name in chosen} for chosen in (search, held_out))
-        feeds = Feeds(next(sets), next(sets), largest.feed, len(held_out), notes)
+        rows = (next(iter(cases[name].feed.values())).shape[:1] for name in held_out)
+        samples = sum(max(batch, default=1) for batch in rows)
+        feeds = Feeds(next(sets), next(sets), largest.feed, samples, notes)
         return Part("", self.module, feeds, None)
 
 

@@ -1,29 +1,52 @@
 """What every kind of model gives to the recorder and the exporter."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from edgeproof.errors import require
 
 Feed = dict[str, Any]  # of torch tensors
+FEW_SAMPLES = 48  # of the built-in texts, under an emulator or a simulator
+T = TypeVar("T")
+
+
+class Lazy(Mapping[str, T]):
+    """Makes each value as it is asked for, so that one case is in memory at a time."""
+
+    def __init__(self, keys: Iterable[str], make: Callable[[str], T]) -> None:
+        self._keys, self._make = dict.fromkeys(keys), lru_cache(1)(make)
+
+    def __getitem__(self, key: str) -> T:
+        if key not in self._keys:
+            raise KeyError(key)
+        return self._make(key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
 
 
 @dataclass(frozen=True)
 class Case:
     feed: Feed
-    names: Sequence[str] = ()  # of its samples, as the user knows them
+    names: Sequence[str] = ()  # of its samples, as the user knows them; further rows only fill it
     texts: Sequence[Any] = ()
+    labels: Sequence[Any] = ()  # of its samples, as arrays
 
 
 @dataclass(frozen=True)
 class Feeds:
-    search: dict[str, Case]
-    held_out: dict[str, Case]
+    search: Mapping[str, Case]
+    held_out: Mapping[str, Case]
     example: Feed  # of a shape that no case needs, for the exporter
     samples: int  # that are held out
     notes: Sequence[str] = ()  # on what was left out of the inputs, or changed
+    about_labels: Mapping[str, Any] = field(default_factory=dict)  # as a reference gives it
 
 
 @dataclass(frozen=True)
@@ -37,6 +60,9 @@ class Wanted:
     length: int | None = None  # in tokens
     picture: tuple[int, int] | None = None
     sound: int | None = None  # in samples
+    most: int | None = None  # of the built-in texts, where each run is slow
+    labelled: bool = True  # the inputs' labels are read
+    together: bool = False  # a model's several graphs will also be checked as one
 
 
 @dataclass(frozen=True)
@@ -49,7 +75,6 @@ class Part:
     meanings: Mapping[str, str] | None  # None leaves them to be inferred
     # Where the model's users call it otherwise than the graph is called: what they would get.
     library: Callable[[Case], Mapping[str, Any]] = lambda case: {}
-    facts: Mapping[str, Any] = field(default_factory=dict)  # for those who check its graph
 
 
 def as_module(forward: Callable[..., dict[str, Any]], *parts: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,7 @@ class Pretrained:
             tokenizer = load_tokenizer(self.source)
         # A decoder finds its last token by the id in its config, so that one comes first.
         ids = (
-            getattr(self.model.config, "pad_token_id", None),
+            getattr(self.model.config.get_text_config(), "pad_token_id", None),
             tokenizer.pad_token_id,
             tokenizer.eos_token_id,
         )
@@ -98,8 +99,8 @@ class Pretrained:
         given = self.tokenizer(text.text, text.second, truncation=True, max_length=longest)
         return list(given.input_ids)
 
-    def tokenized(self, texts: Sequence[Text], length: int) -> dict[str, Any]:
-        given = self.tokenizer(
+    def encoded(self, texts: Sequence[Text], length: int) -> Any:
+        return self.tokenizer(
             [text.text for text in texts],
             [text.second for text in texts] if texts[0].second else None,
             return_attention_mask=True,
@@ -108,8 +109,38 @@ class Pretrained:
             truncation=True,
             max_length=length,
         )
+
+    def tokenized(self, texts: Sequence[Text], length: int) -> dict[str, Any]:
         taken = "input_ids", "attention_mask", *self.parameters
-        return {name: x for name, x in given.items() if name in taken}
+        return {name: x for name, x in self.encoded(texts, length).items() if name in taken}
+
+    @property
+    def prompts(self) -> dict[str, str]:
+        """By their names. The `default` one goes before every text."""
+        return {}
+
+    @property
+    def sampling_rate(self) -> int:
+        return int(getattr(self.processor, "sampling_rate", 16000))
+
+    @cached_property
+    def label_names(self) -> list[str]:
+        """Of CTC, the text that each label adds. Empty for a task with no labels."""
+        if "blank" in self.task.meanings.get("logits", ""):
+            with suppress(StepError):  # without a tokenizer, its labels are compared as numbers
+                tokenizer = self.tokenizer
+                pieces = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+                space = getattr(tokenizer, "word_delimiter_token", None) or "\u2581"
+                return [piece.replace(space, " ") for piece in pieces]
+            return []
+        named = self.task.labels not in (None, "transcript") and self.model.config.id2label
+        return [str(named[number]) for number in sorted(named)] if named else []
+
+    def about_labels(self, kind: str | None) -> dict[str, Any]:
+        names = self.label_names
+        if kind == "tags" and all(name == "O" or name[:2] in ("B-", "I-") for name in names):
+            kind = "entities"
+        return {key: value for key, value in (("kind", kind), ("names", names)) if value}
 
     @property
     def meanings(self) -> dict[str, str]:

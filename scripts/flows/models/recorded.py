@@ -15,6 +15,7 @@ from edgeproof.graphs import SUFFIXES, Graph, read_graph
 from edgeproof.proof.proving import send_restored
 from edgeproof.proof.restoring import Weights
 from edgeproof.running.references import open_reference
+from edgeproof.runtimes.provider_traits import is_simulated
 from edgeproof.steps.files import Files
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
@@ -22,6 +23,7 @@ from edgeproof.storage.files import exclusive, existing_file
 from edgeproof.storage.folders import Origin
 from edgeproof.storage.keys import content_key
 from flows.models import exporting, fitting, sentences
+from flows.models.parts import FEW_SAMPLES
 
 
 def record_for(step: Step, graph: Graph, flags: Namespace) -> Path:
@@ -34,9 +36,11 @@ def record_for(step: Step, graph: Graph, flags: Namespace) -> Path:
     wanted = fitting.wanted_by(graph, flags.inputs, flags.text_column)
     # Tensors may be paired by their values, so the graph is part of the key.
     made_for = [[step.input(file) for file in graph.files], options.exclude, options.rename]
+    if flags.emulate or is_simulated(flags.provider, dict(flags.provider_option)):
+        wanted = replace(wanted, most=FEW_SAMPLES)
     key = exporting.key_of(step, model, wanted, made_for, graph.signature)
     folder = Origin.of_graph(graph.path, step.root).folder(step.root, flags.name)
-    path = folder / "recorded_reference.npz"
+    path = folder / f"recorded_reference{'_few' * bool(wanted.most)}.npz"
 
     def build() -> tuple[list[Path], None]:
         with exporting.running(model):

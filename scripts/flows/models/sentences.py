@@ -80,10 +80,16 @@ class SentenceModel(Pretrained):
     def longest(self) -> int:
         return int(min(self.whole.max_seq_length or super().longest, super().longest))
 
+    @property
+    def prompts(self) -> dict[str, str]:
+        named = self.whole.prompts
+        every = {**named, "default": named.get(self.whole.default_prompt_name)}
+        return {name: prompt for name, prompt in every.items() if prompt}
+
     def _preprocessed(self, texts: Sequence[Text], **settings: Any) -> dict[str, Any]:
         if any(text.second for text in texts):
             raise StepError(f"{self.name} embeds single texts, and these are pairs. Give texts.")
-        prompt = self.whole.prompts.get(self.whole.default_prompt_name) or None
+        prompt = self.prompts.get("default")
         given = [text.text for text in texts]
         return dict(self.whole.preprocess(given, prompt, processing_kwargs={"text": settings}))
 

@@ -67,6 +67,20 @@ class Source:
         hashes = self.hashes(step, [*self.weight_files, *defining])
         put_older_aside(step, self.given, set(hashes.values()))
 
+    def licence(self) -> tuple[str | None, list[Path]]:
+        """Its name, as the model card gives it, and its files."""
+        if self.revision:
+            hub.fetch_licence(self.name, self.revision)
+        folder = find(self.given).folder  # of an adapter, not the merged copy
+        card = (
+            path.read_text("utf-8", "replace") if (path := folder / "README.md").is_file() else ""
+        )
+        named = re.match(r"---\s.*?^licen[cs]e:\s*['\"]?([\w.+-]+)", card, re.S | re.M)
+        files = [
+            p for p in sorted(folder.iterdir()) if hub.LICENCE.fullmatch(p.name) and p.is_file()
+        ]
+        return named and named[1], files
+
     def refuse_own_code(self, file: str = "config.json") -> None:
         """transformers would run a class of its own in that code's place, and say nothing."""
         settings = strict_json.read(path) if (path := self.folder / file).is_file() else {}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from edgeproof.errors import StepError
+from edgeproof.errors import StepError, require
 from edgeproof.storage import strict_json
 from flows.models.sources import Source
 
@@ -94,7 +94,18 @@ def _has_encoder(source: Source) -> bool:
     return bool(values.get("is_encoder_decoder", "text_config" not in values))
 
 
-@dataclass(frozen=True)
+def _sees_and_reads(source: Source) -> bool:
+    return {"text_config", "vision_config"} <= source.config.values.keys()
+
+
+def _has_two_towers(source: Source) -> bool:
+    if not _sees_and_reads(source):
+        return False
+    model = getattr(require("transformers", "torch"), source.config.architecture, None)
+    return hasattr(model, "get_text_features")
+
+
+@dataclass(frozen=True, eq=False)
 class Task:
     name: str
     architectures: str  # a pattern for the end of the class's name
@@ -106,6 +117,7 @@ class Task:
     longest: int | None = None  # of those, where each token has a whole vocabulary of logits
     needs_pairs: bool = False
     fixed_batch: int = 1  # on LiteRT
+    labels: str | None = None  # what the user's are: a kind that `compare/scores.py` knows
 
 
 _LOGITS, _TEXT = {"logits": "logits"}, "ForSequenceClassification"
@@ -118,25 +130,53 @@ GENERATION = Task(
     texts=_request,
     samples=12,
     longest=64,
+    labels="transcript",
 )
+DETECTION = Task(
+    "object detection",
+    "ForObjectDetection",
+    {"logits": "detections,boxes=pred_boxes", "pred_boxes": "intermediate"},
+    lambda source: "text_config" not in source.config.values,
+    labels="boxes",
+)
+SEGMENTATION = Task(
+    "segmentation", "ForSemanticSegmentation", {"logits": "segmentation,axis=1"}, labels="mask"
+)
+DEPTH = Task("depth", "ForDepthEstimation", {"predicted_depth": "depth"})
+BY_PLACE = (DETECTION, SEGMENTATION, DEPTH)  # their answers say where in the picture
+TWO_TOWERS = Task("image and text embeddings", "Model", applies=_has_two_towers, samples=48)
 CAUSAL = Task("causal language model", "ForCausalLM|LMHeadModel", _LOGITS, samples=18, longest=64)
 VALUES = Task("plain values", "", samples=48)
 # The first that fits is the model's.
 TASKS = (
     GENERATION,
-    Task("reranking", _TEXT, {"logits": "scores"}, _ranks, _query, fixed_batch=4),
-    Task("regression", _ANY, {"logits": "values"}, _problem("regression")),
+    *BY_PLACE,
+    TWO_TOWERS,
+    Task("reranking", _TEXT, {"logits": "scores"}, _ranks, _query, fixed_batch=4, labels="number"),
+    Task("regression", _ANY, {"logits": "values"}, _problem("regression"), labels="number"),
     Task(
         "multi-label classification",
         _ANY,
         {"logits": "logits,axis=none"},
         _problem("multi_label_classification"),
+        labels="classes",
     ),
-    Task("pair classification", _TEXT, _LOGITS, _takes_pairs, _pair),
-    Task("sequence classification", _TEXT, _LOGITS),
-    Task("classification", _ANY, _LOGITS),
-    Task("speech recognition", "ForCTC", {"logits": "logits,blank={pad_token_id}"}),
-    Task("token classification", "ForTokenClassification", _LOGITS, texts=_with_a_place),
+    Task("pair classification", _TEXT, _LOGITS, _takes_pairs, _pair, labels="class"),
+    Task("sequence classification", _TEXT, _LOGITS, labels="class"),
+    Task("classification", _ANY, _LOGITS, labels="class"),
+    Task(
+        "speech recognition",
+        "ForCTC",
+        {"logits": "logits,blank={pad_token_id}"},
+        labels="transcript",
+    ),
+    Task(
+        "token classification",
+        "ForTokenClassification",
+        _LOGITS,
+        texts=_with_a_place,
+        labels="tags",
+    ),
     Task(
         "question answering",
         "(?<!Visual)(?<!Document)ForQuestionAnswering",
@@ -202,6 +242,17 @@ def task_of(source: Source) -> Task:
             f"for the bare model, give MODEL={source.folder}."
         )
     return task
+
+
+def refuse_without_a_path(source: Source) -> None:
+    """As plain values, it would be a graph that no application could generate with."""
+    architecture = source.config.architecture
+    if task_of(source) is VALUES and architecture.endswith("ForConditionalGeneration"):
+        raise StepError(
+            f"{source.name} is a {architecture}, and vision-language models are not exported yet. "
+            "Check an export of its decoder with `make decode-check GRAPH=`, and of its encoder "
+            "with MODEL=<file>.py:<function>."
+        )
 
 
 def qualify_instead(source: Source, expected: str) -> StepError:

@@ -23,6 +23,7 @@ PAIR_KEYS = (
     ("text", "textpair"), ("query", "passage"), ("query", "document"), ("query", "text"),
     ("question", "context"), ("premise", "hypothesis"), ("sentence1", "sentence2"),
 )  # fmt: skip
+LABEL_KEYS = ("label", "labels", "class", "target", "nertags", "tags", "score")
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 
 Messages = list[dict[str, str]]
@@ -41,6 +42,7 @@ class Text:
     text: str
     messages: Messages | None = None  # of a chat, whose text is then its contents
     second: str | None = None  # of a pair
+    label: Any = None  # as it is stored
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,9 @@ def _record(record: Any, where: str, wanted: _Wanted) -> Text:
     if wanted.pairs and isinstance(record, list) and [*map(type, record)] == [str, str]:
         record = dict(zip(wanted.pairs[0], record, strict=True))
     fields = _fields({"messages": record} if isinstance(record, list) else record)
+    words = fields.get("tokens", fields.get("words"))
+    if isinstance(words, list) and {*map(type, words)} == {str}:  # as tagged sentences are stored
+        fields = fields if wanted.among(fields) else {**fields, "text": " ".join(words)}
     keys = wanted.among(fields)
     text, name, messages = fields[keys[0]] if keys else None, fields.get("id"), None
     name = None if name != name else name  # NaN, as pandas writes a missing one
@@ -149,7 +154,13 @@ def _record(record: Any, where: str, wanted: _Wanted) -> Text:
         raise StepError(f"{where}: the id must be a string or a number. Fix it, or leave it out.")
     if any("\ud800" <= character <= "\udfff" for character in f"{name}{text}{other}"):
         raise StepError(f"{where} holds half of a surrogate pair. Fix or remove that character.")
-    return Text("" if name is None else str(name).strip(), text, messages, other or None)
+    name = "" if name is None else str(name).strip()
+    return Text(name, text, messages, other or None, _label(fields, keys))
+
+
+def _label(fields: dict[str, Any], of_the_text: Container[str]) -> Any:
+    key = next((key for key in LABEL_KEYS if key in fields and key not in of_the_text), None)
+    return fields.get(key or "")
 
 
 def _fields(record: Any) -> dict[str, Any]:
@@ -195,7 +206,7 @@ def _table(content: str, path: Path, wanted: _Wanted, separators: str) -> Iterat
         if empty := [column for column in columns if not cells[column]]:
             raise StepError(f"{where}: the {empty[0]} cell is empty. Fix or remove that row.")
         second = cells[columns[1]] if columns[1:] else None
-        yield Text(cells.get("id", ""), cells[columns[0]], second=second)
+        yield Text(cells.get("id", ""), cells[columns[0]], None, second, _label(cells, columns))
 
 
 def _is_a_total(cells: dict[str, str]) -> bool:

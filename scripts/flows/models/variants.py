@@ -1,14 +1,20 @@
 """The table of a model's variants: for the terminal, for the page and for a model card."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
+from edgeproof.compare import scores
 from edgeproof.steps.report import number
 
 Entry = Mapping[str, Any]
 HEADINGS = ("Variant", "Verdict", "Size", "Peak memory", "Latency", "Speed", "SNR", "Task")
 # The first whose figures a variant has is the measure of its task.
 _TASK_WORDS = (
+    "{lost_detections} of {detections} detections lost",
+    "overlap {class_iou:.1%} in the worst class",
+    "depth off by {depth_error:.1%} at worst",
+    "{same_picks} of {picks} pictures pick the same text, cosine {cosine:.4f} at worst",
     "{same_transcripts} of {transcripts} greedy outputs the same",
     "KL {kl_mean:.2g}, top-1 {top1_agreement:.1%}",
     "{order_changes} changes of order",
@@ -16,6 +22,16 @@ _TASK_WORDS = (
     "cosine {cosine:.4f} at worst",
     "{changed_labels} of {labels} labels changed, probability off by {probability_difference:.2g}",
 )
+
+
+def precision_of(variant: str) -> str:
+    """Whose gates it gets: 16-bit activations beside int8 weights are judged as int8."""
+    return "int8" if variant == "a16w8" else variant
+
+
+def scores_of(report: Mapping[str, Any]) -> dict[str, Any]:
+    found = report.get("scores") or {}
+    return {key: found[key] for key in (*scores.KEYS, "labelled") if key in found}
 
 
 def measures(report: Mapping[str, Any]) -> dict[str, Any]:
@@ -40,6 +56,11 @@ def measures(report: Mapping[str, Any]) -> dict[str, Any]:
             ],
         ),
         "cosine": (min, values("cosine")),
+        "detections": (sum, values("detections")),
+        "lost_detections": (sum, values("lost_detections")),
+        "added_detections": (sum, values("added_detections")),
+        "class_iou": (min, values("class_iou")),
+        "depth_error": (max, values("depth_error")),
         "same_nearest_neighbour": (min, values("same_nearest_neighbour")),
         "order_changes": (sum, values("order_changes", "ties")),
         "labels": (sum, values("samples")),
@@ -49,7 +70,7 @@ def measures(report: Mapping[str, Any]) -> dict[str, Any]:
         "same_transcripts": (sum, values("same_transcripts")),
     }
     worst = {name: combine(held) for name, (combine, held) in gathered.items() if held}  # type: ignore[operator]
-    return {**worst, **report.get("against_transformers", {})}
+    return {**worst, **report.get("against_transformers", {}), **scores_of(report)}
 
 
 def label(entry: Entry) -> str:
@@ -67,6 +88,10 @@ def rows(entries: Sequence[Entry]) -> list[list[str]]:
         return "-" if (found := number(value)) is None else form.format(found / unit)
 
     def task(entry: Entry) -> str:
+        with suppress(KeyError, TypeError, ValueError):
+            against = " (PyTorch {reference_score:.2f})" if entry["labelled"] else ""
+            drop = ", drop {drop:.2f} [{drop_interval[0]:.2f}, {drop_interval[1]:.2f}]"
+            return f"{{metric}} {{score:.2f}}{against}{drop}".format(**entry)
         for words in _TASK_WORDS:
             try:
                 return words.format(**entry)
@@ -101,6 +126,6 @@ def as_text(entries: Sequence[Entry]) -> list[str]:
 
 def as_markdown(report: Mapping[str, Any], notes: Sequence[str]) -> str:
     table = [HEADINGS, ["---"] * len(HEADINGS), *rows(report["variants"])]
-    lead = f"Checked by edgeproof, on a CPU: {report['task']}, {report['runtime']}."
+    lead = f"Checked by edgeproof, on {report['place']}: {report['task']}, {report['runtime']}."
     said = [f"- {note}" for note in notes]
     return "\n".join([lead, "", *(f"| {' | '.join(row)} |" for row in table), "", *said, ""])

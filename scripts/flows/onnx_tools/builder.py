@@ -84,7 +84,10 @@ class GraphBuilder:
     def save(self, path: Path, outputs: Sequence[ir.Value] = ()) -> None:
         """With `outputs`, only what those need."""
         self.graph.outputs[:] = outputs or list(self.graph.outputs)
+        self.tidy()
+        files.save(ir.to_proto(self.model), path)
+
+    def tidy(self) -> None:
         self.graph.sort()
         passes.RemoveUnusedNodesPass()(self.model)
         passes.NameFixPass()(self.model)
-        files.save(ir.to_proto(self.model), path)

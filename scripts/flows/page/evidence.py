@@ -1,14 +1,16 @@
 """The charts and figures that a report has data for. Each flow has its own top-level keys."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from edgeproof.compare import scores
 from edgeproof.steps.report import number
 from flows.models import variants
 from flows.models.token_figures import told
-from flows.page import plots
+from flows.page import pictures, plots
 from flows.page.plots import Plot
 from flows.page.runs import Run, listing, mapping
 
@@ -59,6 +61,7 @@ def _undrawn(values: list[float | None]) -> str:
 
 def charts(run: Run) -> list[Plot]:
     drawers = (
+        pictures.worst_case,
         _against_noise,
         _by_position,
         _kl_by_position,
@@ -213,7 +216,9 @@ def facts(run: Run) -> Iterator[tuple[str, str]]:
         yield "Left to the CPU", ", ".join(map(str, left))
     if hardware := run.document.get("hardware"):
         yield "Hardware", str(hardware)
-    yield from _decoding(run) if run.step == "check_decode" else _latency(run)
+    with suppress(KeyError, TypeError, ValueError):
+        yield "Score", scores.told(run.document["scores"])
+    yield from _decoding(run) if run.step in ("check_decode", "check_whole") else _latency(run)
     if env := mapping(block.get("env")):
         packages = [f"{name} {version}" for name, version in mapping(env.get("packages")).items()]
         system = f"{env.get('os')}, {mapping(env.get('cpu')).get('machine')}"

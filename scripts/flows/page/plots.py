@@ -110,12 +110,17 @@ def bars(entries: Sequence[tuple[str, float, bool]], x_label: str) -> str:
     return _image(draw, 0.8 + 0.2 * len(values))
 
 
-def _image(draw: Callable[[Axes], None], height: float) -> str:
+def side_by_side(draw: Callable[[Any], None]) -> str:
+    """`draw` gets two axes."""
+    return _image(draw, 2.3, columns=2)
+
+
+def _image(draw: Callable[[Axes], None], height: float, columns: int = 1) -> str:
     # The browser draws the text, so a glyph that Matplotlib's font lacks is no loss.
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         figure = Figure((4.6, height), layout="constrained")
-        draw(figure.subplots())
+        draw(figure.subplots(1, columns))
         stream = io.BytesIO()
         figure.savefig(stream, format="svg", metadata={"Date": None, "Creator": None})
     return "data:image/svg+xml;base64," + base64.b64encode(stream.getvalue()).decode()

@@ -10,6 +10,7 @@ from typing import Any
 
 from edgeproof.compare.gates import Check, Control
 from edgeproof.errors import StepError
+from edgeproof.steps import unreal
 from edgeproof.steps.report import JUDGING_STEPS, ListedFile, Report
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import sha256_file
@@ -168,7 +169,10 @@ def _parsed(name: str, path: Path, document: dict[str, Any], hashed: Hasher) -> 
     subject = mapping(block.get("subject"))
     run.model = str(subject.get("model") or run.model)
     run.precision = str(subject.get("precision") or run.precision)
-    run.host = str(mapping(block.get("env")).get("host") or run.host)
+    env = mapping(block.get("env"))
+    run.host = (
+        ": ".join(filter(None, (str(env.get("host") or ""), unreal.in_words(env)))) or run.host
+    )
     run.checks, run.controls = report.checks, report.controls
     run.folder = path.parent.parent if path.parent.name == _EARLIER else path.parent
     run.files = [File(**vars(f), problem=_problem(run.folder, f, hashed)) for f in report.files]

@@ -1,43 +1,57 @@
 """Record any model, and write its fp32 graphs into the folder of `make qualify`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from edgeproof.compare.gates import Check
 from edgeproof.graphs import read_graph
+from edgeproof.running.feeds import fits
 from edgeproof.steps.step import Step
-from edgeproof.storage import strict_json
 from flows.models import exporting, tasks
-from flows.models.parts import Wanted
+from flows.models.feeds import feeds_for
+from flows.models.generation import Generation
+from flows.models.onnx_export import NotExported
+from flows.models.parts import Part, Wanted
 from flows.models.pretrained import Pretrained
+from flows.qualify.app.files import write_app
 from flows.qualify.folder import Folder
 
 _FLOAT64_CASES = 6
+Built = tuple[list[Path], dict[str, Any]]
 
 
-def export_model(
-    step: Step, given: str, inputs: Path | None, length: int, folder: Folder, column: str | None
-) -> None:
-    model, fixed = exporting.open_model(step, given), folder.runtime == "litert"
+def export_model(step: Step, given: str, wanted: Wanted, folder: Folder) -> None:
+    model = exporting.open_model(step, given)
     step.subject = model.source.subject(step, precision="fp32")
-    if isinstance(model, Pretrained) and model.task is tasks.CAUSAL:
-        raise tasks.qualify_instead(model.source, "model of one pass")
+    if isinstance(model, Pretrained):
+        tasks.refuse_without_a_path(model.source)
+        if model.task is tasks.CAUSAL:
+            raise tasks.qualify_instead(model.source, "model of one pass")
     model.source.take_folder(step)
-    wanted = Wanted(inputs, column, fixed, length=length if fixed else None)
-    key = exporting.key_of(step, model, wanted, str(folder.own))
-    facts = step.cached(key, lambda: _build(step, model, wanted, folder))
+
+    def build() -> Built:
+        try:
+            return _build(step, model, wanted, folder)
+        except NotExported:
+            if wanted.fixed or getattr(model, "medium", None) != "image":
+                raise
+        # Many models of pictures can be traced at one size only.
+        return _build(step, exporting.open_model(step, given), replace(wanted, fixed=True), folder)
+
+    facts = step.cached(exporting.key_of(step, model, wanted, str(folder.own)), build)
     step.notes.append(f"The task is {model.task.name}; {facts['samples']} samples are held out.")
     step.fields.update(
         facts, revision=model.source.revision, task=model.task.name, runtime=folder.runtime
     )
     step.checks.append(Check("held_out_samples", facts["samples"], ">", 0))
-    if not inputs and isinstance(model, Pretrained):
+    if not wanted.inputs and isinstance(model, Pretrained):
         kind = f"synthetic {facts['medium']}" if facts["medium"] else "made-up film reviews"
         step.notes.append(
             f"The inputs are built in ({kind}). They show that a conversion is sound, but little "
             "of what rounding costs on your data: give INPUTS=."
         )
-    if fixed:
+    if facts["fixed"]:
         shapes = [
             f"{n} {list(t.shape or ())}"
             for part in facts["parts"]
@@ -48,24 +62,40 @@ def export_model(
     step.notes += facts["input_notes"]
 
 
-def _build(
-    step: Step, model: exporting.Model, wanted: Wanted, folder: Folder
-) -> tuple[list[Path], dict[str, Any]]:
-    written, about = [], exporting.about(step, model, folder.reference(""))
+def _build(step: Step, model: exporting.Model, wanted: Wanted, folder: Folder) -> Built:
+    written, about, rules = [], exporting.about(step, model, folder.reference("")), {}
     with exporting.running(model):
-        for part in (parts := exporting.parts_of(model, wanted)):
+        if isinstance(model, Pretrained) and model.task is tasks.GENERATION:
+            generation = Generation(model, wanted)
+            parts = generation.parts(feeds_for(model, wanted))
+            generation.record_whole(folder.whole)
+            written, rules = [folder.whole], generation.rules
+        else:
+            parts = exporting.parts_of(model, wanted)
+        for part in parts:
             search, reference = folder.search(part.name), folder.reference(part.name)
             exporting.record(part, part.feeds.search, search, about, float64=1)
             exporting.record(part, part.feeds.held_out, reference, about, _FLOAT64_CASES)
             written += [search, reference]
-            if "transcripts" in part.facts:
-                strict_json.write(folder.transcripts, part.facts["transcripts"])
-                written.append(folder.transcripts)
+        written += write_app(folder.app, model, parts, wanted, rules)
     for part in parts:
-        written += exporting.write_graph(part, folder.graph(part.name, "fp32"), model.log)
+        written += exporting.write_graph(part, path := folder.graph(part.name, "fp32"), model.log)
+        _refuse_fixed_axes(part, path)
     return written, {
         "parts": [part.name for part in parts],
         "samples": parts[0].feeds.samples,
         "medium": getattr(model, "medium", None),
+        "fixed": wanted.fixed,
         "input_notes": parts[0].feeds.notes,
     }
+
+
+def _refuse_fixed_axes(part: Part, path: Path) -> None:
+    """The exporter fixes an axis, with no word, where the model's code depends on its size."""
+    inputs, feed = read_graph(path).inputs, next(iter(part.feeds.held_out.values())).feed
+    for name in inputs.keys() & feed.keys():
+        if not fits(tuple(feed[name].shape), inputs[name]):
+            raise NotExported(
+                f"torch exported {name} only as {list(inputs[name].shape or ())}, and the cases "
+                "have other sizes. Give cases of one shape, or use RUNTIME=litert."
+            )

@@ -12,10 +12,11 @@ class Folder:
 
     model: Path
     runtime: str
+    place: str = ""  # where its graphs are checked, if not on this machine's CPU
 
     @property
     def own(self) -> Path:
-        return self.model / f"qualify_{self.runtime}"
+        return self.model / self._named("qualify", self.runtime, self.place)
 
     def _named(self, *words: str) -> str:
         return "_".join(filter(None, words))
@@ -32,9 +33,15 @@ class Folder:
     def report(self, *words: str) -> Path:
         return self.own / f"{self._named(*words)}.json"
 
-    def bundle(self, part: str, precision: str) -> Path:
-        return self.own / self._named("bundle", part, precision)
+    def bundle(self, variant: str) -> Path:
+        return self.own / f"bundle_{variant}"
 
     @property
-    def transcripts(self) -> Path:
-        return self.own / "transcripts.json"
+    def whole(self) -> Path:
+        """The reference of an encoder-decoder's whole outputs."""
+        return self.own / "whole.npz"
+
+    @property
+    def app(self) -> Path:
+        """What each bundle holds for an application, beside the graph."""
+        return self.own / "app"

@@ -23,11 +23,12 @@ def add_model_flags(to: argparse.ArgumentParser) -> None:
         "--inputs", type=files.read, help="texts, pairs, or a folder of images or audio"
     )
     to.add_argument(
-        "--length", type=flags.positive, help=f"tokens on LiteRT (default: {FIXED_LENGTH})"
+        "--length", type=flags.positive, help=f"tokens of a fixed shape (default: {FIXED_LENGTH})"
     )
     flags.add_text_column(to)
     flags.add_name(to)
 
 
-def folder_of(args: argparse.Namespace) -> Folder:
-    return Folder(Origin.of_model(args.model, args.root).folder(args.root, args.name), args.runtime)
+def folder_of(args: argparse.Namespace, place: str) -> Folder:
+    model = Origin.of_model(args.model, args.root).folder(args.root, args.name)
+    return Folder(model, args.runtime, place)

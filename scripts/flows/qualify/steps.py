@@ -14,8 +14,12 @@ from edgeproof.running.children import child_process
 from edgeproof.steps.report import EXIT_CODES
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import discard
+from flows.qualify.place import Place
 
-_STILL_WORKING = re.compile(r"about \d+ s left$|^waiting for|has changed, so|^note: .* is cached")
+_HERE = Place()
+_STILL_WORKING = re.compile(
+    r"about \d+ s left$|^waiting for|^setting up|has changed, so|^note: .* is cached"
+)
 
 
 class Steps:
@@ -23,11 +27,14 @@ class Steps:
         self._root, self.log = root, log
         log.parent.mkdir(parents=True, exist_ok=True)
 
-    def exit_code(self, doing: str, script: str, *words: object) -> int:
+    def exit_code(self, doing: str, script: str, *words: object, place: Place = _HERE) -> int:
         """With no words on what it is `doing`, nothing is shown."""
-        command = [sys.executable, SCRIPTS / f"{script}.py", f"--root={self._root}", *words]
+        command = [SCRIPTS / f"{script}.py", f"--root={self._root}", *words, *place.words]
+        if place.host:
+            command = [SCRIPTS / "run_remote.py", *place.host_words, "--", *command]
         pipes, started = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}, time.monotonic()
-        with child_process(list(map(str, command)), **pipes) as child, self.log.open("ab") as log:
+        argv = [sys.executable, *map(str, command)]
+        with child_process(argv, **pipes) as child, self.log.open("ab") as log:
             assert child.stderr
             for line in child.stderr:
                 log.write(line)
@@ -41,10 +48,12 @@ class Steps:
             say(f"{doing}: {outcome} ({time.monotonic() - started:.0f} s)")
         return code
 
-    def run(self, doing: str, script: str, report: Path, *words: object) -> dict[str, Any]:
+    def run(
+        self, doing: str, script: str, report: Path, *words: object, place: Place = _HERE
+    ) -> dict[str, Any]:
         """Its report. An error ends the whole, as it says nothing of the graph."""
-        discard(report, b'"edgeproof"')
-        code = self.exit_code(doing, script, *words)
+        discard(report := place.home_of(report, self._root), b'"edgeproof"')
+        code = self.exit_code(doing, script, *words, place=place)
         document = strict_json.read(report, f"{script} ended with code {code}: see {self.log}.")
         if document["edgeproof"]["verdict"] == "error":
             raise StepError(document["edgeproof"]["message"])

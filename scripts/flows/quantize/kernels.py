@@ -4,7 +4,7 @@ Each product's input is smoothed first: a channel with outliers is scaled down, 
 The weights are then rounded with error feedback.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from edgeproof.errors import first_line, require
 from edgeproof.storage.arrays import Arrays
-from flows.onnx_tools import files
+from flows.models.feedback import round_with_feedback
 from flows.onnx_tools.builder import GraphBuilder
 from flows.quantize import layers
-from flows.quantize.feedback import PEAKS, round_with_feedback
 from flows.quantize.layers import Layer
+from flows.quantize.moments import PEAKS
 from flows.quantize.recipes import Moments, Recipe, Unsuited
 
 _CONTRIB = "com.microsoft"
@@ -55,7 +54,7 @@ class _Product:
     def _rounded(self, steps: np.ndarray, top: int) -> np.ndarray:
         if self.moments is None:
             return np.rint(self.weight / steps)
-        return round_with_feedback(self.weight, steps, top, self.moments)
+        return round_with_feedback(self.weight, steps, (-top, top), self.moments)
 
     def per_tensor(self) -> ir.Value:
         """Weights keep to 7 bits, or sums saturate on x86 without VNNI."""
@@ -196,39 +195,6 @@ def _mixed(product: _Product) -> ir.Value:
 
 def _in_blocks(bits: int, block: int) -> Recipe:
     return partial(_with_kernels, lambda product: product.in_blocks(bits, block))
-
-
-def static(
-    feeds: Callable[[], Iterable[Arrays]],
-    source: Path,
-    target: Path,
-    in_float: Collection[Layer],
-    moments: Moments,
-) -> None:
-    """onnxruntime's own, with ranges from the search cases: the one that speeds convolutions up."""
-    quantization = require("onnxruntime.quantization", "onnx-tools")
-    remaining, model = iter(feeds()), ir.to_proto(layers.load(source))
-    reader = type(
-        "Reader",
-        (quantization.CalibrationDataReader,),
-        {"get_next": lambda _: next(remaining, None)},
-    )
-    with files.staged(target) as partial_file:
-        try:
-            quantization.quantize_static(
-                model,
-                partial_file,
-                reader(),
-                per_channel=True,
-                reduce_range=True,
-                activation_type=quantization.QuantType.QUInt8,
-                nodes_to_exclude=[node for layer in in_float for node in layer.nodes],
-                use_external_data_format=files.needs_weight_file(model),
-            )
-        except OSError:
-            raise
-        except Exception as error:  # it raises anything from AssertionError up
-            raise Unsuited(f"onnxruntime's quantizer stopped: {first_line(error)}") from error
 
 
 # For each precision, from the fastest to the most exact.

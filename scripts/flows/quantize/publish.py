@@ -1,14 +1,16 @@
-"""Search on one set of cases, judge the choice once on another, and publish only what held."""
+"""Judge the search's candidates in turn on the held-out cases, and publish the first that holds."""
 
 import shutil
-from dataclasses import asdict, dataclass, replace
+from argparse import Namespace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from edgeproof import machine
+from edgeproof.compare import scores
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.precision import Limits
-from edgeproof.compare.reference import OutputOptions
+from edgeproof.compare.reference import OutputOptions, Reference
 from edgeproof.errors import GateFailure, StepError, require
 from edgeproof.graphs import Graph, read_graph
 from edgeproof.proof.restoring import Weights, note_tuned
@@ -17,91 +19,150 @@ from edgeproof.running.loop import open_graph
 from edgeproof.running.references import open_reference
 from edgeproof.runtimes.identity import runtime_identity
 from edgeproof.runtimes.options import RunOptions
+from edgeproof.runtimes.provider_traits import traits_of
 from edgeproof.steps.step import Step
+from edgeproof.storage import strict_json
 from edgeproof.storage.files import exclusive
 from edgeproof.storage.folders import Origin
 from edgeproof.storage.keys import content_key
+from flows.models import recorded
 from flows.models.cost import GOALS
+from flows.models.variants import precision_of
 from flows.onnx_tools import files
+from flows.quantize.job import Job
 from flows.quantize.overlap import refuse_overlap
+
+if TYPE_CHECKING:
+    from flows.quantize.search import Search
 
 # The worst of many unseen samples lies well past the worst of a few seen ones.
 HEADROOM = 2.0
+WHAT_TO_TRY = (
+    "Say what may be lost, with MAX_DROP=<points>; give more inputs that are like your data; or "
+    "keep this graph in fp16 or fp32."
+)
 
 
-@dataclass(frozen=True)
-class Job:
-    graph: Path
-    output: Path
-    search: Path
-    held_out: Path
-    limits: Limits
-    options: RunOptions
-    outputs: OutputOptions = OutputOptions()
-    goal: str = "size"
-    recipes: tuple[str, ...] = ()  # to try, in place of the goal's own
+def place_of(flags: Namespace, name: str) -> Path:
+    """In the graph's own folder under results/."""
+    return Origin.of_graph(flags.graph, flags.root).folder(flags.root, flags.name) / name
 
 
-def quantize(step: Step, job: Job) -> None:
-    graph = open_graph(step, job.graph)
+def quantize(step: Step, flags: Namespace) -> None:
+    graph = open_graph(step, flags.graph)
+    job = _job(flags, graph)
     step.subject = {"model": _model_name(job.output), "precision": job.limits.precision}
     step.subject["source"] = Origin.of_graph(job.output, step.root).id
-    _refuse_bad_names(job, graph)
-    search = open_reference(step, job.search, graph, job.outputs)
-    held_out = open_reference(step, job.held_out, graph, job.outputs)
-    refuse_overlap(graph, search, held_out)
-    if not Weights.of(job.held_out, held_out.about).files:
-        held_out.weight_files = [job.graph]
-    judge = Judge(graph.outputs, search, job.limits.tightened(HEADROOM), job.outputs)
-    step.fields["search_gates"] = asdict(judge.limits)
-    key = content_key(
-        files=[step.input(path) for path in (*graph.files, job.search)],
-        gates=[
-            asdict(judge.limits),
-            {name: str(m) for name, m in judge.meanings.items()},
-            dict(job.outputs.rename),
-        ],
-        runtime=[
-            runtime_identity(graph.format),
-            machine.package_version("onnx"),
-            job.options.describe(),
-        ],
-        name=job.output.name,
-        wanted=[job.goal, job.recipes],
-    )
-    candidate = step.root / "cache" / "quantize" / key[:20] / job.output.name
-    step.hold(exclusive(candidate.parent))
-    found = step.cached(key, lambda: _search(step, graph, judge, job, candidate))
-    step.fields.update(trials=found["trials"], goal=job.goal, fp32=found["fp32"])
-    if not found["chosen"]:
-        lean = " in the memory of fp32" if any(trial["passed"] for trial in found["trials"]) else ""
-        raise GateFailure(
-            f"none of {len(found['trials'])} trials held on {job.search}{lean}, so nothing is "
-            "published. See `trials` in the report; keep this graph in fp16 or fp32."
-        )
-
-    quantized = open_graph(step, candidate)
-    chosen = {name: found["chosen"][name] for name in ("recipe", "float_layers", *GOALS.values())}
-    ratio = chosen["bytes"] / sum(step.input(path).bytes for path in graph.files)
-    step.fields.update(chosen, size_ratio=ratio)
-    step.notes.append(
-        f"Recipe {chosen['recipe']}, {len(chosen['float_layers'])} layers kept in float: "
-        f"{chosen['bytes'] / 1e6:.1f} MB, {ratio:.1%} of the float graph, and "
-        f"{found['fp32']['latency_ms'] / chosen['latency_ms']:.2f} times as fast."
-    )
-    if not (chosen[GOALS[job.goal]] or 0) < (found["fp32"][GOALS[job.goal]] or 0):
-        step.notes.append(f"No recipe that holds beats the float graph in {job.goal}.")
+    _refuse_bad_files(job, graph)
+    search_cases, held_out, outputs = _references(step, graph, flags, job.outputs)
+    scores.refuse_too_few(graph_check.count_samples(held_out), job.limits.max_drop)
+    refuse_overlap(graph, search_cases, held_out)
+    weights = Weights.of(held_out.path, held_out.about, held_out.weight_files)
+    held_out.weight_files = list(weights.files) or [graph.path]
+    judge = Judge(graph.outputs, search_cases, job.limits.tightened(HEADROOM), outputs)
     # A quantizer may hide the last operators, from which the meanings were inferred.
-    outputs = replace(job.outputs, meanings={name: str(m) for name, m in judge.meanings.items()})
-    graph_check.check_graph(step, quantized, held_out, job.limits, job.options, outputs=outputs)
-    if all(check.passed for check in step.checks) and all(c.rejected for c in step.controls):
+    outputs = replace(outputs, meanings={name: str(m) for name, m in judge.meanings.items()})
+    job = replace(job, outputs=outputs, timed_on=held_out)
+    key = content_key(
+        files=[step.input(path) for path in (*graph.files, search_cases.path)],
+        gates=[asdict(judge.limits), outputs.meanings, dict(outputs.rename)],
+        runtime=[runtime_identity(graph.format, job.options), job.options.describe()],
+        wanted=[job.output.name, job.variant, machine.package_version("onnx")],
+    )
+    step.hold(exclusive(step.root / "cache" / "quantize" / key[:20]))
+    require("onnx_ir", "onnx-tools")
+    from flows.quantize.search import Search
+
+    search = Search(step, graph, judge, job, key)
+    step.fields.update(search_gates=asdict(judge.limits), goal=job.goal, fp32=search.baseline)
+    step.fields["trials"] = search.trials
+    _try_candidates(step, search, graph, held_out, job)
+
+
+def _job(flags: Namespace, graph: Graph) -> Job:
+    options = RunOptions.from_flags(flags, flags.threads or machine.default_threads(4))
+    options = options.fitted_to(graph.format)
+    name = f"{graph.path.stem}_{flags.precision}{graph.path.suffix}"
+    return Job(
+        flags.output or place_of(flags, name),
+        flags.precision,
+        Limits.from_flags(precision_of(flags.precision), flags),
+        options,
+        OutputOptions.from_flags(flags),
+        flags.goal,
+        tuple(flags.recipe),
+        flags.for_npu or traits_of(options.target(graph.format)).takes_qdq,
+        flags.fp32_report and strict_json.read(flags.fp32_report).get("cost"),
+    )
+
+
+def _references(
+    step: Step, graph: Graph, flags: Namespace, outputs: OutputOptions
+) -> tuple[Reference, Reference, OutputOptions]:
+    """The cases to search on, and those that are held out."""
+    if flags.search or flags.held_out:
+        if not (flags.search and flags.held_out) or flags.reference or flags.inputs:
+            raise StepError("give --search with --held-out, or else --model or --reference.")
+        search, held_out = (
+            open_reference(step, path, graph, outputs) for path in (flags.search, flags.held_out)
+        )
+        held_out.weight_files = recorded.weight_files(step, flags.model)
+        return search, held_out, outputs
+    whole, outputs = recorded.open_for(step, graph, flags, outputs)
+    if len(cases := whole.cases) < 2:
+        raise StepError(f"{whole.path} holds one case. Record some to search on, and others too.")
+    cut = sum(case.startswith("search") for case in cases) if "fitted" in whole.about else 0
+    cut = cut or max(len(cases) // 3, 1)
+    return whole.only(cases[:cut]), whole.only(cases[cut:]), outputs
+
+
+def _try_candidates(step: Step, search: "Search", graph: Graph, cases: Reference, job: Job) -> None:
+    notes, paths, chosen = list(step.notes), list[Path](), None
+    for chosen in search.candidates():
+        paths.append(search.built(chosen))
+        if graph.format == "onnx":
+            note_tuned(read_graph(paths[-1]), cases.weight_files)
+        step.checks, step.controls, step.told, step.notes = [], [], [], list(notes)
+        step.next_on_failure, step.unchecked = "", []
+        quantized = open_graph(step, paths[-1])
+        graph_check.check_graph(step, quantized, cases, job.limits, job.options, None, job.outputs)
+        if step.judge()[0] == "pass" or step.fields["proof"]["computation"] == "differs":
+            break
+    search.remove_all_but(paths)
+    if not chosen:
+        raise GateFailure(_why_none(step, search.trials))
+    step.fields.update({key: chosen[key] for key in ("recipe", "float_layers", *GOALS.values())})
+    size, whole = (sum(step.input(path).bytes for path in g.files) for g in (quantized, graph))
+    later = search.order[search.order.index(chosen["recipe"]) + 1 :]
+    step.fields.update(bytes=size, size_ratio=size / whole, tried=len(paths))
+    step.fields["later_recipes"] = [] if chosen["float_layers"] else later
+    step.notes += _what_it_gains(step.fields, job.goal)
+    if step.judge()[0] == "pass":
         _publish(step, quantized, job.output)
     else:
-        step.notes.append("Nothing is published. Add more, and harder, cases to the search set.")
-        if graph.format == "onnx":
-            step.next_on_failure = graph_check.locate_command(
-                quantized, job.held_out, job.limits.precision, job.outputs, job.graph
-            )
+        step.notes.append(f"Nothing is published. {WHAT_TO_TRY}")
+
+
+def _why_none(step: Step, trials: list[dict[str, Any]]) -> str:
+    if any(trial["passed"] for trial in trials):
+        step.finding = "no_gain"
+        return "each recipe that holds needs more memory than fp32. GOAL=size takes one anyway."
+    step.finding = "no_recipe"
+    return f"no recipe suits this graph, so nothing is published: {trials[-1]['error']}"
+
+
+def _what_it_gains(chosen: dict[str, Any], goal: str) -> list[str]:
+    fp32, key = chosen["fp32"], GOALS[goal]
+    told = (
+        f"Recipe {chosen['recipe']}, {len(chosen['float_layers'])} layers kept in float: "
+        f"{chosen['bytes'] / 1e6:.1f} MB, {chosen['size_ratio']:.1%} of the float graph"
+    )
+    if fp32["latency_ms"] and chosen["latency_ms"]:
+        told += f", and {fp32['latency_ms'] / chosen['latency_ms']:.2f} times as fast"
+    notes = [f"{told}. Candidates judged on the held-out cases: {chosen['tried']}."]
+    if chosen[key] and fp32[key] and chosen[key] >= fp32[key]:
+        notes.append(f"It does not beat the float graph in {goal}.")
+    return notes
 
 
 def _model_name(graph: Path) -> str:
@@ -110,28 +171,17 @@ def _model_name(graph: Path) -> str:
     return folder.parent.name if folder.name == "onnx" else graph.name
 
 
-def _refuse_bad_names(job: Job, graph: Graph) -> None:
-    if {path.suffix.lower() for path in (job.graph, job.output)} != {f".{graph.format}"}:
-        raise StepError(f"{job.graph} and {job.output} must both be .onnx files, or both .tflite.")
+def _refuse_bad_files(job: Job, graph: Graph) -> None:
+    if {path.suffix.lower() for path in (graph.path, job.output)} != {f".{graph.format}"}:
+        raise StepError(f"{graph.path} and {job.output} must both be .onnx files, or both .tflite.")
     written = [job.output, job.output.with_name(f"{job.output.name}.data")]
     if any(path.exists() and path.samefile(file) for path in written for file in graph.files):
         raise StepError(f"{job.output} would replace the float graph. Give --output another name.")
-
-
-def _search(
-    step: Step, graph: Graph, judge: Judge, job: Job, candidate: Path
-) -> tuple[list[Path], dict[str, Any]]:
-    require("onnx_ir", "onnx-tools")
-    from flows.quantize.search import Search
-
-    search = Search(step, graph, judge, job.options, candidate, job.goal)
-    if (chosen := search.run(job.recipes)) is None:
-        shutil.rmtree(candidate.parent, ignore_errors=True)
-    elif graph.format == "onnx":
-        note_tuned(read_graph(candidate), graph)
-        chosen["bytes"] = sum(file.stat().st_size for file in read_graph(candidate).files)
-    found = {"chosen": chosen, "trials": search.trials, "fp32": search.baseline}
-    return sorted(candidate.parent.glob("*")), found
+    if not any(c.dtype == "float32" and len(c.shape) > 1 for c in graph.constants):
+        raise StepError(
+            f"{graph.path} has no float32 weight of a matrix product, convolution or table. "
+            "Give the fp32 graph."
+        )
 
 
 def _publish(step: Step, graph: Graph, output: Path) -> None:
@@ -140,3 +190,4 @@ def _publish(step: Step, graph: Graph, output: Path) -> None:
             shutil.copyfile(file, partial.with_name(file.name))
     for file in graph.files:
         step.output(output.with_name(file.name))
+    step.message_on_pass = f"{output} is written"

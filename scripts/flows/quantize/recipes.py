@@ -14,17 +14,17 @@ import onnx_ir as ir
 
 from edgeproof.errors import StepError, first_line, require
 from edgeproof.storage.arrays import Arrays
+from flows.models.feedback import round_with_feedback
 from flows.onnx_tools import files
 from flows.onnx_tools.builder import GraphBuilder
 from flows.quantize import layers
-from flows.quantize.feedback import round_with_feedback
 from flows.quantize.layers import Layer
 
 BLOCK = 48  # a multiple of 2 and 3, the numbers of corrections that share a byte
 _TOP = 127
 _LEAST_SCALE = np.float32(1e-30)  # stands in where all values are zero
 
-Moments = Callable[[], Arrays]  # gives `feedback.input_moments`, for a recipe that wants them
+Moments = Callable[[], Arrays]  # gives `moments.input_moments`, for a recipe that wants them
 Recipe = Callable[[Path, Path, Collection[Layer], Moments], None]
 
 
@@ -63,7 +63,7 @@ def _blocks(
     fine = np.repeat(scales.astype(np.float32) / levels, BLOCK)[: weight.size].reshape(weight.shape)
     seen = moments().get(layer.input) if levels > 1 and layer.input else None
     if seen is not None and weight.shape[1] == len(seen):
-        rounded = round_with_feedback(weight, fine, _TOP * levels, seen)
+        rounded = round_with_feedback(weight, fine, (-_TOP * levels, _TOP * levels), seen)
     else:
         rounded = np.rint(weight / fine)
     zero, places = levels // 2, levels ** np.arange(per_byte)

@@ -1,12 +1,12 @@
-"""Try the recipes, keep the fewest layers in float if need be, and choose the best at a goal.
+"""Give the candidates that hold on the search cases, in an order that is fixed beforehand: the
+recipes from the best at the goal to the most exact, then ever more layers in float.
 
 Nothing here knows of the held-out cases.
 """
 
-import math
 import shutil
 from bisect import bisect_left
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -16,24 +16,34 @@ from edgeproof.compare.judge import Judge
 from edgeproof.console import chatter_to, say
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph, read_graph
-from edgeproof.running.examine import examine
+from edgeproof.running.examine import Examination, examine
 from edgeproof.running.feeds import feed_for
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.workload import Workload
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
+from edgeproof.storage.files import atomic_folder
+from edgeproof.storage.keys import code_key, content_key
 from flows.models import litert_export
-from flows.models.cost import GOALS, measure_cost
+from flows.models.cost import NOT_MEASURED, measure_cost
 from flows.onnx_tools.ranking import rank_nodes
-from flows.quantize import feedback, kernels, layers
+from flows.quantize import kernels, layers
+from flows.quantize.job import Job
 from flows.quantize.layers import Layer
 from flows.quantize.litert_layers import ranked_layers
+from flows.quantize.moments import input_moments
 from flows.quantize.recipes import RECIPES, Recipe
+from flows.quantize.static import Static
 
 _FEEDS_FOR_RANKING = 3
 _MOST_PRUNED = 12
 _MEMORY_NOISE = 8 << 20  # by which the peak of one graph differs between runs
+# No noise can open these gates, so a trial that fails one needs no noise runs.
+_OF_THE_TASK = {
+    "changed_detections", "class_iou", "cosine", "depth_error", "drop", "kl_divergence",
+    "neighbour_loss", "probability_difference", "variation_snr_db",
+}  # fmt: skip
 
 Trial = dict[str, Any]
 
@@ -45,160 +55,219 @@ def _litert_recipe(
 
 
 class Search:
-    """`judge` holds the search cases, and the limits with their headroom."""
+    """`judge` holds the search cases, and the limits with their headroom. `key` covers those two
+    and the graph, so that each trial is stored."""
 
-    def __init__(
-        self,
-        step: Step,
-        graph: Graph,
-        judge: Judge,
-        options: RunOptions,
-        candidate: Path,
-        goal: str,
-    ) -> None:
-        self._step, self._graph, self._judge, self._options = step, graph, judge, options
-        self._source, self._candidate, self._log = graph.path, candidate, step.log()
-        self._goal, self._precision = goal, judge.limits.precision
-        self._worst_cases: list[str] = []  # of the latest candidate
+    def __init__(self, step: Step, graph: Graph, judge: Judge, job: Job, key: str) -> None:
+        self._step, self._graph, self._judge, self._job, self._key = step, graph, judge, job, key
+        self._log, self._here = step.log(), RunOptions(job.options.threads)
+        self._folders: set[Path] = set()
         self.trials: list[Trial] = []
-        self.baseline = self._cost(graph)
-
-    def _known(self) -> tuple[dict[str, Recipe], list[str]]:
-        """Every recipe, and those that the goal tries: the last is the most exact."""
-        if self._graph.format != "onnx":
-            names = litert_export.RECIPES[self._precision]
-            return {name: partial(_litert_recipe, name) for name in names}, list(names)
-        known = dict(kernels.KERNELS[self._precision])
-        if self._precision != "int8":
-            return known, list(known)
-        tried = list(RECIPES) if self._goal == "size" else ["dynamic", *known]
-        operators = self._graph.operators
-        if self._goal != "size" and operators.get("Conv", 0) > operators.get("MatMul", 0):
-            tried = ["static"]
-        feeds = partial(map, self._feed, self._judge.reference.cases)
-        return {**known, **RECIPES, "static": partial(kernels.static, feeds)}, tried
-
-    def run(self, named: Sequence[str] = ()) -> Trial | None:
-        """The trial that is chosen, whose graph is left at `candidate`; None if nothing holds."""
-        self._recipes, tried = self._known()
-        if unknown := set(named) - self._recipes.keys():
+        self._recipes, usual = self._known()
+        if unknown := set(job.recipes) - self._recipes.keys():
             raise StepError(
                 f"{min(unknown)!r} is no recipe here. Choose of {', '.join(self._recipes)}."
             )
-        onnx = self._graph.format == "onnx"
-        found = layers.find_layers(layers.load(self._source)) if onnx else []
-        if onnx and not found:
-            raise StepError(
-                f"{self._source} has no float32 weight of a matrix product, convolution or table. "
-                "Give the fp32 graph."
-            )
-        for recipe in (tried := list(named) or tried):
-            # Those of `RECIPES` are in the order of their size.
-            if self._holds(recipe, ()) and self._goal == "size" and tried == list(RECIPES):
-                break
-        heavy = self._goal == "size" or bool(named)
-        if not self._held(heavy):
-            if failed := [check for check in self._measure(self._graph) if not check.passed]:
-                raise StepError(
-                    f"{self._source} itself misses the search's gates: {failed[0]}. "
-                    "Fix the export or the reference first; `make check` compares them."
-                )
-            # Static quantization rounds between the layers too, so leaving some out gains little.
-            if "error" not in self.trials[-1] and tried[-1] != "static":
-                if not onnx:
-                    feeds = map(self._feed, self._worst_cases)
-                    with chatter_to(self._log):
-                        found = ranked_layers(self._graph, feeds, self._precision)
-                self._fewest_in_float(tried[-1], found)
-        return self._best(self._held(heavy), found)
+        self.order = list(job.recipes) or usual
+        self.baseline = job.fp32_cost or self._stored("fp32", lambda: self._cost(graph))
 
-    def _held(self, heavy: bool) -> list[Trial]:
-        """With `heavy`, also those that need more memory than the float graph."""
-        most = math.inf if heavy else (self.baseline["peak_memory_bytes"] or 0) + _MEMORY_NOISE
-        return [t for t in self.trials if t["passed"] and (t["peak_memory_bytes"] or 0) <= most]
+    def _known(self) -> tuple[dict[str, Recipe], list[str]]:
+        """Every recipe, and those that the goal tries: the last is the most exact."""
+        variant, operators = self._job.variant, self._graph.operators
+        if self._graph.format != "onnx":
+            if not (names := litert_export.RECIPES.get(variant)):
+                raise StepError(f"{variant} is made for ONNX graphs only. Use RUNTIME=onnx.")
+            return {name: partial(_litert_recipe, name) for name in names}, list(names)
+        static = Static(self._judge.reference.cases, self._feed)
+        if variant == "a16w8" or (self._job.for_npu and variant == "int8"):
+            return (known := static.for_npu(variant)), list(known)
+        known = dict(kernels.KERNELS[variant])
+        if variant != "int8":
+            return known, list(known)
+        # `smooth` has the kernel of `dynamic`, and is more exact, but it leaves an LSTM in float.
+        usual = ["dynamic", *known] if "LSTM" in operators else list(known)
+        if operators.get("Conv", 0) > operators.get("MatMul", 0):
+            usual = list(static.for_cpu())
+        return known | RECIPES | static.for_cpu(), list(RECIPES) if self._by_size else usual
 
-    def _best(self, held: list[Trial], found: list[Layer]) -> Trial | None:
-        if not held:
-            return None
-        # Of one recipe, fewer layers in float are better, whatever a timing says by chance.
-        fewest = min(len(trial["float_layers"]) for trial in held)
-        held = [trial for trial in held if len(trial["float_layers"]) == fewest]
-        best = min(held, key=lambda trial: trial[GOALS[self._goal]] or 0)
-        if best is not self.trials[-1]:
-            self._build(best["recipe"], [x for x in found if x.weight in best["float_layers"]])
-        return best
+    @property
+    def _by_size(self) -> bool:
+        return self._job.goal == "size"
 
-    def _fewest_in_float(self, recipe: str, found: list[Layer]) -> None:
-        if len(found) < 2:
+    def candidates(self) -> Iterator[Trial]:
+        """The order decides, and never a timing: two speeds may differ by chance."""
+        held: Iterator[Trial] = filter(self._serves, map(self._trial, self.order))
+        if self._job.goal == "memory":
+            held = iter(_leanest_first(list(held)))
+        given = []
+        for trial in held:
+            given.append(trial)
+            yield trial
+        if not (usable := [trial for trial in self.trials if "checks" in trial]):
             return
-        ranked = self._ranked(found) if self._graph.format == "onnx" else found
+        nearest = max(usable, key=lambda trial: trial["snr_db"] or 0)
+        if not given:
+            self._refuse_a_wrong_float_graph()
+        if not self._job.for_npu:  # an NPU would leave a float layer to the CPU
+            yield from filter(self._serves, self._with_layers_in_float(nearest))
+        if not nearest["passed"]:  # it may have missed only the headroom
+            yield self._with_cost(nearest)
+
+    def _serves(self, trial: Trial) -> bool:
+        """One that needs more memory than the float graph is taken only for size, or by name."""
+        if not trial["passed"]:
+            return False
+        memory, most = (
+            t["peak_memory_bytes"] or 0 for t in (self._with_cost(trial), self.baseline)
+        )
+        return self._by_size or bool(self._job.recipes) or memory <= most + _MEMORY_NOISE
+
+    def _refuse_a_wrong_float_graph(self) -> None:
+        def failure() -> str:
+            whole = self._examined(self._graph, self._here).whole
+            return next((str(check) for check in whole.checks if not check.passed), "")
+
+        if failed := self._stored("fp32 holds", failure):
+            raise StepError(
+                f"{self._graph.path} itself misses the search's gates: {failed}. "
+                "Fix the export or the reference first; `make check` compares them."
+            )
+
+    def _with_layers_in_float(self, start: Trial) -> Iterator[Trial]:
+        """The fewest that hold, and then twice as many each time."""
+        recipe, ranked = start["recipe"], self._ranked(start)
         counts = range(1, len(ranked))  # with every layer in float, nothing would be quantized
-        place = bisect_left(counts, True, key=lambda count: self._holds(recipe, ranked[:count]))
+
+        def holds(names: Sequence[str]) -> bool:
+            return bool(self._trial(recipe, names)["passed"])
+
+        place = 0 if start["passed"] else bisect_left(counts, True, key=lambda n: holds(ranked[:n]))
         if place == len(counts):
             return
-        kept = ranked[: counts[place]]
+        kept = ranked[: (count := counts[place])]
         # The ranking is by average error and the gates are on the worst, so some may be idle.
-        for layer in kept[-2::-1][: _MOST_PRUNED if self._goal == "size" else _MOST_PRUNED // 3]:
-            if self._holds(recipe, fewer := [other for other in kept if other != layer]):
+        for name in kept[-2::-1][: _MOST_PRUNED if self._by_size else _MOST_PRUNED // 3]:
+            if holds(fewer := [other for other in kept if other != name]):
                 kept = fewer
+        yield self._trial(recipe, kept)
+        while (count := 2 * count) < len(ranked):
+            yield self._trial(recipe, ranked[:count])
 
-    def _ranked(self, found: list[Layer]) -> list[Layer]:
-        """The layers of the current candidate, those that harm the output most first."""
-        feeds = [self._feed(case) for case in self._worst_cases]
-        suspects = rank_nodes(self._candidate, self._source, feeds, self._log.parent)
-        owners = {node: layer for layer in found for node in layer.nodes}
-        blamed = [owners.get(s.baseline_name or "") or owners.get(s.name) for s in suspects]
-        return list(dict.fromkeys([*filter(None, blamed), *found]))
+    def _ranked(self, trial: Trial) -> list[str]:
+        """The layers of that trial, those that harm the output most first."""
 
-    def _holds(self, recipe: str, in_float: Sequence[Layer]) -> bool:
-        trial: Trial = {"recipe": recipe, "float_layers": [layer.weight for layer in in_float]}
+        def rank() -> list[str]:
+            feeds = [self._feed(case) for case in trial["worst_cases"]]
+            if self._graph.format != "onnx":
+                with chatter_to(self._log):
+                    found = ranked_layers(self._graph, feeds, self._job.limits.precision)
+                return [layer.weight for layer in found]
+            if len(self._layers) < 2:
+                return []
+            suspects = rank_nodes(self.built(trial), self._graph.path, feeds, self._log.parent)
+            owners = {node: name for name, layer in self._layers.items() for node in layer.nodes}
+            blamed = [owners.get(s.baseline_name or "") or owners.get(s.name) for s in suspects]
+            return list(dict.fromkeys([*filter(None, blamed), *self._layers]))
+
+        return list(self._stored(["ranking", trial["recipe"]], rank))
+
+    @cached_property
+    def _layers(self) -> dict[str, Layer]:
+        return {x.weight: x for x in layers.find_layers(layers.load(self._graph.path))}
+
+    def _stored(self, what: Any, compute: Any) -> Any:
+        key = content_key(search=self._key, what=what)
+        return self._step.cached(key, lambda: ([], compute()), quietly=True)
+
+    def _trial(self, recipe: str, in_float: Sequence[str] = ()) -> Trial:
+        trial: Trial = {"recipe": recipe, "float_layers": list(in_float)}
+        if known := [t for t in self.trials if all(t[key] == trial[key] for key in trial)]:
+            return known[0]
+        trial |= NOT_MEASURED | self._stored(trial, lambda: self._tried(trial))
         label = recipe + (f" with {len(in_float)} in float" if in_float else "")
-        try:
-            trial |= self._cost(graph := self._build(recipe, in_float))
-            checks = [
-                Check(f"{self._precision}_weight_share", graph.share(self._precision), ">", 0.0)
-            ]
-            checks += self._measure(graph)
-        except StepError as error:
-            trial.update(passed=False, error=str(error))
-            say(f"{label}: unusable: {error}")
-        else:
-            failed = [check for check in checks if not check.passed]
-            trial.update(passed=not failed, checks=[check.describe() for check in checks])
-            cost = f"{trial['bytes'] / 1e6:.1f} MB, {trial['latency_ms']:.4g} ms"
-            say(f"{label}, {cost}: {failed[0] if failed else 'holds'}")
+        say(f"{label}: {trial.get('error') or trial['failure'] or 'holds'}")
         self.trials.append(trial)
-        return bool(trial["passed"])
+        return trial
 
-    def _build(self, recipe: str, in_float: Sequence[Layer]) -> Graph:
-        shutil.rmtree(self._candidate.parent, ignore_errors=True)
-        with chatter_to(self._log):
-            self._recipes[recipe](self._source, self._candidate, in_float, lambda: self._moments)
-        return read_graph(self._candidate)
-
-    def _cost(self, graph: Graph) -> dict[str, Any]:
-        log = self._log.with_suffix(".runtime.log")
-        return measure_cost(graph, self._judge.reference, self._options, log)
-
-    def _measure(self, graph: Graph) -> list[Check]:
-        judge = self._judge.for_graph(graph.outputs)
-        with CheckLoop(self._step, graph, self._options, keep=False) as loop:
-            found = examine(loop, judge, Workload(graph, judge.reference), with_controls=False)
+    def _tried(self, trial: Trial) -> Trial:
+        precision = self._job.limits.precision
+        try:
+            graph = read_graph(self.built(trial))
+            found = self._examined(graph, self._job.options)
+        except StepError as error:
+            return {"passed": False, "error": str(error)}
+        checks = [Check(f"{precision}_weight_share", graph.share(precision), ">", 0.0)]
+        failed = [str(check) for check in (*checks, *found.whole.checks) if not check.passed]
+        if failed:  # so that one graph is on the disk at a time
+            shutil.rmtree(graph.path.parent)
 
         def agreement(case: str) -> tuple[bool, float]:
             measures = found.cases[case].outputs.values()
             return found.cases[case].passed, min(m.get("worst_row_snr_db", 0) for m in measures)
 
-        if graph.path == self._candidate:
-            self._worst_cases = sorted(found.cases, key=agreement)[:_FEEDS_FOR_RANKING]
-        return found.whole.checks
+        return {
+            "passed": not failed,
+            "failure": min(failed[:1], default=""),
+            "checks": [check.describe() for check in (*checks, *found.whole.checks)],
+            "snr_db": min((m["snr_db"] for m in found.whole.outputs.values()), default=None),
+            "worst_cases": sorted(found.cases, key=agreement)[:_FEEDS_FOR_RANKING],
+        }
+
+    def _examined(self, graph: Graph, options: RunOptions) -> Examination:
+        judge = self._judge.for_graph(graph.outputs)
+        work = Workload(graph, judge.reference)
+        with CheckLoop(self._step, graph, options, keep=False) as loop:
+            for noise in (False, True):
+                found = examine(loop, judge, work, noise=noise, with_controls=False)
+                if judge.limits.max_drop:
+                    found.add_scores(judge)
+                failed = [c for c in found.whole.checks if c.name in _OF_THE_TASK and not c.passed]
+                if failed and not noise:
+                    found.whole.checks = failed
+                    break
+        return found
+
+    def built(self, trial: Trial) -> Path:
+        """Its graph, under cache/."""
+        recipe, names = trial["recipe"], trial["float_layers"]
+        key = content_key(search=self._key, recipe=recipe, layers=names, code=code_key())
+        folder = self._step.root / "cache" / "quantize" / key[:20]
+        if not folder.is_dir():
+            is_onnx = self._graph.format == "onnx"
+            kept = [self._layers[n] if is_onnx else Layer(n, (n,), 0, None) for n in names]
+            with chatter_to(self._log), atomic_folder(folder) as partial_folder:
+                target = partial_folder / self._job.output.name
+                self._recipes[recipe](self._graph.path, target, kept, lambda: self._moments)
+        self._folders.add(folder)
+        return folder / self._job.output.name
+
+    def remove_all_but(self, kept: Collection[Path]) -> None:
+        for folder in self._folders - {path.parent for path in kept}:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _with_cost(self, trial: Trial) -> Trial:
+        what = ["cost", trial["recipe"], trial["float_layers"], self.baseline]
+        trial |= self._stored(what, lambda: self._cost(read_graph(self.built(trial))))
+        return trial
+
+    def _cost(self, graph: Graph) -> Trial:
+        log = self._step.log("cost.runtime.log")
+        return measure_cost(
+            graph, self._job.timed_on or self._judge.reference, self._job.options, log
+        )
 
     @cached_property
     def _moments(self) -> Arrays:
         """From every other case, so that the rest measure a rounding not fitted to them."""
         feeds = map(self._feed, self._judge.reference.cases[1::2])
-        work, log = self._candidate.parent.parent, self._log.with_suffix(".runtime.log")
-        return feedback.input_moments(self._source, feeds, self._options, work, log)
+        work, log = self._step.root / "cache", self._log.with_suffix(".runtime.log")
+        return input_moments(self._graph.path, feeds, self._here, work, log)
 
     def _feed(self, case: str) -> Arrays:
         return feed_for(self._graph, self._judge.reference, case)
+
+
+def _leanest_first(trials: list[Trial]) -> list[Trial]:
+    """Those within the noise of the leanest keep their order."""
+    least = min((trial["peak_memory_bytes"] or 0 for trial in trials), default=0)
+    return sorted(trials, key=lambda t: max((t["peak_memory_bytes"] or 0) - least, _MEMORY_NOISE))

@@ -28,13 +28,17 @@ from flows.row.subject import Subject, open_model
 from flows.row.verdict import examine_records, judge_store
 
 
-def check_row(step: Step, subject: Subject, threads: int, schedule: Schedule, pack: bool) -> None:
+def check_row(
+    step: Step, subject: Subject, options: RunOptions, schedule: Schedule, pack: bool
+) -> None:
     length = subject.shape.length
 
     def log_name(part: int) -> str:
-        return f"{parts.stem(length)}_part{part}.runtime.log"
+        return Path(
+            options.emulate or "", f"{parts.stem(length)}_part{part}.runtime.log"
+        ).as_posix()
 
-    loop = CheckLoop(step, subject.graph, RunOptions(threads), schedule, log_name)
+    loop = CheckLoop(step, subject.graph, options, schedule, log_name)
     store = None
     try:
         with loop:

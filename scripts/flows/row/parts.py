@@ -84,10 +84,10 @@ def write_parts(
     step: Step, subject: Subject, store: Store, results: list[_Result]
 ) -> list[_Result]:
     name, about, parts = stem(subject.shape.length), _about(step, subject, store), []
-    folder = step.root / "results"
+    folder = step.root / "results" / store.header()["options"].get("emulate", "")
     for number, session in store.sessions().items():
         own = [result for result in results if result["part"] == number]
-        part = {**about, **_part(number, session, own)}
+        part = step.measured({**about, **_part(number, session, own)})
         # A part never says pass: gates over all records are still to come, or are judged again.
         block = {
             **step.block(folder),

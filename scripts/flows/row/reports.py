@@ -18,8 +18,9 @@ from flows.row.parts import stem
 SUMMARY_KEYS = "tflite", "L", "runs", "parts", "runs_skipped_longer_than_L", "hidden_dir"
 
 
-def merged_path(root: Path, length: int | str) -> Path:
-    return root / "results" / f"{stem(length)}.json"
+def merged_path(root: Path, length: int | str, emulated: str | None = None) -> Path:
+    """An emulated CPU has a folder, as a lab host has."""
+    return root / "results" / (emulated or "") / f"{stem(length)}.json"
 
 
 class SharedStep(Step):
@@ -33,8 +34,10 @@ class SharedStep(Step):
 class MergedStep(SharedStep):
     """Writes results/cpu_check_L<L>.json, which exists only once there is a verdict."""
 
-    def __init__(self, name: str, root: Path, length: int | str) -> None:
-        super().__init__(name, merged_path(root, length), root)
+    def __init__(
+        self, name: str, root: Path, length: int | str, emulated: str | None = None
+    ) -> None:
+        super().__init__(name, merged_path(root, length, emulated), root)
         self.report_when_incomplete = False
 
 
@@ -77,11 +80,12 @@ def prefill_reports(root: Path, length: int | None = None) -> list[dict[str, Any
 def move_other_parts_aside(root: Path, length: int, store: Store) -> None:
     """Parts and logs that are not of this store's sessions would be overwritten, or mislead."""
     ours = {(n, session.get("started_at")) for n, session in store.sessions().items()}
-    for path in sorted(root.glob(f"results/{stem(length)}_part*.json")):
+    folder = store.header()["options"].get("emulate", "")
+    for path in sorted((root / "results" / folder).glob(f"{stem(length)}_part*.json")):
         part = _read(path)
         same_store = part.get("hidden_dir") == relative(store.outputs_folder, root)
         if not same_store or (part.get("part"), part.get("started_at")) not in ours:
             label = _identity(path)[:6] + re.sub(r"\D", "", str(part.get("started_at")))[:14]
-            for file in (root / "logs" / f"{path.stem}.runtime.log", path):
+            for file in (root / "logs" / folder / f"{path.stem}.runtime.log", path):
                 if file.exists():
                     move_aside(file, label)

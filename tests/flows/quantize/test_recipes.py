@@ -13,7 +13,8 @@ from edgeproof.errors import StepError
 from edgeproof.graphs import read_graph
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.arrays import ArrayFile
-from flows.quantize import feedback, layers
+from flows.quantize import layers
+from flows.quantize.moments import input_moments
 from flows.quantize.overlap import refuse_overlap
 from flows.quantize.recipes import RECIPES
 from support.graphs import random_values, save_graph, value
@@ -60,7 +61,7 @@ def test_feedback_cuts_the_error_on_inputs_that_it_has_not_seen(transposed):
         [value("y", np.float32, [200, 30])],
         {"w": weight.T if transposed else weight},
     )
-    moments = feedback.input_moments(source, [{"x": seen}], RunOptions(), Path(), Path("log"))
+    moments = input_moments(source, [{"x": seen}], RunOptions(), Path(), Path("log"))
 
     def error(known):
         RECIPES["blocks-6"](source, Path("b.onnx"), (), lambda: known)

@@ -1,0 +1,193 @@
+"""A bundle's README.md: what it is, what was proven and measured, and how to run it."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from edgeproof.errors import StepError
+from edgeproof.steps.step import Step
+from edgeproof.storage import strict_json
+from edgeproof.storage.files import HashedFile
+from flows.bundle import claims
+from flows.bundle import folder as bundle
+from flows.bundle.evidence import Evidence
+from flows.models import app as app_files
+
+Copies = dict[str, HashedFile | bytes]
+_SHOWN_TENSORS = 8
+_LOAD = {
+    ".onnx": """import numpy as np
+import onnxruntime
+
+
+def load(file):
+    session = onnxruntime.InferenceSession(file)
+    inputs = [tensor.name for tensor in session.get_inputs()]
+    outputs = [tensor.name for tensor in session.get_outputs()]
+    return lambda feed: dict(zip(outputs, session.run(None, {n: feed[n] for n in inputs})))
+""",
+    ".tflite": """import numpy as np
+from ai_edge_litert.interpreter import Interpreter
+
+
+def load(file):
+    runner = Interpreter(file).get_signature_runner({signature})
+    inputs = runner.get_input_details()
+    return lambda feed: runner(**{{n: feed[n].astype(inputs[n]["dtype"]) for n in inputs}})
+""",
+}
+_ON_THE_EXAMPLE = """answer = load({graph})(np.load("inputs.npz"))
+print(answer)
+"""
+_ASKED = 'text = "What is the capital of France?"\n'
+_CHAT = '{"role": "user", "content": text}'
+_IN_GENAI = """import json
+
+import onnxruntime_genai as genai
+
+model = genai.Model(".")
+tokenizer = genai.Tokenizer(model)
+{asked}
+settings = genai.GeneratorParams(model)
+greedy = dict(do_sample=False, num_beams=1, repetition_penalty=1.0)
+settings.set_search_options(**greedy, max_length=min(len(ids) + 24, {context}))
+generator = genai.Generator(model, settings)
+generator.append_tokens(ids)
+while not generator.is_done():
+    generator.generate_next_token()
+answer = tokenizer.decode(generator.get_sequence(0)[len(ids) :])
+print(answer)
+"""
+_GENAI_PROMPTS = {
+    True: f"""chat = json.dumps([{_CHAT}])
+prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)
+tokenizer.update_options(add_special_tokens="false")
+ids = tokenizer.encode(prompt)""",
+    False: """tokenizer.update_options(add_special_tokens="true")
+ids = tokenizer.encode(text)""",
+}
+_IN_LITERT_LM = """import litert_lm
+
+engine = litert_lm.Engine({graph}, backend=litert_lm.Backend.CPU(), cache_dir=":nocache")
+greedy = litert_lm.SamplerConfig(top_k=1, top_p=1.0, temperature=0.0)
+settings = dict(sampler_config=greedy, max_output_tokens=24)
+{asked}
+print(answer)
+"""
+_LITERT_LM_PROMPTS = {
+    True: f"""with engine.create_conversation(**settings) as conversation:
+    reply = conversation.send_message({_CHAT})
+answer = "".join(part["text"] for part in reply.get("content", []))""",
+    False: """with engine.create_session(apply_prompt_template=False, **settings) as session:
+    session.run_prefill([text])
+    answer = "".join(session.run_decode().texts)""",
+}
+
+
+def with_app(
+    step: Step, app: Path | None, copies: Copies, metadata: dict[str, Any], evidence: Evidence
+) -> Copies:
+    """Those files, the application's and the README. The task goes into `metadata`."""
+    given = {p.name: step.input(p) for p in sorted(app.iterdir()) if p.is_file()} if app else {}
+    card = strict_json.read(given.pop(app_files.CARD).path) if app_files.CARD in given else {}
+    named = given.pop(app_files.LICENCE_NAME, None)
+    metadata.update(
+        task=card.get("task") or ("causal language model" if evidence.is_decoder else None),
+        longest_input=card.get("longest_input") or _context(metadata),
+        licence=(named and named.path.read_text("utf-8")) or None,
+    )
+    if bundle.README in copies:
+        raise StepError(f"a bundle has its own {bundle.README}. Rename the graph's weight file.")
+    files: Copies = {**given, **copies}
+    text = "\n".join(_lines(metadata, _code(card, metadata, evidence, files)))
+    return {**files, bundle.README: f"{text}\n".encode()}
+
+
+def _context(metadata: Mapping[str, Any]) -> str | None:
+    tokens = metadata["claims"].get("context")
+    return tokens and f"{tokens} tokens, as far as it was checked"
+
+
+def _literal(text: str) -> str:
+    return ascii(text).replace("`", r"\x60")
+
+
+def _code(card: dict[str, Any], metadata: dict[str, Any], evidence: Evidence, files: Copies) -> str:
+    """Empty for a decoder that no engine has run."""
+    graph, report = _literal(metadata["graph_file"]), evidence.document
+    suffix = Path(metadata["graph_file"]).suffix.lower()
+    if not evidence.is_decoder:
+        load = _LOAD.get(suffix, "")
+        if suffix == ".tflite":
+            signature = (report.get("graph") or {}).get("signature")
+            load = load.format(signature=_literal(signature) if signature else "")
+        code = card["code"].replace(".GRAPH", suffix) if "code" in card else None
+        return load and f"{load}\n\n{code or _ON_THE_EXAMPLE.format(graph=graph)}"
+    chats = report.get("chats") is True
+    if report.get("engine") and suffix == ".litertlm":
+        return _IN_LITERT_LM.format(graph=graph, asked=_ASKED + _LITERT_LM_PROMPTS[chats])
+    if report.get("engine") and "tokenizer.json" in files:
+        return _IN_GENAI.format(
+            asked=_ASKED + _GENAI_PROMPTS[chats], context=int(report["context"])
+        )
+    return ""
+
+
+def _text(words: Any) -> str:
+    """Whatever it holds, Markdown shows it as it is."""
+    line = "".join(c if c.isprintable() else " " for c in str(words))
+    return re.sub(r"[\\`*\[\]<>|#&~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", line)
+
+
+def _lines(metadata: Mapping[str, Any], code: str) -> Iterator[str]:
+    source, task = metadata["source"], metadata["task"]
+    graphs = [metadata, *filter(None, [metadata.get("second")])]
+    precisions = " and ".join(dict.fromkeys(graph["precision"] for graph in graphs))
+    yield f"# {_text(source['model'])}, in {_text(precisions)}\n"
+    facts = {
+        "Task": task,
+        "Revision": source["revision"],
+        "Licence": metadata["licence"],
+        "Longest input": metadata["longest_input"],
+    }
+    yield "This is a converted model with the evidence that it passed edgeproof's checks. "
+    yield f"`{bundle.MANIFEST}` holds the hash of every file, and `edgeproof verify` tests them.\n"
+    yield from (f"- {name}: {_text(fact)}" for name, fact in facts.items() if fact)
+    for graph in graphs:
+        yield from _of_a_graph(graph)
+    if whole := metadata.get("whole"):
+        yield "\n## Both graphs together\n"
+        yield from (f"- {_text(line)}." for line in _of_the_whole(whole))
+    yield "\n## Running it\n"
+    if code:
+        yield "Run this in the bundle's folder. It needs only the packages that it imports.\n"
+        yield f"```python\n{code}```"
+    else:
+        yield "No engine has run this graph. An application carries its cache from call to call."
+
+
+def _of_a_graph(graph: Mapping[str, Any]) -> Iterator[str]:
+    yield f"\n## {_text(graph['graph_file'])}\n"
+    said = graph["validation"].split("; ")[1:]
+    yield from (f"- {_text(line[:1].upper() + line[1:])}." for line in said)
+    yield f"- Operator domains: {_text(', '.join(graph['operator_domains']))}."
+    yield "\n| Tensor | Side | Type | Shape |\n|---|---|---|---|"
+    for side in ("inputs", "outputs"):
+        for tensor in graph[side][:_SHOWN_TENSORS]:
+            shape = " x ".join(map(str, tensor["shape"] or ()))
+            yield f"| {_text(tensor['name'])} | {side[:-1]} | {tensor['dtype']} | {_text(shape)} |"
+        if more := len(graph[side][_SHOWN_TENSORS:]):
+            yield f"| {more} more, which the manifest lists | {side[:-1]} | | |"
+
+
+def _of_the_whole(whole: dict[str, Any]) -> Iterator[str]:
+    if "transcripts" in whole:
+        yield "{same_transcripts} of {transcripts} greedy outputs are PyTorch's".format(**whole)
+        yield f"Against those, the word error rate is {whole['word_error_rate']:.2f}%"
+    if whole.get("utterance_ms"):
+        yield f"A whole output took {whole['utterance_ms']:.0f} ms, for the middle input"
+    if "picks" in whole:
+        yield "{same_picks} of {picks} pictures pick the text that PyTorch picks".format(**whole)
+    if score := claims.score_in_words(whole):
+        yield f"The score is {score}"

@@ -1,0 +1,16 @@
+"""What `qualify` and a bundle agree on. The application's files of a bundle lie in a folder, and
+two of them only feed its README."""
+
+import re
+
+from edgeproof.runtimes.onnx_profile import NPU
+
+CARD = "card.json"  # `task`, and where they are known `longest_input` and `code`
+LICENCE_NAME = "licence.name"  # as the model's card on the hub gives it
+
+
+def name_suffix(target: str, unreal: str) -> str:
+    """Of a bundle's name, which is all that many readers see."""
+    if target == NPU:
+        return "_amd_npu"
+    return "_" + re.sub("[^a-z0-9]+", "_", f"{unreal} {target} only".strip())

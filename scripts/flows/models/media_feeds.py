@@ -1,0 +1,131 @@
+"""The cases of a model that takes pictures or sounds. Each file is read as its case is made."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgeproof.errors import StepError, require
+from edgeproof.storage.keys import content_key
+from flows.models import labels, media, tasks
+from flows.models.batches import filled, groups
+from flows.models.parts import Case, Feed, Feeds, Lazy, Wanted
+from flows.models.pretrained import Pretrained
+from flows.models.texts import Text
+
+FIXED_CLIP_S = 5
+_MOST_SEARCHED = 128
+
+
+class MediaFeeds:
+    """`captions` go beside the pictures, into a model that takes both."""
+
+    def __init__(self, model: Pretrained, wanted: Wanted, captions: Sequence[Text] = ()) -> None:
+        self._model, self._wanted, self._captions = model, wanted, captions
+        self._medium = medium = model.medium or ""
+        self.folder, self.label_of = None, None
+        if not wanted.inputs:
+            made = enumerate(media.built_in_media(medium, model.sampling_rate))
+            self._built_in = {Path(f"built-in {medium} {number}"): item for number, item in made}
+            return
+        self.folder = media.MediaFolder(wanted.inputs, medium, model.sampling_rate)
+        if wanted.labelled:
+            classes = labels.Classes(model.label_names)
+            reduced = bool(getattr(model.processor, "do_reduce_labels", False))
+            self.label_of = labels.in_folder(model.task.labels, self.folder, classes, reduced)
+
+    def _read(self, path: Path) -> Any:
+        return self.folder.read(path) if self.folder else self._built_in[path]
+
+    @cached_property
+    def _paths(self) -> list[Path]:
+        """In an order that follows from their content, whatever their names."""
+        paths = self.folder.files if self.folder else self._built_in
+        distinct = {content_key(values=np.asarray(self._read(path))): path for path in paths}
+        if len(distinct) < 2:
+            where = self._wanted.inputs
+            raise StepError(f"{where} holds one {self._medium} only, several times. Add others.")
+        return [distinct[key] for key in sorted(distinct)]
+
+    def feeds(self) -> Feeds:
+        paths, wanted, first = self._paths, self._wanted, self._read(self._paths[0])
+        notes = self.folder.notes if self.folder else []
+        if self.folder and (repeats := len(self.folder.files) - len(paths)):
+            notes.append(f"{repeats} files are the same as another, and count once.")
+        # Of another size, so that each size that the processor lets vary is seen to.
+        if self._medium == "audio":
+            other = first[: len(first) * 7 // 8]
+        else:
+            other = first.crop((0, 0, first.width, max(first.height * 2 // 3, 1)))
+        example = self.feed(filled([first], wanted.batch) if wanted.fixed else [other] * 3)
+        cut = min(max(len(paths) // 3, 1), _MOST_SEARCHED)
+        sets = self._cases(paths[:cut], "search"), self._cases(paths[cut:], "case")
+        about = self._model.about_labels(self._model.task.labels if self.label_of else None)
+        return Feeds(*sets, example, len(paths) - cut, notes, about)
+
+    def _cases(self, paths: list[Path], prefix: str) -> Lazy[Case]:
+        model, size = self._model, self._wanted.batch or int(self._wanted.fixed)
+        # Padding would change these answers, so a batch is one sample beside its mirror image.
+        by_place = model.task in tasks.BY_PLACE and "pixel_mask" not in model.parameters
+        spoken = self._medium == "audio" and (self.label_of or model.task is tasks.GENERATION)
+        alone = (by_place or spoken) and not size
+        made = groups(paths, [size] if size else [1] if alone else [1, 2], prefix)
+        mirrored = set(list(made)[1::16]) if alone else ()
+
+        def case(name: str) -> Case:
+            items = filled(list(map(self._read, made[name])), size)
+            if name in mirrored:
+                items.append(items[0][::-1].copy() if spoken else items[0].transpose(0))
+            names = list(map(self.folder.name if self.folder else str, made[name]))
+            known = list(map(self.label_of, made[name])) if self.label_of else []
+            return Case(self.feed(items), names, labels=known)
+
+        return Lazy(made, case)
+
+    def feed(self, items: list[Any]) -> Feed:
+        model = self._model
+        given = self._pictures(items) if self._medium == "image" else self._sounds(items)
+        feed = {name: x for name, x in given.items() if name in model.parameters}
+        if self._captions:
+            length = min(model.longest, self._wanted.length or 16 + len(items))
+            start = int(np.asarray(items[0]).sum()) % (len(self._captions) - len(items))
+            feed |= model.tokenized(self._captions[start : start + len(items)], length)
+        return feed
+
+    @cached_property
+    def fixed_size(self) -> tuple[int, int] | None:
+        """To which pictures are brought first, where the processor would keep their proportions
+        and the graph has one shape."""
+        if not self._wanted.fixed or self._medium != "image":
+            return None
+        first = self._read(self._paths[0])
+        other = first.resize((first.width * 2, first.height))
+        shapes = {self._processed([picture])["pixel_values"].shape for picture in (first, other)}
+        return first.size if len(shapes) > 1 else None
+
+    def _processed(self, pictures: list[Any]) -> Feed:
+        return dict(self._model.processor(images=pictures, return_tensors="pt"))
+
+    def _pictures(self, group: list[Any]) -> Feed:
+        """A processor may keep each picture's proportions, so those of a batch get the same."""
+        size = self.fixed_size
+        try:
+            given = self._processed([image.resize(size) for image in group] if size else group)
+        except (ValueError, RuntimeError):
+            given = self._processed([image.resize(group[0].size) for image in group])
+        wanted = self._wanted.picture
+        if wanted and tuple(given["pixel_values"].shape[-2:]) != wanted:
+            resize = require("torch", "torch").nn.functional.interpolate
+            given["pixel_values"] = resize(given["pixel_values"], wanted, mode="bilinear")
+            given.pop("pixel_mask", None)
+        return given
+
+    def _sounds(self, group: list[Any]) -> Feed:
+        processor, rate = self._model.processor, self._model.sampling_rate
+        if hasattr(processor, "chunk_length") or hasattr(processor, "max_length"):  # it pads itself
+            return dict(processor(group, sampling_rate=rate, return_tensors="pt"))
+        if size := self._wanted.sound or self._wanted.fixed * FIXED_CLIP_S * rate:
+            group = [np.pad(clip[:size], (0, max(size - len(clip), 0))) for clip in group]
+        return dict(processor(group, sampling_rate=rate, return_tensors="pt", padding=True))

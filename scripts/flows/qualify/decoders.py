@@ -1,0 +1,63 @@
+"""The variants of a causal language model, which goes through the steps of decode-check."""
+
+import shutil
+from pathlib import Path
+
+from edgeproof.compare.precision import BUDGET_FLAGS, FLAGS
+from edgeproof.errors import StepError
+from edgeproof.storage import strict_json
+from edgeproof.storage.files import atomic_folder
+from flows.models import tasks
+from flows.models.app import CARD
+from flows.qualify.run import Entry, Run
+
+_LIMITS = ("max_drop", "max_excess", *BUDGET_FLAGS)
+
+
+class DecoderRun(Run):
+    def export(self) -> None:
+        """Each variant has an export of its own."""
+        unread = [n for n in (*FLAGS, "int8_recipe") if n not in _LIMITS and getattr(self.flags, n)]
+        if unread:
+            flag = f"--{unread[0].replace('_', '-')}"
+            raise StepError(f"a language model takes no {flag}. Leave it out.")
+        assert self.source
+        with atomic_folder(self.folder.app) as app:
+            strict_json.write(app / CARD, {"task": tasks.CAUSAL.name})
+            for settings in self.source.folder.glob("generation_config.json"):
+                shutil.copyfile(settings, app / settings.name)
+        self.add_licence()
+
+    def variant(self, name: str) -> list[Entry]:
+        if name in ("fp16", "a16w8"):
+            self.step.notes.append(f"The exporters of language models write no {name} for a CPU.")
+            return []
+        flags, folder, step = self.flags, self.folder, self.step
+        stem = f"decode_{folder.runtime}_{name}"
+        records = [f"--records={flags.inputs}", *self.column] if flags.inputs else []
+        exported = self.steps.must(
+            f"{name}: exporting",
+            "export_decode",
+            folder.model / f"export_{stem}.json",
+            *self.exported_as,
+            *records,
+            f"--precision={name}",
+        )
+        graph = Path(exported["graph"])
+        report = folder.model / ("_".join(filter(None, (stem, folder.place))) + ".json")
+        words = [f"--graph={graph}", f"--report={report}", *self.named, f"--precision={name}"]
+        words += [f"--threads={self.threads}", *records, *self.limits(name, _LIMITS)]
+        doing = f"{name}: checking"
+        document = self.steps.run(doing, "check_decode", report, *words, place=self.place)
+        entry = self.entry("", name, document, step.input(graph).path)
+        left = [f"Not checked in {name}: {part}." for part in document.get("not_checked", ())]
+        step.notes += left
+        self.public_notes += [note.partition(" (")[0] for note in left]
+        step.unchecked += [p for p in document.get("not_checked", ()) if p not in step.unchecked]
+        entry["bytes"] = sum(file["bytes"] for file in exported["edgeproof"]["outputs"])
+        if (speed := document.get("speed")) and speed["tokens_per_second"]:
+            entry["peak_memory_bytes"] = speed["memory_bytes"]
+            entry["latency_ms"] = 1000 / speed["tokens_per_second"]
+        report = self.place.home_of(report, step.root)
+        self.bundle([entry], self.place, f"--graph={graph}", f"--validation-report={report}")
+        return [entry]

@@ -1,0 +1,185 @@
+"""The variants of any model but a language model: make, check and bundle each of its graphs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from edgeproof.compare import scores
+from edgeproof.compare.precision import PRECISIONS
+from edgeproof.compare.reference import OutputOptions
+from edgeproof.console import chatter_to
+from edgeproof.graphs import read_graph
+from edgeproof.runtimes.options import RunOptions
+from edgeproof.storage.keys import content_key
+from flows.models import litert_export, variants
+from flows.models.cost import GOALS
+from flows.models.fp16 import write_fp16
+from flows.qualify.place import Place
+from flows.qualify.run import Entry, Run
+
+# Each try of an encoder-decoder is a check of two graphs, and then of the whole.
+_OF_AN_ENCODER_DECODER = ("mixed", "nbits8-32", "nbits8-exact")
+_OF_THE_WHOLE = (
+    "transcripts", "same_transcripts", "word_error_rate", "utterance_ms", "picks", "same_picks",
+)  # fmt: skip
+
+
+@dataclass
+class _Graph:
+    entry: Entry
+    path: Path
+    report: Path
+    later_recipes: tuple[str, ...] = ()
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.entry["verdict"] == "pass")
+
+
+class GraphRun(Run):
+    def export(self) -> None:
+        flags, place = self.flags, self.place
+        words = [*self.exported_as, *self.column, f"--place={place.name}"]
+        words += [f"--inputs={flags.inputs}"] if flags.inputs else []
+        words += ["--fixed"] * place.is_npu + ["--few"] * bool(place.unreal)
+        report = self.folder.report("export")
+        exported = self.steps.must("recording and exporting", "export_model", report, *words)
+        scores.refuse_too_few(exported["samples"], flags.max_drop)
+        self.step.subject["model"] = exported["edgeproof"]["subject"]["model"]
+        self.step.notes += exported["edgeproof"]["notes"]
+        self.public_notes += exported["public_notes"]
+        self._parts: list[str] = exported["parts"]
+        self._in_fp32: dict[str, _Graph] = {}
+        self.add_licence()
+
+    def _place_of(self, variant: str) -> Place:
+        """An NPU takes no fp32, so that graph shows only that the export is sound."""
+        unasked = variant == "fp32" and variant not in (self.flags.variant or ())
+        return Place() if unasked and self.place.is_npu else self.place
+
+    def variant(self, name: str) -> list[Entry]:
+        """What holds here may fail on a host, or as a whole. The next recipe is then tried."""
+        recipes = tuple(self.flags.int8_recipe) if name == "int8" else ()
+        by_kernels = self.folder.runtime == "onnx" and self.flags.goal != "size"
+        if name == "int8" and self._parts[0] == "encoder" and by_kernels and not self.place.is_npu:
+            recipes = recipes or _OF_AN_ENCODER_DECODER
+        graphs = {part: self._checked(part, name, recipes) for part in self._parts}
+        while True:
+            if name == "fp32":
+                self._in_fp32 = graphs
+            # A part that did not pass ships in fp32, so the others are tried beside that.
+            shipped = [g if g.passed else self._in_fp32[part] for part, g in graphs.items()]
+            whole = self._check_whole(name, shipped, [g for g in graphs.values() if g.passed])
+            again = {part: g for part, g in graphs.items() if g.later_recipes and not g.passed}
+            if not again:
+                break
+            for part, earlier in again.items():
+                graphs[part] = self._checked(part, name, earlier.later_recipes)
+                graphs[part].entry["tried"] += earlier.entry["tried"]
+        entries = [graph.entry for graph in graphs.values()]
+        for entry in entries:  # only now, as an earlier try's graph is written over
+            if entry["graph"]:
+                self.step.input(self.folder.model / entry["graph"])
+        words = [f"--graph={shipped[0].path}", f"--validation-report={shipped[0].report}"]
+        if whole:
+            words += [f"--second-graph={shipped[1].path}", f"--second-report={shipped[1].report}"]
+            words.append(f"--whole-report={whole}")
+        self.bundle(entries, self._place_of(name), *words)
+        return entries
+
+    def _running(self, variant: str) -> list[str]:
+        words = [f"--precision={variants.precision_of(variant)}", f"--threads={self.threads}"]
+        return words + self.limits(variant)
+
+    def _outputs(self) -> list[str]:
+        return OutputOptions.from_flags(self.flags).as_flags()
+
+    def _checked(self, part: str, variant: str, recipes: tuple[str, ...]) -> _Graph:
+        folder, place = self.folder, self._place_of(variant)
+        path, report = folder.graph(part, variant), folder.report(part, variant)
+        label, made = variants.label({"part": part, "precision": variant}), dict[str, Any]()
+        search: Entry = {}
+        if PRECISIONS[variants.precision_of(variant)].quantizes:
+            search = self._quantized(part, variant, recipes, label)
+            made = _of_the_search(search, with_cost=not place.host)
+            if search["edgeproof"]["verdict"] != "pass":
+                entry = self.entry(part, variant, search, None) | made
+                return _Graph(entry, path, report)
+        elif variant == "fp16":
+            made = self._halved(part, path)
+        words = [f"--graph={path}", f"--reference={folder.reference(part)}", f"--report={report}"]
+        words += [*self._running(variant), *["--fp16-on-cpu"] * self.flags.fp16_on_cpu]
+        words += [*["--measure-cost"] * ("latency_ms" not in made), *self._outputs()]
+        document = self.steps.run(f"{label}: checking", "check_graph", report, *words, place=place)
+        is_a_bug = document.get("proof", {}).get("computation") == "differs"
+        return _Graph(
+            self.entry(part, variant, document, path) | made,
+            path,
+            place.home_of(report, self.step.root),
+            () if is_a_bug else tuple(search.get("later_recipes", ())),
+        )
+
+    def _quantized(self, part: str, variant: str, recipes: tuple[str, ...], label: str) -> Entry:
+        """For a host, the search runs on this machine's CPU."""
+        folder, place = self.folder, Place() if self.place.host else self.place
+        for stale in (folder.graph(part, variant), folder.report(part, variant)):
+            stale.unlink(missing_ok=True)
+        report = folder.report("quantize", part, variant)
+        words = [f"--graph={folder.graph(part, 'fp32')}", f"--output={folder.graph(part, variant)}"]
+        words += [f"--search={folder.search(part)}", f"--held-out={folder.reference(part)}"]
+        words += [f"--report={report}", f"--goal={self.flags.goal}", *self._running(variant)]
+        words += [f"--precision={variant}", *["--for-npu"] * self.place.is_npu]
+        if place == self._place_of("fp32"):  # so that one graph has one figure
+            words.append(f"--fp32-report={self._in_fp32[part].report}")
+        words += [*(["--recipe", *recipes] if recipes else []), *self._outputs()]
+        doing = f"{label}: choosing a recipe"
+        return self.steps.run(doing, "quantize_graph", report, *words, place=place)
+
+    def _halved(self, part: str, path: Path) -> Entry:
+        folder, step, source = self.folder, self.step, self.folder.graph(part, "fp32")
+        ranged = [] if self.flags.fp16_on_cpu else [folder.search(part), folder.reference(part)]
+
+        def halve() -> tuple[list[Path], list[str]]:
+            if folder.runtime == "litert":
+                with chatter_to(step.log()):
+                    litert_export.quantize("fp16", source, path)
+                return [path], []
+            kept = write_fp16(step, source, path, ranged, RunOptions(self.threads))
+            return list(read_graph(path).files), kept
+
+        made_from = [step.input(file) for file in (*read_graph(source).files, *ranged)]
+        kept = step.cached(content_key(source=made_from, name=str(path)), halve)
+        return {"recipe": f"{len(kept)} nodes in fp32" if kept else None}
+
+    def _check_whole(self, variant: str, shipped: list[_Graph], own: list[_Graph]) -> Path | None:
+        """Of a model of two graphs. Its verdict is that of each of them."""
+        if len(shipped) < 2 or not own or not all(graph.passed for graph in shipped):
+            for graph in own if len(shipped) > 1 else ():
+                graph.entry.update(verdict="fail", message="its other graph did not pass")
+            return None
+        folder, place = self.folder, self._place_of(variant)
+        report = folder.report("whole", variant)
+        words = [f"--graph={shipped[0].path}", f"--second-graph={shipped[1].path}"]
+        if self._parts[0] == "encoder":
+            words.append(f"--reference={folder.whole}")
+        else:
+            words += [f"--reference={folder.reference('image')}"]
+            words += [f"--second-reference={folder.reference('text')}"]
+        words += [f"--report={report}", *self._running(variant)]
+        doing = f"{variant}: checking both graphs together"
+        document = self.steps.run(doing, "check_whole", report, *words, place=place)
+        block = document["edgeproof"]
+        for graph in own:
+            graph.entry |= {key: document[key] for key in _OF_THE_WHOLE if key in document}
+            graph.entry |= variants.scores_of(document)
+            if block["verdict"] != "pass":
+                message = block["conclusion"] or block["message"]
+                graph.entry.update(verdict="fail", finding=block["finding"], message=message)
+        return place.home_of(report, self.step.root)
+
+
+def _of_the_search(search: Entry, with_cost: bool) -> Entry:
+    recipe, count = search.get("recipe"), len(search.get("float_layers", ()))
+    made = {"recipe": f"{recipe}, {count} in float" if count else recipe}
+    cost = {key: search.get(key) for key in GOALS.values()} if with_cost else {}
+    return {**made, **cost, "tried": search.get("tried", 0)}

@@ -1,0 +1,120 @@
+"""Recipes in QDQ nodes, with ranges that are calibrated on the search cases. onnxruntime's own
+tools write them. They speed convolutions up, and they are what an NPU takes."""
+
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from edgeproof.errors import first_line, require
+from edgeproof.storage.arrays import Arrays
+from flows.onnx_tools import files
+from flows.quantize import layers
+from flows.quantize.layers import Layer
+from flows.quantize.recipes import Moments, Recipe, Unsuited
+
+_CALIBRATED_CASES = 32
+# A mask's usual constant would be one end of a range, and leave no steps for the scores. This one
+# still takes all weight from a softmax.
+_MASK, _MASKS_FROM = -100.0, -1e4
+_FOR_NPU = {"int8": ("qdq8", "QUInt8"), "a16w8": ("a16w8", "QUInt16")}
+
+
+class _Reader:
+    """One case at a time, as a histogram's calibrator keeps all tensors of those that it gets."""
+
+    def __init__(self, cases: Sequence[str], feed: Callable[[str], Arrays]) -> None:
+        self._cases, self._feed = cases[:: -(-len(cases) // _CALIBRATED_CASES)], feed
+        self._left = iter(self._cases)
+
+    def __len__(self) -> int:
+        return len(self._cases)
+
+    def set_range(self, start_index: int, end_index: int) -> None:
+        self._left = iter(self._cases[start_index:end_index])
+
+    def get_next(self) -> Arrays | None:
+        return next(map(self._feed, self._left), None)
+
+
+class Static:
+    def __init__(self, cases: Sequence[str], feed: Callable[[str], Arrays]) -> None:
+        self._cases, self._feed = cases, feed
+        self._tools = require("onnxruntime.quantization", "onnx-tools")
+
+    def for_cpu(self) -> dict[str, Recipe]:
+        """Weights keep to 7 bits, or sums saturate on x86 without VNNI."""
+
+        def recipe(method: str, **more: Any) -> Recipe:
+            return self._recipe(
+                lambda model, reader, excluded: self._tools.StaticQuantConfig(
+                    reader,
+                    self._tools.CalibrationMethod[method],
+                    activation_type=self._tools.QuantType.QUInt8,
+                    nodes_to_exclude=excluded,
+                    per_channel=True,
+                    reduce_range=True,
+                    use_external_data_format=files.needs_weight_file(model),
+                    extra_options={"CalibStridedMinMax": 1, **more},
+                )
+            )
+
+        return {
+            "static": recipe("MinMax"),
+            "static-average": recipe("MinMax", CalibMovingAverage=True),
+            "static-percentile": recipe("Percentile", CalibTensorRangeSymmetric=False),
+        }
+
+    def for_npu(self, variant: str) -> dict[str, Recipe]:
+        """With the limits of QNN's operators, which other NPUs' compilers take too."""
+        qnn = require("onnxruntime.quantization.execution_providers.qnn", "onnx-tools")
+        (name, activations), types = _FOR_NPU[variant], self._tools.QuantType
+
+        def recipe(per_channel: bool, method: str = "MinMax") -> Recipe:
+            return self._recipe(
+                lambda model, reader, excluded: qnn.get_qnn_qdq_config(
+                    model,
+                    reader,
+                    self._tools.CalibrationMethod[method],
+                    types[activations],
+                    types.QInt8 if per_channel else types.QUInt8,
+                    per_channel,
+                    stride=1,
+                    nodes_to_exclude=excluded,
+                )
+            )
+
+        recipes = {name: recipe(True), f"{name}-per-tensor": recipe(False)}
+        return recipes | ({"qdq8-percentile": recipe(True, "Percentile")} if name == "qdq8" else {})
+
+    def _recipe(self, configured: Callable[[Any, _Reader, list[str]], Any]) -> Recipe:
+        def write(source: Path, target: Path, in_float: Collection[Layer], _: Moments) -> None:
+            model = ir.to_proto(_with_small_masks(layers.load(source)))
+            excluded = [node for layer in in_float for node in layer.nodes]
+            with files.staged(target) as partial:
+                try:
+                    config = configured(model, _Reader(self._cases, self._feed), excluded)
+                    self._tools.quantize(model, partial, config)
+                except OSError:
+                    raise
+                except Exception as error:  # it raises anything from AssertionError up
+                    cause = first_line(error)
+                    raise Unsuited(f"onnxruntime's quantizer stopped: {cause}") from error
+
+        return write
+
+
+def _with_small_masks(model: ir.Model) -> ir.Model:
+    if not any(node.op_type == "Softmax" for node in model.graph):
+        return model
+    ir.passes.common.LiftConstantsToInitializersPass(True, 0)(model)
+    for stored in model.graph.initializers.values():
+        if stored.const_value.dtype == ir.DataType.FLOAT:
+            values = stored.const_value.numpy()
+            masked = values <= _MASKS_FROM
+            if masked.any() and not values[~masked].any():
+                small = np.where(masked, np.float32(_MASK), values)
+                stored.const_value = ir.tensor(np.asarray(small), name=stored.name)
+    return model
