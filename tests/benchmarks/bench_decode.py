@@ -45,11 +45,11 @@ for signature, size, calls in ("prefill_128", 128, sys.argv[1]), ("decode", 1, s
 def calls_of(report, decoder, reference):
     """The numbers of prefill and of decode calls that the check made."""
     planned = list(cache.scenarios(reference.long_text, reference.windows, decoder.layout))
-    feeds = [scenario.run().feed() for scenario in planned]
+    feeds = [scenario.run(reference).feed() for scenario in planned]
     work = weights.TokenWork(decoder.graph, reference)
     for case in report["cases"]:
         feeds += [work.feed(case["id"])] * (1 + case["nudged_copies"])
-    feeds += map(answers.prompt_feed, reference.prompts)
+    feeds += (answers.prompt_feed(prompt.ids) for prompt in reference.prompts)
     prefills = reference.context // 128
     decodes = len({position for scenario in planned for position in scenario.scored})
     decodes += (answers.ANSWER_TOKENS - 1) * len(reference.prompts)
@@ -74,7 +74,14 @@ def run(root):
     (root / "model.tflite").write_bytes(read_decoder(root / "model.litertlm").graph.read_section())
     decoder, ours = read_decoder(root / "model.tflite"), check(root)
     flags = Namespace(
-        text_column=None, model=DEFAULT_MODEL, records=None, context=None, steps=None, root=root
+        text_column=None,
+        graph=None,
+        name=None,
+        model=DEFAULT_MODEL,
+        records=None,
+        context=None,
+        steps=None,
+        root=root,
     )
     with ArrayFile(Plan.of(flags, decoder).path) as arrays:
         calls = calls_of(read_report(root / "r.json"), decoder, DecodeReference(arrays))

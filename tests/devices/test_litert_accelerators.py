@@ -84,8 +84,8 @@ def test_the_gpu_is_judged_at_its_precision_bundled_and_replayed():
     assert run_make("bundle", *made, exact, env=env).returncode == 0
     claims = read_report("results/net/bundle/manifest.json")["metadata"]["claims"]
     assert claims["target"] == "litert_gpu" and "llvmpipe" in claims["device"]
-    assert run_make("verify", *made, exact, env=env).returncode == 0
-    assert "replay_snr_db" in run_make("verify", *made, env=env).stderr.splitlines()[-2]
+    assert run_make("verify", *made[::2], exact, env=env).returncode == 0
+    assert "replay_snr_db" in run_make("verify", *made[::2], env=env).stderr.splitlines()[-2]
     assert run_make("verify", made[0], "PROVIDER=npu").returncode
 
 

@@ -34,7 +34,7 @@ def blocks():
     ]
 
 
-def convolutions():
+def convolutions(dead=3):
     torch.manual_seed(0)
     layers = [nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU()]
     layers += [nn.Conv2d(16, 16, 3, bias=False), nn.BatchNorm2d(16, eps=3e-3), nn.ReLU()]
@@ -43,7 +43,7 @@ def convolutions():
     for norm in (layers[1], layers[4]):
         nn.init.uniform_(norm.weight, 0.5, 2)
         nn.init.normal_(norm.bias, std=0.3)
-    layers[3].weight.data[:3] *= 1e-15  # dead channels, as trained networks have
+    layers[3].weight.data[:dead] *= 1e-15  # dead channels, as trained networks have
     for case in cases:  # in training mode, for the norms' statistics
         model(case)
     return model.eval(), cases
@@ -232,7 +232,8 @@ def test_the_proof_is_stored_and_a_host_gets_it_in_place_of_the_weights():
     [
         (blocks, "dynamic_wi8_afp32", "1.up"),
         (blocks, "dynamic_wi4_afp32", "1.up"),
-        (convolutions, "static_wi8_ai8", "0"),
+        # LiteRT's quantizer really loses the bias of a dead channel.
+        (lambda: convolutions(dead=0), "static_wi8_ai8", "0"),
     ],
 )
 def test_a_litert_graph_is_proven_and_its_fault_located(build, recipe, name):

@@ -10,7 +10,8 @@ import numpy as np
 from edgeproof.graphs.quantized import Rounded
 from edgeproof.proof.checkpoint import Checkpoint, Gain
 
-_MOST_VALUES = 1 << 19  # of a matrix, by which its fold is chosen
+# Of a matrix: those by which its fold is chosen, and those that an exact one must also explain.
+_FEW_VALUES, _MOST_VALUES = 1 << 15, 1 << 19
 _BETTER = 0.9  # the share of the error that a fold must stay under, to be believed
 
 
@@ -40,18 +41,16 @@ def error_in_steps(stored: Rounded, original: np.ndarray) -> float:
     """The RMS. Rounding to the nearest step gives 0.29."""
     error = original - stored.values
     counted = (stored.steps > 0) & ~(error * stored.outward > 0)
-    return (
-        float(np.sqrt(np.square(error[counted] / stored.steps[counted], dtype=float).mean()))
-        if counted.any()
-        else 0.0
-    )
+    in_steps = np.divide(error, stored.steps, out=np.zeros_like(error), where=counted)
+    return float(np.sqrt(np.square(in_steps, dtype=float).sum() / max(counted.sum(), 1)))
 
 
 def slopes(values: np.ndarray, original: np.ndarray, axis: int | None) -> np.ndarray:
-    power = np.square(original, dtype=float).sum(axis)
-    return np.asarray(
-        np.where(power > 0, (values * original).sum(axis, float) / np.maximum(power, 1e-300), 1)
+    kept = {None: "", 0: "c", 1: "r"}[axis]
+    power, shared = (
+        np.einsum(f"rc,rc->{kept}", x, original, dtype=float) for x in (original, values)
     )
+    return np.asarray(np.where(power > 0, shared / np.maximum(power, 1e-300), 1))
 
 
 class Folds:
@@ -65,9 +64,19 @@ class Folds:
 
     def explain(self, stored: Rounded, original: np.ndarray, rows: np.ndarray, count: int) -> Fold:
         """`rows` says which of the `count` rows of its tensor the original holds."""
-        some = slice(None, None, max(original.size // _MOST_VALUES, 1))
-        sample, theirs = stored.change(lambda x: x[some]), original[some]
-        if not off_grid(sample, theirs, slack=4e-6).any():
+        some, more = (
+            slice(None, None, max(original.size // count, 1))
+            for count in (_FEW_VALUES, _MOST_VALUES)
+        )
+        sample, theirs = stored.change(lambda x: x[some].copy()), original[some].copy()
+
+        def is_exact(fold: Fold) -> bool:
+            if off_grid(sample, fold.apply(theirs, some), slack=4e-6).any():
+                return False
+            larger = stored.change(lambda x: x[more])
+            return not off_grid(larger, fold.apply(original[more], more), slack=4e-6).any()
+
+        if is_exact(Fold()):
             return Fold()
         by_row, by_column = self._slopes(stored.values, original)
         # A dead channel says nothing of its gain, which may be huge.
@@ -84,11 +93,10 @@ class Folds:
         ]
         best, least = Fold(), error_in_steps(sample, theirs)
         for fold in folds[1:]:
-            if not off_grid(sample, folded := fold.apply(theirs, some), slack=4e-6).any():
+            if is_exact(fold):
                 return fold
-            if (error := error_in_steps(sample, folded)) < least * (
-                _BETTER if best == Fold() else 0.99
-            ):
+            error = error_in_steps(sample, fold.apply(theirs, some))
+            if error < least * (_BETTER if best == Fold() else 0.99):
                 best, least = fold, error
         return self._fit(stored, original, best, least) if least > 0.4 else best
 

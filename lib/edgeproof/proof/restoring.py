@@ -113,11 +113,7 @@ def restore(
     root: Path, graph: Graph, hashes: Sequence[str], weights: Weights, unfolded: Sequence[str] = ()
 ) -> Restored:
     """`hashes` are those of the graph's files. Raises `NotUnderstood`."""
-    key = content_key(
-        graph=hashes, weights=[*weights.files.values()], unfolded=unfolded, code=code_key()
-    )
-    folder = root / "cache" / "proofs" / key[:20]
-    with exclusive(folder):
+    with exclusive(folder := _folder(root, hashes, weights, unfolded)):
         with suppress(StepError, OSError, LookupError):
             return Restored.read(folder)
         if (needed := 4 * sum(graph.weights.values())) > shutil.disk_usage(folder.parent).free:
@@ -130,6 +126,11 @@ def restore(
             strict_json.write_cached(partial / FACTS, facts)
         moved = [replace(file, path=folder / file.path.name) for file in hashed]
         return Restored(folder, strict_json.plain(facts), moved)
+
+
+def _folder(root: Path, hashes: Sequence[str], weights: Weights, unfolded: Sequence[str]) -> Path:
+    made_of = {"graph": hashes, "weights": [*weights.files.values()], "unfolded": unfolded}
+    return root / "cache" / "proofs" / content_key(**made_of, code=code_key())[:20]
 
 
 def _write(
@@ -175,14 +176,29 @@ def tuning_note(graph: Graph, originals: Sequence[Path]) -> str:
     with suppress(NotUnderstood):
         for weight in filter(is_matrix, in_float(graph)[0].weights):
             restorer.restore(weight)
-    return json.dumps([found.fingerprint for found in restorer.measured if not found.is_on_grid])
+    return json.dumps(_fingerprints(restorer.measured))
 
 
-def note_tuned(graph: Graph, originals: Sequence[Path]) -> None:
-    """Write that note into an ONNX graph, unless it has one."""
+def _fingerprints(measured: Sequence[Measured]) -> list[Any]:
+    return [found.fingerprint for found in measured if not found.is_on_grid]
+
+
+def note_tuned(root: Path, graph: Graph, originals: Sequence[Path]) -> None:
+    """Write that note into an ONNX graph, unless it has one. It takes all the work of restoring
+    the graph, so that is kept for the proof."""
     from edgeproof.graphs.onnx_edit import Model, metadata_entry
 
-    if TUNED not in Model(graph.path).metadata:
-        entry = metadata_entry(TUNED, tuning_note(graph, originals))
+    if TUNED in Model(graph.path).metadata:
+        return
+    weights = Weights.of(graph.path, {}, originals)
+    with suppress(NotUnderstood):
+        restored = restore(root, graph, list(map(sha256_file, graph.files)), weights)
+        ours = _fingerprints(restored.measured)
         with graph.path.open("ab") as stream:
-            stream.write(entry)
+            stream.write(metadata_entry(TUNED, json.dumps(ours)))
+        hashes = list(map(sha256_file, graph.files))
+        with exclusive(folder := _folder(root, hashes, weights, ())):
+            facts = {**restored.facts, "ours": ours, "graph_sha256": hashes}
+            strict_json.write_cached(restored.folder / FACTS, facts)
+            shutil.rmtree(folder, ignore_errors=True)
+            restored.folder.rename(folder)

@@ -12,6 +12,7 @@ from edgeproof.console import chatter_to, say
 from edgeproof.errors import StepError, first_line, missing_extra
 from edgeproof.graphs import read_graph
 from edgeproof.graphs.kv_cache import read_decoder
+from edgeproof.proof.restoring import note_tuned
 from edgeproof.running.children import child_process
 from edgeproof.steps.step import Step
 from edgeproof.storage.files import atomic_folder, atomic_path, exclusive
@@ -111,7 +112,8 @@ def _export_onnx(
                 shutil.move(file, floats / file.name)
             with chatter_to(step.log()):
                 tuned = tuning.tune(source, records, in_onnx.STORAGE)
-                in_onnx.write(floats / graph.name, graph, tuned, source.weight_files)
+                in_onnx.write(floats / graph.name, graph, tuned)
+            note_tuned(step.root, read_graph(graph), source.weight_files)
         (partial / _MARK).touch()
 
 

@@ -34,7 +34,8 @@ class Classes:
         self._numbers |= {folded(name): number for number, name in numbered}
 
     def find(self, label: Any) -> int | None:
-        if (known := self._numbers.get(folded(str(label)))) is not None:
+        is_negative = str(label).strip().startswith("-")  # folding would drop its sign
+        if (known := self._numbers.get(folded(str(label)))) is not None and not is_negative:
             return known
         with suppress(ValueError, TypeError, OverflowError):
             if float(label) == int(float(label)) and 0 <= float(label) < len(self.names):

@@ -1,4 +1,4 @@
-"""The worst case of a detector, a segmenter or a depth model: PyTorch's answer beside the graph's."""
+"""The worst case of a detector, a segmenter or a depth model, as PyTorch and the graph see it."""
 
 import base64
 from collections.abc import Iterator
@@ -25,7 +25,9 @@ def worst_case(run: Run) -> Iterator[Plot]:
 
     def draw(both: Any) -> None:
         picture = _unpacked(shown["picture"])
-        for axes, (side, title) in zip(both, (("pytorch", "PyTorch"), ("graph", "The graph")), strict=True):
+        for axes, (side, title) in zip(
+            both, (("pytorch", "PyTorch"), ("graph", "The graph")), strict=True
+        ):
             placed = {"extent": (0, 1, 1, 0), "aspect": len(picture) / picture.shape[1]}
             axes.imshow(picture, cmap="gray", **placed)
             axes.set_title(title)

@@ -117,24 +117,34 @@ def _references(
 
 
 def _try_candidates(step: Step, search: "Search", graph: Graph, cases: Reference, job: Job) -> None:
-    notes, paths, chosen = list(step.notes), list[Path](), None
-    for chosen in search.candidates():
-        paths.append(search.built(chosen))
+    notes, tried, chosen = list(step.notes), 0, None
+    judge = Judge(graph.outputs, cases, job.limits, job.outputs)
+    checked: dict[Path, Graph] = {}
+
+    def is_the_last(path: Path) -> bool:
+        """The whole check, with the proof. A bug is not cured by a more exact recipe."""
         if graph.format == "onnx":
-            note_tuned(read_graph(paths[-1]), cases.weight_files)
+            note_tuned(step.root, read_graph(path), cases.weight_files)
         step.checks, step.controls, step.told, step.notes = [], [], [], list(notes)
         step.next_on_failure, step.unchecked = "", []
-        quantized = open_graph(step, paths[-1])
-        graph_check.check_graph(step, quantized, cases, job.limits, job.options, None, job.outputs)
-        if step.judge()[0] == "pass" or step.fields["proof"]["computation"] == "differs":
+        checked[path] = own = open_graph(step, path)
+        graph_check.check_graph(step, own, cases, job.limits, job.options, None, job.outputs)
+        return step.judge()[0] == "pass" or step.fields["proof"]["computation"] == "differs"
+
+    for chosen in search.candidates():
+        tried, path = tried + 1, search.built(chosen)
+        if not search.costs_too_much(path, judge) and is_the_last(path):
             break
-    search.remove_all_but(paths)
+    if chosen and (path := search.built(chosen)) not in checked:
+        is_the_last(path)
+    search.remove_all_but(checked)
     if not chosen:
         raise GateFailure(_why_none(step, search.trials))
     step.fields.update({key: chosen[key] for key in ("recipe", "float_layers", *GOALS.values())})
-    size, whole = (sum(step.input(path).bytes for path in g.files) for g in (quantized, graph))
+    quantized = checked[path]
+    size, whole = (sum(step.input(file).bytes for file in g.files) for g in (quantized, graph))
     later = search.order[search.order.index(chosen["recipe"]) + 1 :]
-    step.fields.update(bytes=size, size_ratio=size / whole, tried=len(paths))
+    step.fields.update(bytes=size, size_ratio=size / whole, tried=tried)
     step.fields["later_recipes"] = [] if chosen["float_layers"] else later
     step.notes += _what_it_gains(step.fields, job.goal)
     if step.judge()[0] == "pass":

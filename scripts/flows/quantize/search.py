@@ -1,7 +1,7 @@
 """Give the candidates that hold on the search cases, in an order that is fixed beforehand: the
 recipes from the best at the goal to the most exact, then ever more layers in float.
 
-Nothing here knows of the held-out cases.
+The held-out cases can fail a candidate, but never change the order.
 """
 
 import shutil
@@ -213,19 +213,34 @@ class Search:
             "worst_cases": sorted(found.cases, key=agreement)[:_FEEDS_FOR_RANKING],
         }
 
-    def _examined(self, graph: Graph, options: RunOptions) -> Examination:
-        judge = self._judge.for_graph(graph.outputs)
+    def _examined(
+        self, graph: Graph, options: RunOptions, judge: Judge | None = None
+    ) -> Examination:
+        """With another `judge`, only as far as the gates that need no noise."""
+        noises = (False,) if judge else (False, True)
+        judge = (judge or self._judge).for_graph(graph.outputs)
         work = Workload(graph, judge.reference)
         with CheckLoop(self._step, graph, options, keep=False) as loop:
-            for noise in (False, True):
+            for noise in noises:
                 found = examine(loop, judge, work, noise=noise, with_controls=False)
                 if judge.limits.max_drop:
                     found.add_scores(judge)
-                failed = [c for c in found.whole.checks if c.name in _OF_THE_TASK and not c.passed]
-                if failed and not noise:
-                    found.whole.checks = failed
+                if not noise:
+                    found.whole.checks = [c for c in found.whole.checks if c.name in _OF_THE_TASK]
+                if not found.whole.passed:
                     break
         return found
+
+    def costs_too_much(self, path: Path, judge: Judge) -> bool:
+        """On other cases. Where runs are quick, this spares a candidate that fails its proof."""
+        if self.baseline["latency_ms"] is None:
+            return False
+
+        def fails() -> bool:
+            return not self._examined(read_graph(path), self._job.options, judge).whole.passed
+
+        cases = self._step.input(judge.reference.path)
+        return bool(self._stored([path.parent.name, cases, vars(judge.limits)], fails))
 
     def built(self, trial: Trial) -> Path:
         """Its graph, under cache/."""

@@ -97,7 +97,10 @@ def test_a_model_with_no_trained_head_is_refused(model, monkeypatch, capfd):
 
 @pytest.mark.parametrize(
     "change",
-    [{"architectures": ["BertForTokenClassification"]}, {"id2label": {"0": "score"}}],
+    [
+        {"architectures": ["BertForTokenClassification"]},
+        {"id2label": {"0": "score"}, "sbert_ce_default_activation_function": "x"},
+    ],
     ids=["a token head", "a reranker"],
 )
 def test_a_near_miss_is_sent_to_qualify(model, monkeypatch, capfd, change):

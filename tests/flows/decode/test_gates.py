@@ -24,7 +24,8 @@ def moved(by, rows):
 
 def baseline(dtype="float32"):
     tensors = [Made(input="k", output=f"k{n}", layer=n) for n in range(2)]
-    decoder = Made(layout=Made(cache=tensors), graph=Made(inputs={"k": Made(dtype=dtype)}))
+    layout, graph = Made(cache=tensors, logits="y"), Made(outputs={"y": Made(dtype="float32")})
+    decoder = Made(layout=layout, graph=graph, cache_types=[dtype])
     return cache._Baseline(
         {"log_probs": LOG_PROBS, "cache": SKETCH}, np.ones(TOKENS, bool), decoder
     )
@@ -57,7 +58,10 @@ def test_each_limit_of_the_budget_fails_alone(outputs, failed):
     stored = {"watched": np.zeros((TOKENS, 1)), "following": np.full(TOKENS, -1.0)}
     got = {"log_probs": LOG_PROBS, "top": np.zeros(TOKENS), "following": stored["following"]}
     reference = Made(
-        output=lambda *_: LOG_PROBS, array=lambda _, name: stored[name], by_id={"c": Made(start=0)}
+        cases=["c"],
+        output=lambda *_: LOG_PROBS,
+        array=lambda _, name: stored[name],
+        by_id={"c": Made(start=0)},
     )
     found = Examination(entries={"c": {}}, cases={"c": Made(outputs={"log_probs": {}})})
     work = Made(keys={"c": None}, reference=reference)

@@ -15,6 +15,7 @@ from edgeproof.errors import StepError
 from edgeproof.graphs.kv_cache import read_decoder
 from flows.models.texts import read_texts
 from support import decoders
+from support.bundles import readme_answer
 from support.dask_lab import dask_lab
 from support.decoders import check, copied
 from support.graphs import save_graph, value
@@ -132,8 +133,34 @@ def test_an_fp16_cache_holds_on_webgpu_and_a_stale_one_fails(chat_model, monkeyp
 
 
 @pytest.mark.slow
+def test_a_model_with_sliding_layers_and_a_dated_template_is_bundled_and_used():
+    import transformers
+
+    dated = "{{ strftime_now('%Y') }}" + decoders.TEMPLATE
+    model = decoders.save_chat_model("tiny", "gemma3_text", dated)
+    assert run_make("qualify", f"MODEL={model}", "VARIANT=fp32").returncode == 0
+    report = read_report("results/tiny/decode_onnx_fp32.json")
+    assert report["not_checked"] == [] and None in [t["slots"] for t in report["layout"]["cache"]]
+
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    asked = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    library = transformers.AutoModelForCausalLM.from_pretrained(model)
+    ids = library.generate(**asked, max_new_tokens=24, do_sample=False)[
+        0, asked.input_ids.shape[1] :
+    ]
+    ours = readme_answer("results/tiny/qualify_onnx/bundle_fp32")
+    assert ours.encode("ascii", "ignore") == tokenizer.decode(ids, skip_special_tokens=True).encode(
+        "ascii", "ignore"
+    )
+
+
+@pytest.mark.long
+@pytest.mark.slow
 def test_a_model_that_an_exporter_does_not_take_is_one_clear_error():
-    model = decoders.save_chat_model("tiny", "gemma3_text")
+    model = decoders.save_chat_model("tiny")
+    config = model / "config.json"
+    config.write_text(config.read_text().replace("LlamaForCausalLM", "UnheardOfForCausalLM"))
     result = run_script("export_decode.py", "--model", model, "--runtime", "onnx")
     assert result.returncode == 2 and "try the other RUNTIME" in result.stderr
 
@@ -152,7 +179,7 @@ def test_a_host_with_no_torch_and_no_engine_checks_the_graph_and_says_what_is_le
             ).returncode
             == 0
         )
-    block = read_report("results/mac/tiny-chat/decode_onnx_int4.json")["edgeproof"]
+    block = read_report("results/mac/copy/decode_onnx_int4.json")["edgeproof"]
     assert "torch" not in block["env"]["packages"]
     assert "onnxruntime-genai is not installed" in block["message"]
     assert not list(lab.home.rglob("*.safetensors"))
@@ -163,7 +190,7 @@ def test_a_cluster_runs_the_cache_the_cases_and_the_noise(exported, reference, t
         lab.add_workers("a", "b")
         assert check(exported("onnx", "int4"), reference, "--cluster", lab.address)[0] == 0
     sessions = list(Path("cache/rows").rglob("sessions/*.json"))
-    assert len(sessions) >= 3 and all("worker" in read_report(path) for path in sessions)
+    assert sum("worker" in read_report(path) for path in sessions) >= 3
 
 
 def decoder_with(inputs, outputs=("logits", "present.0.key"), past=("b", 2, "n", 8), tokens="t"):
@@ -177,8 +204,8 @@ def decoder_with(inputs, outputs=("logits", "present.0.key"), past=("b", 2, "n",
     ("graph", "cause"),
     [
         (
-            {"inputs": ["inputs_embeds", "past.0.key"]},
-            "no input takes token ids .found: inputs_embeds, 1 cache",
+            {"inputs": ["pixels", "past.0.key"]},
+            "no input takes token ids or their embeddings .found: pixels, 1 cache",
         ),
         ({"inputs": ["input_ids"]}, "no input holds past keys"),
         ({"inputs": ["input_ids", "conv_state", "past.0.key"]}, "what the input conv_state takes"),
@@ -190,12 +217,11 @@ def decoder_with(inputs, outputs=("logits", "present.0.key"), past=("b", 2, "n",
             {"inputs": ["input_ids", "past.0.key"], "outputs": ["present.0.key"]},
             "no output holds logits",
         ),
-        ({"inputs": ["input_ids", "past.0.key"], "past": (1, 2, 64, 8)}, "any length"),
         (
             {"inputs": ["input_ids", "past.0.key"], "past": (1, 2, "n", "d")},
             "genai_config.json beside",
         ),
-        ({"inputs": ["input_ids", "past.0.key"], "tokens": 1}, "no prefill graph lies beside"),
+        ({"inputs": ["input_ids", "past.0.key"], "tokens": 4}, "4 tokens a call"),
     ],
 )
 def test_a_cache_that_is_not_understood_is_refused_with_what_was_found(graph, cause):

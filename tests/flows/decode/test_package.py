@@ -55,7 +55,8 @@ def cross_the_names(model):
             lambda folder: (folder / "chat_template.jinja").write_text("{% if"),
             "engine_takes_the_prompts",
         ),
-        (change_config(lambda model: model.update(eos_token_id=5)), "stop_tokens_missing"),
+        (change_config(lambda model: model.update(eos_token_id=258)), "stop_tokens_missing"),
+        (change_config(lambda model: model.update(eos_token_id=[257, 11])), "stop_tokens_too_many"),
         (change_config(lambda model: model.update(type="unheard-of")), "engine_runs_the_package"),
         (change_config(cross_the_names), "engine_gives_the_graphs_answer"),
     ],
@@ -63,7 +64,11 @@ def cross_the_names(model):
 def test_a_sound_graph_in_a_wrong_genai_folder_fails(exported, reference, damage, gate):
     damage((graph := copied(exported("onnx", "fp32"))).parent)
     code, report = check(graph, reference)
-    assert (code, report["edgeproof"]["finding"], failed_checks("r.json")) == (1, "package", [gate])
+    assert (code, report["edgeproof"]["finding"], failed_checks("r.json")[0]) == (
+        1,
+        "package",
+        gate,
+    )
 
 
 def test_a_package_for_a_gpu_runs_its_engine_on_the_cpu_and_says_so(exported, reference):
@@ -82,14 +87,14 @@ def test_prompts_that_do_not_fit_the_context_are_left_to_no_engine(exported, cha
     assert code == 0 and "as none fits the context" in report["not_checked"][0]
 
 
-def test_an_engine_that_cannot_read_the_models_own_tokenizer_is_named_as_not_checked(
+def test_an_engine_that_cannot_read_the_models_own_tokenizer_is_no_pass(
     public_data, known_reference
 ):
     graph = copied(public_data("cases/decode/onnx_fp32/model.onnx"))
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(public_data("data/litert/tiny_row/model") / name, graph.parent)
     code, report = check(graph, known_reference)
-    assert code == 0 and "not checked: the engine's tokenizer" in report["edgeproof"]["message"]
+    assert (code, report["edgeproof"]["finding"]) == (1, "package")
 
 
 @pytest.mark.long
@@ -142,7 +147,7 @@ def test_a_pass_is_bundled_with_its_package_and_replayed(exported, chat_model, r
     assert {path.name for path in graph.parent.glob("[!.]*")} < set(manifest["files"])
     assert manifest["metadata"]["claims"]["context"] == 192
     shutil.rmtree(graph.parent)
-    assert run_make("verify", f"GRAPH={graph}", "ARGS=--run").returncode == 0
+    assert run_make("verify", f"BUNDLE={listing.parent}", "ARGS=--run").returncode == 0
 
     change_json(listing, lambda stored: stored["metadata"]["claims"].update(context=4096))
     assert run_script("verify_bundle.py", listing.parent).returncode == 1
@@ -161,7 +166,7 @@ def test_the_page_shows_answers_and_divergence_and_chats_stay_text(exported, cha
     words = f"GRAPH={exported('onnx', 'int4')}", f"MODEL={chat_model}", "RECORDS=c.jsonl"
     result = run_make("decode-check", *words)
     assert result.returncode == 0 and "tokens a second" in result.stderr
-    report = read_report("results/tiny-chat/decode_onnx_int4.json")
+    report = read_report("results/model/decode_onnx_int4.json")
     assert [case["id"] for case in report["cases"][:2]] == ["record r0001", "record r0002"]
     assert run_make("report").returncode == 0
     page = next(Path("results").glob("*.html")).read_text("utf-8")

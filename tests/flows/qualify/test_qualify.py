@@ -11,13 +11,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from edgeproof.console import excerpt
 from edgeproof.errors import StepError
 from edgeproof.graphs import read_graph
+from edgeproof.runtimes.decoding import allowed_logits
+from edgeproof.storage.arrays import ArrayFile
 from flows.models import feeds, media, tasks
 from flows.models.sources import Source
 from flows.models.texts import read_texts
-from flows.qualify import transcripts
-from flows.qualify.qualifying import why_nothing_held
+from flows.qualify.app.inputs import SAMPLE_TEXT
+from support.bundles import readme_answer
+from support.ssh_host import ssh_lab
 from support.steps import command, read_report, run_make
 from support.tiny_models import save, save_embedder
 
@@ -29,7 +33,10 @@ def qualify(*words):
 
 @pytest.mark.slow
 def test_each_variant_of_an_embedding_model_is_measured_bundled_and_shown():
+    from sentence_transformers import SentenceTransformer
+
     save_embedder()
+    Path("tiny/LICENSE").write_text("Free to use.")
     Path("texts.txt").write_text("\n".join(text.text for text in read_texts(feeds.SENTENCES)[:60]))
     code, variants = qualify("INPUTS=texts.txt")
     assert code == 0 and [v["precision"] for v in variants] == ["fp32", "fp16", "int8"]
@@ -42,11 +49,46 @@ def test_each_variant_of_an_embedding_model_is_measured_bundled_and_shown():
     vectors = np.load("results/tiny/qualify_onnx/reference.npz")["case003_sentence_embedding"]
     assert np.allclose(np.linalg.norm(vectors, axis=1), 1)
     assert Path("results/tiny/qualify.md").read_text().count("| pass |") == 3
+    bundle = Path("results/tiny", variants[0]["bundle"])
+    theirs = SentenceTransformer("tiny").encode(SAMPLE_TEXT)
+    assert np.allclose(readme_answer(bundle), theirs, atol=1e-5)
+    manifest = read_report(bundle / "manifest.json")
+    assert {"LICENSE", "tokenizer.json", "README.md"} < manifest["files"].keys()
+    assert manifest["metadata"]["longest_input"] == "96 tokens"
     assert run_make("report").returncode == 0
     assert "Speed against agreement" in Path("results/report.html").read_text("utf-8")
 
 
-@pytest.mark.sweep("T5", "Token")
+@pytest.mark.slow
+def test_a_classifier_is_scored_on_its_labels_and_a_host_checks_and_times_it(tmp_path_factory):
+    from transformers import pipeline
+
+    save("BertForSequenceClassification", id2label={0: "bad", 1: "```\ngood"})
+    classify = pipeline("text-classification", "tiny")
+    texts = [text.text for text in read_texts(feeds.SENTENCES)[:45]]
+    rows = [{"text": text, "label": number % 2} for number, text in enumerate(texts)]
+    Path("texts.json").write_text(json.dumps(rows))
+    with ssh_lab(tmp_path_factory.mktemp("lab")) as lab:
+        host = "MAC_HOST=mac", f"MAC_PYTHON={lab.python}", f"SSH_CONFIG={lab.config}"
+        code, (floats, int8) = qualify(
+            "INPUTS=texts.json", "MAX_DROP=10", "INT8_RECIPE=nbits8-32", "VARIANT=int8", *host
+        )
+    assert (code, int8["recipe"], int8["metric"]) == (0, "nbits8-32", "accuracy")
+    checked = read_report("results/mac/tiny/qualify_onnx_mac/int8.json")
+    assert checked["cost"]["latency_ms"] == int8["latency_ms"] and checked["proof"]["proven"]
+
+    with ArrayFile(Path("results/tiny/qualify_onnx_mac/reference.npz")) as arrays:
+        names = (name for name in arrays.names if name.endswith("_logits"))
+        held_out = [text for name in names for text in arrays.facts(name)["samples"]]
+    own = [row for row in rows if excerpt(row["text"]) in held_out]
+    right = [classify(row["text"])[0]["label"].endswith("good") == row["label"] for row in own]
+    assert len(own) == 30 and floats["score"] == pytest.approx(100 * np.mean(right))
+    (theirs,) = classify(SAMPLE_TEXT)
+    ours = readme_answer(Path("results/tiny", floats["bundle"]))
+    assert ours[theirs["label"]] == pytest.approx(theirs["score"], abs=1e-5)
+
+
+@pytest.mark.sweep("T5ForConditionalGeneration-changes6")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "changes", "runtime", "measure"),
@@ -58,12 +100,15 @@ def test_each_variant_of_an_embedding_model_is_measured_bundled_and_shown():
         ("ViTForImageClassification", {}, "onnx", "changed_labels"),
         ("Wav2Vec2ForCTC", {}, "onnx", "same_transcripts"),
         ("T5ForConditionalGeneration", {}, "onnx", "same_transcripts"),
+        ("BertForMaskedLM", {}, "onnx", "changed_labels"),
+        ("T5ForConditionalGeneration", {}, "litert", "same_transcripts"),
     ],
 )
 def test_each_task_passes_in_fp32_by_its_own_measure(architecture, changes, runtime, measure):
     save(architecture, **changes)
     code, variants = qualify("VARIANT=fp32", f"RUNTIME={runtime}")
     assert code == 0 and all(v["bundle"] and measure in v for v in variants)
+    assert readme_answer(Path("results/tiny", variants[0]["bundle"])) is not None
     assert [v["part"] for v in variants] == (
         ["encoder", "decoder"] if "T5" in architecture else [None]
     )
@@ -79,7 +124,7 @@ def test_a_model_that_changes_while_it_is_exported_is_a_bug_and_is_not_bundled(m
     save_embedder("cls_token")
     sound = BertModel.forward
 
-    def forward(self, input_ids=None, attention_mask=None, token_type_ids=None):
+    def forward(self, input_ids=None, attention_mask=None, token_type_ids=None, **_):
         mask = attention_mask.clamp(min=int(torch.onnx.is_in_onnx_export()))
         return sound(self, input_ids, mask, token_type_ids)
 
@@ -97,7 +142,10 @@ def test_a_model_that_changes_while_it_is_exported_is_a_bug_and_is_not_bundled(m
         ({"architectures": ["BertForMaskedLM"]}, "masked words"),
         ({"architectures": ["GPT2LMHeadModel"]}, "causal language model"),
         ({"architectures": ["Dinov2Model"]}, "features"),
-        ({"architectures": ["DetrForObjectDetection"], "is_encoder_decoder": True}, "plain values"),
+        (
+            {"architectures": ["DetrForObjectDetection"], "is_encoder_decoder": True},
+            "object detection",
+        ),
         ({"architectures": ["WhisperForConditionalGeneration"]}, "encoder and decoder"),
         ({"architectures": ["XForSequenceClassification"]}, "sequence classification"),
         (
@@ -114,24 +162,10 @@ def test_the_task_follows_the_architecture_that_the_checkpoint_names(config, tas
     assert tasks.task_of(Source("m", "m", Path(), None)).name == task
 
 
-@pytest.mark.parametrize(
-    ("trial", "finding"),
-    [
-        ({"passed": True}, "no_gain"),
-        ({"passed": False, "error": "no product"}, "no_recipe"),
-        ({"passed": False, "checks": [{"name": "excess", "passed": True}]}, "too_coarse"),
-        ({"passed": False, "checks": [{"name": "excess", "passed": False}]}, "bug"),
-    ],
-)
-def test_a_search_that_found_nothing_says_why(trial, finding):
-    assert why_nothing_held([trial]) == finding
-
-
-def test_a_greedy_output_differs_once_another_token_that_is_allowed_leads():
-    logits = np.array([[0.0, 9, 1], [5, 0, 4]])
-    assert transcripts._is_greedy(logits, [0, 1, 2], [[], [0]])
-    assert transcripts._is_greedy(logits, [0, 2, 0], [None, []])
-    assert not transcripts._is_greedy(logits, [0, 1, 2], [[], []])
+def test_a_greedy_step_takes_only_what_generate_allows():
+    logits, rules = np.array([3.0, 2, 1, 0]), {"start": np.array([[2, 3, -1]])}
+    rules |= {"ruled_out_first": np.array([0, 1]), "ruled_out": np.array([0])}
+    assert [allowed_logits(logits, step, rules).argmax() for step in range(3)] == [2, 2, 1]
 
 
 @pytest.mark.parametrize(

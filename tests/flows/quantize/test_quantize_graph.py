@@ -6,9 +6,9 @@ from onnx import helper
 
 from edgeproof.graphs import read_graph
 from edgeproof.storage.files import sha256_file
-from flows.quantize.search import Search
+from flows.quantize.search import _leanest_first
 from support.graphs import random_values, save_graph, value
-from support.steps import last_line, read_report, run_script
+from support.steps import last_line, read_report, run_make, run_script
 
 WIDTH = 48
 OUTPUT = Path("out/small.onnx")
@@ -90,31 +90,31 @@ def test_a_recipe_that_only_just_passes_is_passed_over():
     assert 36 < snr["observed"] < 42 and report["recipe"] == "blocks-6"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("goal", "key"), [("speed", "latency_ms"), ("memory", "peak_memory_bytes")]
-)
-def test_a_goal_takes_the_best_of_the_recipes_that_the_runtime_computes_with(goal, key):
+def test_for_speed_the_first_recipe_that_holds_is_taken_and_no_timing_decides():
     write_job(chain(3))
-    assert quantize("--goal", goal).returncode == 0
+    assert quantize("--goal=speed").returncode == 0
+    assert [trial["recipe"] for trial in read_report("r.json")["trials"]] == ["smooth"]
 
-    report = read_report("r.json")
-    held = [trial for trial in report["trials"] if trial["passed"]]
-    assert {"smooth", "mixed", "nbits8-128", "nbits8-32"} <= {trial["recipe"] for trial in held}
-    assert not any(trial["recipe"].startswith("blocks") for trial in report["trials"])
-    assert report[key] == min(trial[key] for trial in held)
-    said = any("No recipe that holds beats" in note for note in report["edgeproof"]["notes"])
-    assert said == (report[key] >= report["fp32"][key])
+
+def test_for_memory_only_a_difference_past_the_noise_changes_the_order():
+    trials = [{"peak_memory_bytes": mb << 20} for mb in (130, 105, 100)]
+    assert _leanest_first(trials) == [*trials[1:], trials[0]]
 
 
 def test_a_graph_that_needs_more_memory_than_fp32_is_not_chosen_for_speed():
-    search = object.__new__(Search)
-    search.baseline = {"peak_memory_bytes": 400 << 20}
-    search.trials = [{"passed": True, "peak_memory_bytes": mb << 20} for mb in (300, 1700)]
-    assert (search._held(heavy=False), search._held(heavy=True)) == (
-        search.trials[:1],
-        search.trials,
-    )
+    write_job(chain(1))
+    Path("fp32.json").write_text('{"cost": {"peak_memory_bytes": 1, "latency_ms": 1, "bytes": 1}}')
+    search = "--goal=speed", "--precision=int4", "--fp32-report=fp32.json", "--max-drop=50"
+    assert quantize(*search).returncode == 1
+    assert read_report("r.json")["edgeproof"]["finding"] == "no_gain"
+
+
+def test_make_quantizes_a_graph_with_one_reference():
+    write_job(chain(1))
+    result = run_make("quantize", "GRAPH=float.onnx", "REFERENCE=held_out.npz", "MAX_DROP=20")
+    report = read_report("results/float/quantize_int8.json")
+    assert result.returncode == 0 and report["proof"]["proven"] and report["scores"]["samples"] == 8
+    assert read_graph(Path("results/float/float_int8.onnx")).precision == "int8"
 
 
 @pytest.mark.slow
@@ -158,25 +158,20 @@ def test_only_the_fragile_layers_stay_in_float():
 def test_if_nothing_holds_nothing_is_published():
     write_job(chain(2, fragile=[0, 1]))
     result = quantize()
-    assert result.returncode == 1 and "nothing is published" in last_line(result)
+    assert result.returncode == 1 and "Nothing is published" in result.stderr
     assert not OUTPUT.exists()
 
 
-def test_held_out_cases_can_fail_the_choice_but_never_change_it():
-    weights = chain(1)
-    weights[0][1] *= 1e-5
-    write_job(weights)
-    assert quantize().returncode == 0
-    trials, published = read_report("r.json")["trials"], OUTPUT.read_bytes()
-
-    unlike = inputs(102)
-    unlike[..., 1] = 1e6
+def test_a_choice_that_fails_on_the_held_out_cases_gives_way_to_the_next_in_order():
+    weights, unlike = chain(1), inputs(102)
+    weights[0][1] *= 1e-2
+    unlike[..., 1] = 300  # an outlier, which one scale for the whole input does not survive
     write_job(weights, held_out=unlike)
-    assert quantize().returncode == 1 and OUTPUT.read_bytes() == published
-    assert quantize("--root=fresh", "--output=new.onnx").returncode == 1
-    again = read_report("r.json")["trials"]
-    assert [t["checks"] for t in again] == [t["checks"] for t in trials]
-    assert not Path("new.onnx").exists()
+    assert quantize("--recipe", "dynamic", "blocks-16").returncode == 0
+    report, published = read_report("r.json"), OUTPUT.read_bytes()
+    assert (report["recipe"], report["tried"]) == ("blocks-16", 2)
+    assert [trial["passed"] for trial in report["trials"]] == [True, True]
+    assert quantize("--recipe=dynamic").returncode == 1 and OUTPUT.read_bytes() == published
 
 
 @pytest.mark.slow

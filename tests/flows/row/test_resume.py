@@ -54,7 +54,7 @@ def test_a_bad_row_from_before_a_kill_still_fails(rig, how, code):
     assert interrupted(rig, how, at=3).returncode == code
     assert not rig.merged.exists()
     result = rig.check()
-    assert result.returncode == 1 and "record a," in last_line(result)
+    assert result.returncode == 1 and "record a:" in last_line(result)
     assert rows_by_part(rig)["a"] == 1 and sorted(rows_by_part(rig)) == EVERY_ROW
 
 

@@ -14,9 +14,9 @@ def plant(fault):
     class Faulty:
         offset = used = 0
 
-        def reset(self):
+        def reset(self, *rows):
             self.offset = self.used = 0
-            super().reset()
+            super().reset(*rows)
 
         def prefill(self, tokens, slot, chunk, scored):
             if fault == "stale" and self.used and not slot:
@@ -76,9 +76,9 @@ def plant(fault):
         def keep(self, slots):
             self.hold([values[:, :, :slots] for values in self.held()])
 
-        def _call(self, tokens, slot):
+        def _call(self, tokens, slot, real=None):
             self.keep(slot)
-            return super()._call(tokens, slot)
+            return super()._call(tokens, slot, real)
 
         def held(self):
             return list(self._past.values())
@@ -91,7 +91,7 @@ def plant(fault):
             return np.pad(before, ((0, 0), (0, 0), (0, after.shape[2] - before.shape[2]), (0, 0)))
 
         def short_decode(self, token, slot):
-            return self._call(np.array([token]), max(slot - 1, 0))[-1]
+            return self._call(np.array([[token]]), max(slot - 1, 0))[0, -1]
 
     litert_cache_stepper = litert_cache.Stepper
     litert_cache.Stepper, onnx_cache.Stepper = LiteRT, ONNX

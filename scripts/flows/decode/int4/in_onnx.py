@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 
 from edgeproof.errors import require
-from edgeproof.graphs import read_graph
-from edgeproof.proof.restoring import note_tuned
 from flows.decode.int4 import grids
 from flows.decode.int4.grids import Rounded, Storage
 from flows.decode.int4.tuning import Tuned
@@ -18,7 +16,7 @@ STORAGE = Storage(zero_points=True, wide_block=64)
 _CONTRIB = "com.microsoft"
 
 
-def write(source: Path, target: Path, tuned: Tuned, originals: Sequence[Path]) -> None:
+def write(source: Path, target: Path, tuned: Tuned) -> None:
     ir = require("onnx_ir", "onnx-decode")
     from flows.onnx_tools.builder import GraphBuilder
 
@@ -40,7 +38,6 @@ def write(source: Path, target: Path, tuned: Tuned, originals: Sequence[Path]) -
         old.replace_all_uses_with(made, replace_graph_outputs=True)
     builder.tidy()
     ir.save(model, target, external_data=f"{target.name}.data")
-    note_tuned(read_graph(target), originals)
 
 
 def _stored(value: Any) -> np.ndarray | None:
