@@ -54,7 +54,7 @@ def test_each_metric_gives_its_known_value(metric, pairs, score):
 
 
 def check_classifier(*flags, count=200):
-    """An int8 graph whose rounding flips some labels. Returns the result, and the two accuracies."""
+    """An int8 graph whose rounding flips some labels. Returns the result, and both accuracies."""
     x, weight = random_values(count, 32), random_values(32, 4, seed=1)
     step = np.abs(weight).max() / 15
     stored = {"q": np.rint(weight / step).astype("i1"), "s": np.float32(step)}

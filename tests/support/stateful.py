@@ -29,14 +29,15 @@ _WRITE = """
     spread_K = Expand(slots_K, size_K)
     present_0_K = ScatterElements<axis = 2>(past_0_K, spread_K, NEW)
 """
+_READ = "  all_K = Identity(present_0_K)"
 # The past's slots, the tokens of a call, and what happens to the keys and to the values.
 LAYOUTS = {
-    "growing": ("past", "new", "present_0_K = Concat<axis = 2>(past_0_K, NEW)  all_K = Identity(present_0_K)"),
-    "fixed": (SLOTS, "new", _WRITE.replace("PLACE", "position_ids") + "all_K = Identity(present_0_K)"),
+    "growing": ("past", "new", "present_0_K = Concat<axis = 2>(past_0_K, NEW)" + _READ),
+    "fixed": (SLOTS, "new", _WRITE.replace("PLACE", "position_ids") + _READ),
     "ring": (
         WINDOW,
         1,
-        "ring_K = Mod(position_ids, window)" + _WRITE.replace("PLACE", "ring_K") + "all_K = Identity(present_0_K)",
+        "ring_K = Mod(position_ids, window)" + _WRITE.replace("PLACE", "ring_K") + _READ,
     ),
     "shifted": (
         SLOTS,
@@ -51,7 +52,8 @@ LAYOUTS = {
     "int8": (
         "past",
         "new",
-        "steps_K = QuantizeLinear(NEW, scale, zero)  present_0_K = Concat<axis = 2>(past_0_K, steps_K)"
+        "steps_K = QuantizeLinear(NEW, scale, zero)"
+        "  present_0_K = Concat<axis = 2>(past_0_K, steps_K)"
         "  all_K = DequantizeLinear(present_0_K, scale, zero)",
     ),
 }  # fmt: skip
@@ -77,7 +79,8 @@ def _text(layout):
     inputs += [f"{kind}[{rows}, 1, {past}, {WIDTH}] past_0_{name}" for name in ("key", "value")]
     outputs = [f"{kind}[{rows}, 1, kept, {WIDTH}] present_0_{name}" for name in ("key", "value")]
     both = [keeping.replace("_K", f"_{name}").replace("NEW", name[0]) for name in ("key", "value")]
-    ends = f"({', '.join(inputs)}) => (float[{rows}, {new}, {VOCABULARY}] logits, {', '.join(outputs)})"
+    outputs.insert(0, f"float[{rows}, {new}, {VOCABULARY}] logits")
+    ends = f"({', '.join(inputs)}) => ({', '.join(outputs)})"
     return f"g {ends} {{ {_START} {' '.join(both)} {_END} }}"
 
 

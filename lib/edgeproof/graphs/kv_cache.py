@@ -336,7 +336,7 @@ def _padding(graph: Graph, layout: Layout) -> str:
         return "none"
     if ranks and "GroupQueryAttention" not in graph.operators:
         return "left"
-    return "right" if all(t.kind in ("key", "value") for t in layout.cache) else "none"
+    return "right" if all(t.slots == 0 for t in layout.cache) else "none"
 
 
 def _prefill_beside(graph: Graph) -> Graph | None:

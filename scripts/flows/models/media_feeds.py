@@ -88,6 +88,9 @@ class MediaFeeds:
         model = self._model
         given = self._pictures(items) if self._medium == "image" else self._sounds(items)
         feed = {name: x for name, x in given.items() if name in model.parameters}
+        if model.task is tasks.GENERATION and self._wanted.together:
+            # Each sound is decoded alone, and a mask's length would be fixed by the exporter.
+            feed.pop("attention_mask", None)
         if self._captions:
             length = min(model.longest, self._wanted.length or 16 + len(items))
             start = int(np.asarray(items[0]).sum()) % (len(self._captions) - len(items))

@@ -6,6 +6,7 @@ from typing import Any
 
 from edgeproof.compare.gates import Check
 from edgeproof.graphs import read_graph
+from edgeproof.recording import Recorder
 from edgeproof.running.feeds import fits
 from edgeproof.steps.step import Step
 from flows.models import exporting, tasks
@@ -92,10 +93,12 @@ def _build(step: Step, model: exporting.Model, wanted: Wanted, folder: Folder) -
 
 def _refuse_fixed_axes(part: Part, path: Path) -> None:
     """The exporter fixes an axis, with no word, where the model's code depends on its size."""
-    inputs, feed = read_graph(path).inputs, next(iter(part.feeds.held_out.values())).feed
-    for name in inputs.keys() & feed.keys():
-        if not fits(tuple(feed[name].shape), inputs[name]):
+    graph, feed = read_graph(path), next(iter(part.feeds.held_out.values())).feed
+    inputs, outputs = Recorder(part.module).run(feed)
+    tensors = {**graph.inputs, **graph.outputs}
+    for name, values in {**inputs, **outputs}.items():
+        if name in tensors and not fits(values.shape, tensors[name]):
             raise NotExported(
-                f"torch exported {name} only as {list(inputs[name].shape or ())}, and the cases "
+                f"torch exported {name} only as {list(tensors[name].shape or ())}, and the cases "
                 "have other sizes. Give cases of one shape, or use RUNTIME=litert."
             )

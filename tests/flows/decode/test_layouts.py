@@ -140,7 +140,8 @@ def test_a_model_with_sliding_layers_and_a_dated_template_is_bundled_and_used():
     model = decoders.save_chat_model("tiny", "gemma3_text", dated)
     assert run_make("qualify", f"MODEL={model}", "VARIANT=fp32").returncode == 0
     report = read_report("results/tiny/decode_onnx_fp32.json")
-    assert report["not_checked"] == [] and None in [t["slots"] for t in report["layout"]["cache"]]
+    assert None in [tensor["slots"] for tensor in report["layout"]["cache"]]
+    assert report["not_checked"] == ["a padded batch"]  # which its operator refuses
 
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
