@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 from onnx import helper
 
@@ -61,7 +62,7 @@ def check_classifier(*flags, count=200):
     nodes = [helper.make_node("DequantizeLinear", ["q", "s"], ["w"])]
     nodes.append(helper.make_node("MatMul", ["x", "w"], ["logits"]))
     save_graph("g.onnx", nodes, [value("x", "f4", ["n", 32])], [value("logits", "f4")], stored)
-    truth = (x @ weight + random_values(count, 4, seed=2) / 4).argmax(1)
+    truth = (x @ weight + random_values(count, 4, seed=2) / 16).argmax(1)
     arrays = {
         "a_x": x,
         "a_logits": x @ weight,
@@ -70,7 +71,8 @@ def check_classifier(*flags, count=200):
     arrays |= {f"a_{LABEL}{row}": label for row, label in enumerate(truth)}
     write_arrays(Path("r.npz"), arrays.items(), facts={"a_logits": {"samples": ["s"] * count}})
     files = "--graph=g.onnx", "--reference=r.npz", "--report=r.json", "--precision=int8"
-    accuracies = [100 * ((x @ w).argmax(1) == truth).mean() for w in (weight, stored["q"])]
+    (logits,) = onnxruntime.InferenceSession("g.onnx").run(None, {"x": x})
+    accuracies = [100 * (scores.argmax(1) == truth).mean() for scores in (x @ weight, logits)]
     return run_script("check_graph.py", *files, *flags), accuracies
 
 

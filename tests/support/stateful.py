@@ -73,7 +73,7 @@ def _text(layout):
     if layout == "recurrent":
         return _RECURRENT
     past, new, keeping = LAYOUTS[layout]
-    rows, kind = "rows" if past == "past" else 1, "int8" if layout == "int8" else "float"
+    rows, kind = "rows" if past == "past" else 1, "uint8" if layout == "int8" else "float"
     inputs = [f"int64[{rows}, {new}] {name}" for name in ("input_ids", "position_ids")]
     inputs.append(f"float[{rows}, 1, {new}, seen] attention_mask")
     inputs += [f"{kind}[{rows}, 1, {past}, {WIDTH}] past_0_{name}" for name in ("key", "value")]
@@ -100,7 +100,7 @@ def save_decoder(layout, fault=("", ""), scale=0.04):
         "scale": np.float32(scale),
     }
     numbers = {"one": [1], "two": [2], "far": [999], "window": WINDOW, "column": [1, 1, -1, 1]}
-    stored |= {name: np.array(x) for name, x in numbers.items()} | {"zero": np.int8(0)}
+    stored |= {name: np.array(x) for name, x in numbers.items()} | {"zero": np.uint8(128)}
     model.graph.initializer.extend(
         onnx.numpy_helper.from_array(np.asarray(x), n) for n, x in stored.items()
     )

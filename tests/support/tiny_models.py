@@ -20,8 +20,10 @@ def save(architecture, **changes):
     import transformers as t
 
     torch.manual_seed(0)
+    known = [*WORDS, *(["red", "green", "blue"] if architecture == "CLIPModel" else [])]
     vocabulary = {
-        w: n for n, w in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS])
+        w: n
+        for n, w in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *dict.fromkeys(known)])
     }
     words, model = {"vocab_size": len(vocabulary)}, getattr(t, architecture)
     convolutions = {"conv_dim": [16, 16], "conv_stride": [20, 16], "conv_kernel": [20, 16]}

@@ -55,12 +55,14 @@ def _train(model, processor, loss, steps, folder):
         np.stack(part) for part in zip(*(scene(random) for _ in range(512)), strict=True)
     )
     pixels = processor(images=list(pixels), return_tensors="pt").pixel_values
-    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    optimizer = torch.optim.Adam(model.parameters())
+    slowing = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, total_steps=steps)
     for _ in range(steps):
         batch = random.integers(len(pixels), size=16)
         optimizer.zero_grad()
         loss(model(pixels[batch]), *(torch.tensor(x[batch]) for x in labels)).backward()
         optimizer.step()
+        slowing.step()
     model.eval().save_pretrained(folder)
     processor.save_pretrained(folder)
 
@@ -75,7 +77,7 @@ def save_detector(folder):
         wanted[:, 0] = kinds
         centred = torch.cat([boxes[:, :2] + boxes[:, 2:] / 2, boxes[:, 2:]], 1)
         placed = (result.pred_boxes[:, 0] - centred).abs().mean()
-        return torch.nn.functional.cross_entropy(result.logits.mT, wanted) + 5 * placed
+        return torch.nn.functional.cross_entropy(result.logits.mT, wanted) + 20 * placed
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "patch_size": 8}
@@ -89,7 +91,7 @@ def save_detector(folder):
     )
     model = t.YolosForObjectDetection(config)
     torch.nn.init.normal_(model.vit.embeddings.position_embeddings)
-    _train(model, t.YolosImageProcessor(size={"height": SIDE, "width": SIDE}), loss, 400, folder)
+    _train(model, t.YolosImageProcessor(size={"height": SIDE, "width": SIDE}), loss, 700, folder)
 
 
 def save_segmenter(folder):

@@ -54,7 +54,7 @@ class Emulator:
         if cause := obstacle(folder):
             raise StepError(f"{cause}.")
         self._folder, self._cpu, self._arm = folder, cpu, folder / f"python{_PYTHON}"
-        self._qemu = folder / "qemu" / "bin" / "qemu-aarch64"
+        self._qemu = folder / "qemu" / "bin" / "qemu-execve-aarch64"
         versions = {name: machine.package_version(name) for name in _WHEELS[graph_format]}
         self.runtime = _WHEELS[graph_format][1]
         self.version = versions[self.runtime]
