@@ -1,7 +1,7 @@
-"""The int8 graph that qualify chooses for MiniLM, beside onnxruntime's plain quantize_dynamic."""
+"""qualify on MiniLM, beside the last release and onnxruntime's plain quantize_dynamic."""
 
 import onnx
-from measure import Result, cost
+from measure import LAST_RELEASE, Result, cost, released_make
 from onnxruntime.quantization import quantize_dynamic
 
 from edgeproof.graphs import read_graph
@@ -14,9 +14,12 @@ from support.steps import command, make_command, read_report
 
 
 def run(root):
-    cost(make_command("qualify", "VARIANT=int8", "THREADS=1"), root)
+    (earlier := root / "earlier").mkdir()
+    before = cost(released_make(root, "qualify"), earlier)
+    now = cost(make_command("qualify"), root)
+    yield Result(f"`make qualify`, time / {LAST_RELEASE}", now.wall_s, before.wall_s, "s", "<=", 0.6)
     (report,) = root.glob("results/*/qualify.json")
-    floats, ours = read_report(report)["variants"]
+    floats, _, ours = read_report(report)["variants"]
     model, plain = onnx.load(report.parent / floats["graph"]), root / "plain.onnx"
     del model.graph.value_info[:]
     quantize_dynamic(model, plain)
@@ -25,8 +28,9 @@ def run(root):
     cost(command("check_graph.py", *files, "--precision=int8"), root, expect=None)
     checked, graph = read_report(root / "plain.json"), read_graph(plain)
     cases = open_reference(Step("bench", None, root), reference, graph)
+    options = RunOptions(checked["edgeproof"]["env"]["threads"])
     peer = {"precision": "int8", "recipe": "quantize_dynamic", **checked["edgeproof"]}
-    peer |= variants.measures(checked) | measure_cost(graph, cases, RunOptions(), root / "log")
+    peer |= variants.measures(checked) | measure_cost(graph, cases, options, root / "log")
     print("\n".join(variants.as_text([floats, ours, peer])), "\n")
 
     yield Result(

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -10,7 +11,9 @@ from dataclasses import dataclass
 import psutil
 
 from edgeproof.compare.gates import Check
+from support.steps import REPO, make_command
 
+LAST_RELEASE = "dc56f86"
 # With compiled modules cached, as they are from a user's second run on.
 AS_FOR_A_USER = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
 
@@ -64,3 +67,13 @@ def cost(command, cwd=None, expect=0, env=None):
             tail = output.read().decode(errors="replace")[-3000:]
             raise RuntimeError(f"{command} exited with {process.returncode}:\n{tail}")
     return Cost(wall, sum(after[2:4]) - sum(before[2:4]), peak / 1e6)
+
+
+def released_make(folder, *arguments):
+    """The command of the last release's Makefile, whose code is unpacked into `folder`."""
+    if not (kit := folder / LAST_RELEASE).is_dir():
+        kit.mkdir()
+        archive = subprocess.check_output(["git", "archive", LAST_RELEASE], cwd=REPO)
+        subprocess.run(["tar", "-x"], input=archive, cwd=kit, check=True)
+        subprocess.run([sys.executable, "-m", "compileall", "-q", "lib", "scripts"], cwd=kit)
+    return [word.replace(str(REPO / "Makefile"), str(kit / "Makefile")) for word in make_command(*arguments)]

@@ -57,6 +57,11 @@ def _of_texts(model: Pretrained, wanted: Wanted) -> Feeds:
         texts = [replace(t, label=labels.of_text(kind, t, classes, inputs)) for t in texts]
     samples = [Sample(text, tuple(model.token_ids(text, longest))) for text in texts]
     sets = split(samples, inputs or SENTENCES)
+    repeats = len(texts) - sum(map(len, sets))
+    for part in sets if wanted.fixed and not inputs else ():
+        # The built-in texts are short, and a range that is calibrated on them would clip a sum.
+        filling = replace(part[0].text, text=" ".join(s.text.text for s in filled(part, longest)))
+        part.append(Sample(filling, tuple(model.token_ids(filling, longest))))
     length = longest if wanted.fixed else wanted.length
     batch = wanted.batch or (task.fixed_batch if wanted.fixed else None)
 
@@ -82,7 +87,7 @@ def _of_texts(model: Pretrained, wanted: Wanted) -> Feeds:
         shortest = min(sets[0], key=lambda sample: len(sample.tokens))
         example = case([shortest], min(len(shortest.tokens) + 3, longest - 1), 7)
     counts = {
-        "have the same tokens as another, and count once": len(texts) - sum(map(len, sets)),
+        "have the same tokens as another, and count once": repeats,
         f"reach the limit of {longest} tokens, and were cut there": sum(
             len(sample.tokens) == longest for sample in samples
         ),

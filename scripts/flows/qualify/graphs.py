@@ -101,7 +101,7 @@ class GraphRun(Run):
         search: Entry = {}
         if PRECISIONS[variants.precision_of(variant)].quantizes:
             search = self._quantized(part, variant, recipes, label)
-            made = _of_the_search(search, with_cost=not place.host)
+            made = _of_the_search(search, with_cost=place == place.for_search)
             if search["edgeproof"]["verdict"] != "pass":
                 entry = self.entry(part, variant, search, None) | made
                 return _Graph(entry, path, report)
@@ -120,8 +120,7 @@ class GraphRun(Run):
         )
 
     def _quantized(self, part: str, variant: str, recipes: tuple[str, ...], label: str) -> Entry:
-        """For a host, the search runs on this machine's CPU."""
-        folder, place = self.folder, Place() if self.place.host else self.place
+        folder, place = self.folder, self.place.for_search
         for stale in (folder.graph(part, variant), folder.report(part, variant)):
             stale.unlink(missing_ok=True)
         report = folder.report("quantize", part, variant)
@@ -129,7 +128,7 @@ class GraphRun(Run):
         words += [f"--search={folder.search(part)}", f"--held-out={folder.reference(part)}"]
         words += [f"--report={report}", f"--goal={self.flags.goal}", *self._running(variant)]
         words += [f"--precision={variant}", *["--for-npu"] * self.place.is_npu]
-        if place == self._place_of("fp32"):  # so that one graph has one figure
+        if place == self._place_of("fp32") == self.place:  # so that one graph has one figure
             words.append(f"--fp32-report={self._in_fp32[part].report}")
         words += [*(["--recipe", *recipes] if recipes else []), *self._outputs()]
         doing = f"{label}: choosing a recipe"

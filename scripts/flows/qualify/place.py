@@ -63,6 +63,12 @@ class Place:
         return traits_of(self.target).takes_qdq
 
     @property
+    def for_search(self) -> "Place":
+        """A host cannot quantize, and a simulator takes seconds a case. So candidates are found on
+        this CPU, and then judged there in turn."""
+        return Place() if self.host or self.unreal == "simulated" else self
+
+    @property
     def component_suffix(self) -> str:
         return name_suffix(self.target, self.unreal)
 

@@ -80,7 +80,7 @@ def _gates(entries: list[Entry], named: set[str]) -> list[Check]:
     buggy = [entry for entry in failed if entry["finding"] not in _NO_BUG]
     got = {entry["precision"] for entry in entries} - {entry["precision"] for entry in failed}
     missing = sorted(named - got)
-    advice = "" if buggy or unsound else f" {_WHAT_TO_TRY}"
+    advice = f" {_WHAT_TO_TRY}" * any(e["finding"] in ("too_coarse", "no_gain") for e in failed)
     detail = f"no {', '.join(missing)}.{advice}" if missing else ""
     return [
         Check("fp32_graphs_that_fail", len(unsound), "==", 0, told(unsound)),

@@ -114,13 +114,14 @@ class Search:
             yield self._with_cost(nearest)
 
     def _serves(self, trial: Trial) -> bool:
-        """One that needs more memory than the float graph is taken only for size, or by name."""
+        """One that needs more memory than the float graph is taken only if no other would do."""
         if not trial["passed"]:
             return False
         memory, most = (
             t["peak_memory_bytes"] or 0 for t in (self._with_cost(trial), self.baseline)
         )
-        return self._by_size or bool(self._job.recipes) or memory <= most + _MEMORY_NOISE
+        is_wanted = self._by_size or self._job.recipes or self._job.for_npu
+        return bool(is_wanted) or memory <= most + _MEMORY_NOISE
 
     def _refuse_a_wrong_float_graph(self) -> None:
         def failure() -> str:

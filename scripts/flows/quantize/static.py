@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from onnxruntime.quantization.onnx_model import ONNXModel
 
 from edgeproof.errors import first_line, require
 from edgeproof.storage.arrays import Arrays
@@ -73,8 +74,11 @@ class Static:
         (name, activations), types = _FOR_NPU[variant], self._tools.QuantType
 
         def recipe(per_channel: bool, method: str = "MinMax") -> Recipe:
-            return self._recipe(
-                lambda model, reader, excluded: qnn.get_qnn_qdq_config(
+            def configured(model: Any, reader: _Reader, excluded: list[str]) -> Any:
+                # QNN cannot compile the nodes with which torch divides a vector by its length.
+                if qnn.fusion_lpnorm.FusionLpNormalization(ONNXModel(model)).apply():
+                    ONNXModel(model).topological_sort()
+                config = qnn.get_qnn_qdq_config(
                     model,
                     reader,
                     self._tools.CalibrationMethod[method],
@@ -84,7 +88,11 @@ class Static:
                     stride=1,
                     nodes_to_exclude=excluded,
                 )
-            )
+                # Or a mask's Where stays in float, which QNN accepts and then cannot compile.
+                config.extra_options["ForceQuantizeNoInputCheck"] = True
+                return config
+
+            return self._recipe(configured)
 
         recipes = {name: recipe(True), f"{name}-per-tensor": recipe(False)}
         return recipes | ({"qdq8-percentile": recipe(True, "Percentile")} if name == "qdq8" else {})
