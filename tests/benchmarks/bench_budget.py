@@ -7,10 +7,12 @@ import json
 import numpy as np
 import onnxruntime
 import transformers
+from matplotlib.cbook import get_sample_data
 from measure import Result, cost
+from PIL import Image
+from sklearn.datasets import load_sample_images
 
 from flows.models import variants
-from support import vision
 from support.steps import REPO, make_command, read_report
 
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -125,11 +127,22 @@ def growth(folder):
     yield Result("`make qualify`, memory at 10,000 texts / 1,000", *peaks[::-1], "MB", "<=", 1.1)
 
 
+def save_photographs(folder, count=60):
+    """Large crops of the three that come with scikit-learn and matplotlib."""
+    photographs = [*load_sample_images().filenames, get_sample_data("grace_hopper.jpg", False)]
+    random = np.random.default_rng(0)
+    folder.mkdir()
+    for number, path in zip(range(count), itertools.cycle(photographs)):
+        picture = Image.open(path)
+        margins = random.uniform(0, 0.15, (2, 2)) * picture.size
+        picture.crop((*margins[0], *(picture.size - margins[1]))).save(folder / f"{number}.png")
+
+
 def convolutions(folder):
     (folder / "unet.py").write_text(UNET)
     floats, int8, _ = qualified(folder, "unet", "MODEL=unet.py:build", "MAX_DROP=1")
     yield speed_up("A U-Net", floats, int8, 1.5)
-    vision.save_pictures(folder / "pictures", 60)
+    save_photographs(folder / "pictures")
     words = "MODEL=microsoft/resnet-50", "INPUTS=pictures", "MAX_DROP=10"
     floats, int8, _ = qualified(folder, "resnet", *words)
     yield speed_up("ResNet-50", floats, int8, 1.5)

@@ -4,14 +4,21 @@ import re
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from support.steps import REPO, run_make
+from edgeproof.hosts import emulator
+from support.steps import REPO, make_command
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
 # CI runs these itself, or they would start the tests again.
 NOT_FROM_A_TEST = {"make test", "make cpu-check L=1024"}
+PROGRAMS = {
+    "make": make_command(),
+    "python": [sys.executable],
+    "edgeproof": [sys.executable, "-c", "import edgeproof.command as c; raise SystemExit(c.main())"],
+}
 
 
 def blocks(page):
@@ -35,15 +42,21 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 
 
-@pytest.mark.sweep("any-graph", "README")
+@pytest.mark.sweep("tutorial", "ci.md", "README")
 @pytest.mark.slow
 @pytest.mark.usefixtures("default_runs")
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
-def test_the_commands_run(page):
+def test_the_commands_run(page, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(REPO / "lib"))
+    monkeypatch.setenv(emulator.FOLDER_VARIABLE, str(folder := emulator.folder_under(REPO)))
     for language, code in blocks(page):
-        if language == "python":
-            subprocess.run([sys.executable, "-c", code], check=True)
+        if language == "python":  # its first line names its file
+            Path(code.split()[1]).write_text(code, "utf-8")
             continue
-        for words in (shlex.split(line, comments=True) for line in code.splitlines()):
-            if shlex.join(words) not in NOT_FROM_A_TEST:
-                assert words[0] == "make" and run_make(*words[1:]).returncode == 0
+        for line in code.splitlines():
+            if shlex.join(words := shlex.split(line, comments=True)) in NOT_FROM_A_TEST:
+                continue
+            if "--emulate" in words and emulator.obstacle(folder):
+                del words[words.index("--emulate") :]
+            done = subprocess.run([*PROGRAMS.get(words[0], words[:1]), *words[1:]])
+            assert done.returncode == line.endswith("# exits with 1"), line

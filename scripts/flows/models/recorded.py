@@ -36,7 +36,10 @@ def record_for(step: Step, graph: Graph, flags: Namespace) -> Path:
     wanted = fitting.wanted_by(graph, flags.inputs, flags.text_column)
     # Tensors may be paired by their values, so the graph is part of the key.
     made_for = [[step.input(file) for file in graph.files], options.exclude, options.rename]
-    if flags.emulate or is_simulated(flags.provider, dict(flags.provider_option)):
+    has_a_processor = "provider" in flags  # locate always runs on this CPU
+    if has_a_processor and (
+        flags.emulate or is_simulated(flags.provider, dict(flags.provider_option))
+    ):
         wanted = replace(wanted, most=FEW_SAMPLES)
     key = exporting.key_of(step, model, wanted, made_for, graph.signature)
     folder = Origin.of_graph(graph.path, step.root).folder(step.root, flags.name)

@@ -4,6 +4,7 @@ recipes from the best at the goal to the most exact, then ever more layers in fl
 The held-out cases can fail a candidate, but never change the order.
 """
 
+import math
 import shutil
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Sequence
@@ -36,7 +37,7 @@ from flows.quantize.moments import input_moments
 from flows.quantize.recipes import RECIPES, Recipe
 from flows.quantize.static import Static
 
-_FEEDS_FOR_RANKING = 3
+_FEEDS_FOR_RANKING, _SLOW_MS = 3, 50
 _MOST_PRUNED = 12
 _MEMORY_NOISE = 8 << 20  # by which the peak of one graph differs between runs
 # No noise can open these gates, so a trial that fails one needs no noise runs.
@@ -158,7 +159,9 @@ class Search:
         """The layers of that trial, those that harm the output most first."""
 
         def rank() -> list[str]:
-            feeds = [self._feed(case) for case in trial["worst_cases"]]
+            # Each layer costs a run of each feed.
+            is_slow = (self.baseline["latency_ms"] or math.inf) > _SLOW_MS
+            feeds = [self._feed(case) for case in trial["worst_cases"][: 1 if is_slow else None]]
             if self._graph.format != "onnx":
                 with chatter_to(self._log):
                     found = ranked_layers(self._graph, feeds, self._job.limits.precision)

@@ -85,6 +85,7 @@ class Static:
                     types[activations],
                     types.QInt8 if per_channel else types.QUInt8,
                     per_channel,
+                    init_overrides=_overrides(model, types[activations], types.QInt8, per_channel),
                     stride=1,
                     nodes_to_exclude=excluded,
                 )
@@ -99,8 +100,8 @@ class Static:
 
     def _recipe(self, configured: Callable[[Any, _Reader, list[str]], Any]) -> Recipe:
         def write(source: Path, target: Path, in_float: Collection[Layer], _: Moments) -> None:
-            model = ir.to_proto(_with_small_masks(layers.load(source)))
-            excluded = [node for layer in in_float for node in layer.nodes]
+            loaded = _with_small_masks(layers.load(source))
+            model, excluded = ir.to_proto(loaded), _float_nodes(loaded, in_float)
             with files.staged(target) as partial:
                 try:
                     config = configured(model, _Reader(self._cases, self._feed), excluded)
@@ -126,3 +127,27 @@ def _with_small_masks(model: ir.Model) -> ir.Model:
                 small = np.where(masked, np.float32(_MASK), values)
                 stored.const_value = ir.tensor(np.asarray(small), name=stored.name)
     return model
+
+
+def _float_nodes(model: ir.Model, in_float: Collection[Layer]) -> list[str]:
+    """With those that read only their results, or each result would be rounded all the same."""
+    weighted = {node for layer in layers.find_layers(model) for node in layer.nodes}
+    kept = {node for layer in in_float for node in layer.nodes}
+    for node in model.graph:
+        makers = {maker.name for maker in node.predecessors()}
+        if node.name and node.name not in weighted and makers and makers <= kept:
+            kept.add(node.name)
+    return sorted(kept)
+
+
+def _overrides(model: Any, activations: Any, weights: Any, per_channel: bool) -> dict[str, Any]:
+    """onnxruntime's tool gives a norm's gains 8 bits, and a MatMul's matrix one scale in all."""
+    ranks, found = {t.name: len(t.dims) for t in model.graph.initializer}, dict[str, Any]()
+    for node in model.graph.node:
+        if node.op_type == "LayerNormalization" and node.input[1] in ranks:
+            found[node.input[1]] = [{"quant_type": activations}]
+        elif node.op_type == "MatMul" and per_channel and ranks.get(node.input[1]) == 2:
+            found[node.input[1]] = [{"quant_type": weights, "symmetric": True, "axis": 1}]
+        elif node.op_type == "LpNormalization":  # whose kernel wraps around past a narrower range
+            found[node.output[0]] = [{"rmin": np.float32(-1), "rmax": np.float32(1)}]
+    return found
