@@ -27,7 +27,9 @@ def main() -> int:
     parser.add_argument("--threads", type=flags.positive, help="threads for the runtime")
     parser.add_argument("--precision", choices=("int8", "int4", "a16w8"), default="int8")
     parser.add_argument("--goal", choices=flags.GOALS, default="size")
-    parser.add_argument("--recipe", "--int8-recipe", nargs="+", default=[], help="try only these")
+    parser.add_argument(
+        "--int8-recipe", "--recipe", dest="recipe", nargs="+", default=[], help="try only these"
+    )
     parser.add_argument("--for-npu", action="store_true", help="QDQ recipes, whatever the provider")
     parser.add_argument("--fp32-report", type=files.read, help="of a check with --measure-cost")
     flags.add_provider(parser)

@@ -18,7 +18,8 @@ settings.load_profile("seeded")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 gc.set_threshold(50_000)  # as the scripts do
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each script would compile our code again
-os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # two workers share the cores, so no thread may spin
+# Two workers share the cores, so no thread may spin.
+os.environ.update(OMP_WAIT_POLICY="PASSIVE", OPENBLAS_NUM_THREADS="1")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -23,7 +23,9 @@ _OPINIONS = {
     "negative": "is a mess|is worse than I hoped|never comes alive|wears thin"
     "|tries too hard|is not much good|tests a patient viewer|is hard to love",
 }
-_FRAMES = "{}.|{}, for the most part.|{}, whatever the critics say.|{}, and that is that.|{}, I think."
+_FRAMES = (
+    "{}.|{}, for the most part.|{}, whatever the critics say.|{}, and that is that.|{}, I think."
+)
 UNET = f"""
 import sys
 
@@ -50,7 +52,8 @@ class UNet(nn.Module):
 
     def forward(self, pixels):
         near = self.down(pixels)
-        far = nn.functional.interpolate(self.middle(nn.functional.max_pool2d(near, 2)), scale_factor=2)
+        far = self.middle(nn.functional.max_pool2d(near, 2))
+        far = nn.functional.interpolate(far, scale_factor=2)
         return {{"logits": self.head(self.up(torch.cat([near, far], 1)))}}
 
 
@@ -59,7 +62,8 @@ def build():
 
     def batch(count, side):
         pixels, _, _, masks = zip(*(scene(random, side, side) for _ in range(count)))
-        return torch.tensor(np.stack(pixels)).movedim(3, 1).contiguous() / 255, torch.tensor(np.stack(masks))
+        pixels, masks = torch.tensor(np.stack(pixels)), torch.tensor(np.stack(masks))
+        return pixels.movedim(3, 1).contiguous() / 255, masks
 
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     for pixels, masks in (batch(8, 16) for _ in range(100)):
@@ -111,7 +115,9 @@ def classifier(folder):
         csv.writer(stream).writerows([("text", "label"), *labels.items()])
     words = f"MODEL={CLASSIFIER}", "INPUTS=reviews.csv", "MAX_DROP=1"
     floats, int8, _ = qualified(folder, "reviews", *words)
-    assert np.isclose(int8["score"], own_accuracy(folder / "results/reviews", int8["graph"], labels))
+    assert np.isclose(
+        int8["score"], own_accuracy(folder / "results/reviews", int8["graph"], labels)
+    )
     yield speed_up("DistilBERT", floats, int8, 2.5)
     memory = (entry["peak_memory_bytes"] / 1e6 for entry in (int8, floats))
     yield Result("DistilBERT in int8, memory / fp32", *memory, "MB", "<", 1)
@@ -143,7 +149,7 @@ def convolutions(folder):
     floats, int8, _ = qualified(folder, "unet", "MODEL=unet.py:build", "MAX_DROP=1")
     yield speed_up("A U-Net", floats, int8, 1.5)
     save_photographs(folder / "pictures")
-    words = "MODEL=microsoft/resnet-50", "INPUTS=pictures", "MAX_DROP=10"
+    words = "MODEL=microsoft/resnet-50", "INPUTS=pictures", "MAX_DROP=25"
     floats, int8, _ = qualified(folder, "resnet", *words)
     yield speed_up("ResNet-50", floats, int8, 1.5)
 

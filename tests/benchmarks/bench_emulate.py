@@ -15,7 +15,8 @@ import sys, torch, transformers
 from edgeproof import record_reference
 
 name = "sentence-transformers/all-MiniLM-L6-v2"
-model, tokenizer = (k.from_pretrained(name) for k in (transformers.AutoModel, transformers.AutoTokenizer))
+model = transformers.AutoModel.from_pretrained(name)
+tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 texts = open(sys.argv[1], encoding="utf-8").read().splitlines()[:50]
 cases = {f"t{n}": dict(tokenizer(text, return_tensors="pt")) for n, text in enumerate(texts)}
 record_reference(model, cases, "reference.npz")

@@ -17,7 +17,9 @@ def run(root):
     (earlier := root / "earlier").mkdir()
     before = cost(released_make(root, "qualify"), earlier)
     now = cost(make_command("qualify"), root)
-    yield Result(f"`make qualify`, time / {LAST_RELEASE}", now.wall_s, before.wall_s, "s", "<=", 0.6)
+    yield Result(
+        f"`make qualify`, time / {LAST_RELEASE}", now.wall_s, before.wall_s, "s", "<=", 0.6
+    )
     (report,) = root.glob("results/*/qualify.json")
     floats, _, ours = read_report(report)["variants"]
     model, plain = onnx.load(report.parent / floats["graph"]), root / "plain.onnx"

@@ -76,4 +76,7 @@ def released_make(folder, *arguments):
         archive = subprocess.check_output(["git", "archive", LAST_RELEASE], cwd=REPO)
         subprocess.run(["tar", "-x"], input=archive, cwd=kit, check=True)
         subprocess.run([sys.executable, "-m", "compileall", "-q", "lib", "scripts"], cwd=kit)
-    return [word.replace(str(REPO / "Makefile"), str(kit / "Makefile")) for word in make_command(*arguments)]
+    return [
+        word.replace(str(REPO / "Makefile"), str(kit / "Makefile"))
+        for word in make_command(*arguments)
+    ]

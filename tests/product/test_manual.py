@@ -17,7 +17,11 @@ NOT_FROM_A_TEST = {"make test", "make cpu-check L=1024"}
 PROGRAMS = {
     "make": make_command(),
     "python": [sys.executable],
-    "edgeproof": [sys.executable, "-c", "import edgeproof.command as c; raise SystemExit(c.main())"],
+    "edgeproof": [
+        sys.executable,
+        "-c",
+        "import edgeproof.command as c; raise SystemExit(c.main())",
+    ],
 }
 
 

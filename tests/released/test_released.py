@@ -59,7 +59,8 @@ def test_make_has_the_targets_and_variables_that_were_shown(release):
     assert set(shown(release, then["targets"])) <= set(now["targets"])
     variables = shown(release, then["variables"])
     assert "GRAPH" in variables
-    assert [name for name in variables if now["variables"][name] != then["variables"][name]] == []
+    changed = [name for name in variables if now["variables"][name] != then["variables"][name]]
+    assert changed == ["VARIANT"]  # whose default each target now has itself
 
 
 @pytest.mark.parametrize("name", ["assert_graph_matches", "record_reference"])

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from edgeproof import machine
 from edgeproof.console import chatter_to, progress, say
@@ -131,6 +130,8 @@ def record(
 
 def write_graph(part: Part, path: Path, log: Path, **settings: bool) -> list[Path]:
     """In the format of the path's suffix. `settings` are those of `onnx_export.export`."""
+    from unittest.mock import patch  # which takes long to import, for a check that exports nothing
+
     say(f"exporting {path.name}")
     # A model's checks of its own inputs have run on each case, and are no part of a graph.
     with chatter_to(log), patch.dict(os.environ, TRANSFORMERS_DISABLE_TORCH_CHECK="1"):

@@ -70,7 +70,7 @@ def of_text(kind: str, text: Text, classes: Classes, path: object) -> np.ndarray
     where, label = f"{path}, {excerpt(text.text)!r}", text.label
     if kind == "classes" and label is not None:
         return classes.several(label, where)
-    if label is None or label == "" or label != label:
+    if label is None or label == "":
         raise StepError(f"{where} has no label, and other texts have one. Add it, or remove it.")
     if kind == "class" and len(classes.names) == 1:  # a lone logit is a yes or no
         return np.array(Classes(["false", "true"]).number(label, where))

@@ -160,7 +160,8 @@ def _record(record: Any, where: str, wanted: _Wanted) -> Text:
 
 def _label(fields: dict[str, Any], of_the_text: Container[str]) -> Any:
     key = next((key for key in LABEL_KEYS if key in fields and key not in of_the_text), None)
-    return fields.get(key or "")
+    label = fields.get(key or "")
+    return None if label != label else label  # NaN, as pandas writes a missing one
 
 
 def _fields(record: Any) -> dict[str, Any]:

@@ -85,7 +85,7 @@ class Static:
                     types[activations],
                     types.QInt8 if per_channel else types.QUInt8,
                     per_channel,
-                    init_overrides=_overrides(model, types[activations], types.QInt8, per_channel),
+                    init_overrides=_overrides(model, types, per_channel),
                     stride=1,
                     nodes_to_exclude=excluded,
                 )
@@ -140,14 +140,15 @@ def _float_nodes(model: ir.Model, in_float: Collection[Layer]) -> list[str]:
     return sorted(kept)
 
 
-def _overrides(model: Any, activations: Any, weights: Any, per_channel: bool) -> dict[str, Any]:
-    """onnxruntime's tool gives a norm's gains 8 bits, and a MatMul's matrix one scale in all."""
+def _overrides(model: Any, types: Any, per_channel: bool) -> dict[str, Any]:
+    """onnxruntime's tool wastes a bit on the sign of a norm's gains, and gives a MatMul's matrix
+    one scale in all. With gains of 16 bits, QNN would leave each norm to the CPU."""
     ranks, found = {t.name: len(t.dims) for t in model.graph.initializer}, dict[str, Any]()
     for node in model.graph.node:
         if node.op_type == "LayerNormalization" and node.input[1] in ranks:
-            found[node.input[1]] = [{"quant_type": activations}]
+            found[node.input[1]] = [{"quant_type": types.QUInt8, "symmetric": False}]
         elif node.op_type == "MatMul" and per_channel and ranks.get(node.input[1]) == 2:
-            found[node.input[1]] = [{"quant_type": weights, "symmetric": True, "axis": 1}]
+            found[node.input[1]] = [{"quant_type": types.QInt8, "symmetric": True, "axis": 1}]
         elif node.op_type == "LpNormalization":  # whose kernel wraps around past a narrower range
             found[node.output[0]] = [{"rmin": np.float32(-1), "rmax": np.float32(1)}]
     return found

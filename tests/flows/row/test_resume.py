@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from edgeproof.running.workers import Schedule
+from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
 from support.interrupt import DISK_FULL, run_interrupted
 from support.row_rig import LAYERS, LENGTHS, Rig, write_graph
@@ -169,5 +170,5 @@ def test_a_check_that_is_stopped_starts_no_run_in_float64(rig, monkeypatch):
     monkeypatch.setattr(checking, "run_records", stop)
     with Step("check_row", None, rig.root) as step:
         subject = Subject.open(step, rig.graph, str(rig.root / "model"), None, None)
-        checking.check_row(step, subject, 1, Schedule(), True)
+        checking.check_row(step, subject, RunOptions(1), Schedule(), True)
     assert (step.exit_code, made) == (3, [False])
