@@ -1,4 +1,4 @@
-"""The manual's links lead somewhere, and its `sh` and `python` blocks run, in their order."""
+"""The manual's links lead somewhere, and its `sh` blocks run, with its `python` blocks as files."""
 
 import re
 import shlex
@@ -12,8 +12,7 @@ from edgeproof.hosts import emulator
 from support.steps import REPO, make_command
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
-# CI runs these itself, or they would start the tests again.
-NOT_FROM_A_TEST = {"make test", "make cpu-check L=1024"}
+NOT_FROM_A_TEST = {"make cpu-check L=1024"}  # CI runs it itself
 PROGRAMS = {
     "make": make_command(),
     "python": [sys.executable],
@@ -63,4 +62,4 @@ def test_the_commands_run(page, monkeypatch):
             if "--emulate" in words and emulator.obstacle(folder):
                 del words[words.index("--emulate") :]
             done = subprocess.run([*PROGRAMS.get(words[0], words[:1]), *words[1:]])
-            assert done.returncode == line.endswith("# exits with 1"), line
+            assert bool(done.returncode) == line.endswith("# fails"), line

@@ -53,7 +53,7 @@ def locate_module(step: Step, flags: Namespace, threads: int) -> None:
         )
         ends = reference.outputs(case)
         told += compare_modules(
-            step, exact, work.feed(case), trace_of(case), ends, precision, threads
+            step, exact, work.on(exact).feed(case), trace_of(case), ends, precision, threads
         )
         step.fields["case"] = case
     told += name_weights(step, proof)

@@ -55,7 +55,9 @@ def _use(app: Path, model: Pretrained, parts: Sequence[Part], wanted: Wanted) ->
     if model.medium and model.takes_text and model.task is not tasks.TWO_TOWERS:
         return {}
     prepared = [inputs.for_media(app, model, wanted)] if model.medium else []
-    prepared += [inputs.for_texts(app, model, parts[-1], wanted)] if model.takes_text else []
+    if model.takes_text:
+        reader = next(part for part in parts if "input_ids" in part.feeds.example)
+        prepared.append(inputs.for_texts(app, model, reader, wanted))
     code = [*(one.code for one in prepared), answers.code(model, parts, app)]
     longest = ", ".join(filter(None, (one.longest for one in prepared)))
     return {"code": _with_imports_first("\n\n".join(code)), "longest_input": longest}
