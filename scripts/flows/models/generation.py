@@ -7,6 +7,7 @@ own cache. A graph of fixed shapes, or another exporter's, has no cache, and tak
 import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -102,7 +103,8 @@ class Generation:
 
         def decoded(cases: Mapping[str, Case]) -> Lazy[Case]:
             later = set(list(cases)[1::2])
-            return Lazy(cases, lambda name: self._decoder_case(cases[name], name in later))
+            kept = lru_cache(_CASES_OF_A_PART)  # each costs several runs of the encoder
+            return Lazy(cases, kept(lambda name: self._decoder_case(cases[name], name in later)))
 
         sets = few(feeds.search, _CASES_OF_A_PART // 2), few(feeds.held_out, _CASES_OF_A_PART)
         first = replace(feeds, search=sets[0], held_out=sets[1], about_labels={})
