@@ -106,7 +106,7 @@ def run_and_judge(
 
     found = examine(loop, judge, work, while_loaded=add_example)
     found.add_scores(judge)
-    if options.on_cpu:
+    if options.on_cpu and not options.emulate:  # Arm computes in fp16 itself
         check_in_fp16(step, loop, judge, work, found, fp16_on_cpu)
     loop.unload()
     prove(step, judge, work, found, options, loop.schedule)

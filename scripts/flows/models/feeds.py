@@ -10,7 +10,7 @@ from edgeproof.kit import SCRIPTS
 from flows.models import labels, tasks
 from flows.models.batches import Sample, batches, filled, groups, split
 from flows.models.media_feeds import MediaFeeds
-from flows.models.parts import Case, Feeds, Lazy, Wanted
+from flows.models.parts import FEW_TOKENS, Case, Feeds, Lazy, Wanted
 from flows.models.pretrained import Pretrained
 from flows.models.texts import Text, read_texts
 
@@ -45,6 +45,8 @@ def _of_texts(model: Pretrained, wanted: Wanted) -> Feeds:
     else:
         texts = built_in_texts(task, model.tokenizer.mask_token, wanted.most)
         longest = min(longest, task.longest or longest)
+        if wanted.most and not (wanted.fixed or wanted.length):
+            longest = min(longest, FEW_TOKENS)
     paired = {text.second is not None for text in texts}
     if len(paired) > 1 or (task.needs_pairs and False in paired):
         raise StepError(

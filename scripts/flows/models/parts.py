@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from edgeproof.errors import require
 
 Feed = dict[str, Any]  # of torch tensors
-FEW_SAMPLES = 30  # of the built-in texts, under an emulator or a simulator
+FEW_SAMPLES, FEW_TOKENS = 30, 32  # of the built-in texts, under an emulator or a simulator
 T = TypeVar("T")
 
 
