@@ -30,9 +30,11 @@ def run(root):
     cost(command("check_graph.py", *files, "--precision=int8"), root, expect=None)
     checked, graph = read_report(root / "plain.json"), read_graph(plain)
     cases = open_reference(Step("bench", None, root), reference, graph)
-    options = RunOptions(checked["edgeproof"]["env"]["threads"])
     peer = {"precision": "int8", "recipe": "quantize_dynamic", **checked["edgeproof"]}
-    peer |= variants.measures(checked) | measure_cost(graph, cases, options, root / "log")
+    peer |= variants.measures(checked) | {"graph": plain}
+    for entry in (floats, ours, peer):  # on one thread
+        timed = read_graph(report.parent / entry["graph"])
+        entry |= measure_cost(timed, cases, RunOptions(), root / "log")
     print("\n".join(variants.as_text([floats, ours, peer])), "\n")
 
     yield Result(

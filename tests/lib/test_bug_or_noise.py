@@ -131,6 +131,7 @@ def test_noise_is_measured_on_litert():
         assert check("--graph=model.tflite")[:2] == outcome and noise_rows()
 
 
+@pytest.mark.slow
 def test_noise_runs_are_resumed_and_no_pass_comes_before_them():
     network("model.onnx")
     codes = []
@@ -142,6 +143,7 @@ def test_noise_runs_are_resumed_and_no_pass_comes_before_them():
     assert check()[0] == 0 and noise_rows() == stored
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_the_noise_of_one_machine():
     network("model.onnx", "int8", external=True)
     found = []

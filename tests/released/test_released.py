@@ -79,6 +79,7 @@ def test_the_released_limits_are_arguments(stored):
     assert limits.items() <= report["gates"].items()
 
 
+@pytest.mark.slow
 def test_the_released_commands_pass_on_the_released_files_and_keep_the_keys_shown(release):
     then, now = unpack(release, "then"), unpack(release, "now")
     shutil.rmtree(now / "public")
@@ -121,6 +122,7 @@ def as_if_stored_here(root, identity):
     "root, report",
     [("row", "row/results/cpu_check_L16.json"), ("classifier", "classifier/validation/fp32.json")],
 )
+@pytest.mark.slow
 def test_released_rows_are_not_run_again(release, stored, root, report):
     fresh = unpack(release, "fresh")
     shutil.rmtree(fresh / root / "cache")

@@ -27,6 +27,7 @@ def litert_graph(gain=1.0):
 
 
 @pytest.mark.parametrize("write", [onnx_graph, litert_graph])
+@pytest.mark.slow
 def test_the_named_graph_is_bundled_only_if_it_passes_and_its_outputs_are_replayed(write):
     variables, folder = (
         (f"GRAPH={write(1.01)}", "REFERENCE=reference.npz"),

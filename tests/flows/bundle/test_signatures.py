@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from cryptography.hazmat.primitives import serialization as pem
 from cryptography.hazmat.primitives.asymmetric import ec
 
@@ -26,6 +27,7 @@ def keys(name, password=None):
     Path(f"{name}.pub").write_bytes(public)
 
 
+@pytest.mark.slow
 def test_only_the_signed_files_hold_under_the_public_key_and_no_socket_is_opened():
     network("net.onnx"), network_reference("reference.npz"), keys("ours", b"word"), keys("other")
     Path("site").mkdir()

@@ -33,6 +33,7 @@ def expected_hits(fixture):
     return [row["expected_hit_blocks"] for row in load_lines(fixture / "sidecar.jsonl")]
 
 
+@pytest.mark.slow
 def test_make_fixtures_gives_the_same_bytes_in_any_folder(tmp_path):
     folders = [tmp_path / "one", tmp_path / "côté two"]
     for folder in folders:

@@ -48,6 +48,7 @@ def test_losing_a_worker_midway_gives_the_rows_of_one_machine(lab, tmp_path, how
         assert not list((tmp_path / folder).rglob("*.npy"))
 
 
+@pytest.mark.slow
 def test_unlike_workers_are_refused_and_none_at_all_is_an_error(lab, tmp_path):
     rig = Rig(tmp_path / "rig")
     result = rig.check("--cluster", lab.address, "--stall-s=1")
@@ -77,6 +78,7 @@ def test_an_unlike_worker_that_joins_later_gets_no_case(lab, tmp_path):
     assert read_report(rig.merged)["parts"] == 1
 
 
+@pytest.mark.slow
 def test_a_local_cluster_checks_any_graph_and_listens_only_on_loopback():
     table = random_values(40, 5)
     table_graph("model.onnx", external=True, y=table)

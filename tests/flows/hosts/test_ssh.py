@@ -35,6 +35,7 @@ def row_step(rig, remote, *more, host="mac"):
     return "run_remote.py", *remote, "--host", host, "--", "check_row.py", *rig.arguments, *more
 
 
+@pytest.mark.slow
 def test_a_check_runs_on_the_host_and_a_second_sends_nothing(remote, tmp_path):
     rig = Rig(tmp_path)
     assert run_script(*row_step(rig, remote, "--deadline-s=0.001")).returncode == 3

@@ -180,6 +180,7 @@ SLOW = [
 
 
 @pytest.mark.parametrize("kind", QUICK + [pytest.param(kind, marks=slow) for kind in SLOW])
+@pytest.mark.slow
 def test_every_cause_is_named_and_no_other_node(kind):
     graph, baseline, causes = kind()
     assert sorted(locate(graph, baseline)["culprits"]) == sorted(causes)

@@ -188,6 +188,7 @@ def test_with_no_report_left_the_old_page_goes_too():
     assert not Path("results/report.html").exists()
 
 
+@pytest.mark.slow
 def test_a_row_check_still_stands_after_one_at_another_precision(tmp_path):
     rig = Rig(tmp_path / "rig")
 

@@ -90,6 +90,7 @@ def test_a_recipe_that_only_just_passes_is_passed_over():
     assert 36 < snr["observed"] < 42 and report["recipe"] == "blocks-6"
 
 
+@pytest.mark.slow
 def test_for_speed_the_first_recipe_that_holds_is_taken_and_no_timing_decides():
     write_job(chain(3))
     assert quantize("--goal=speed").returncode == 0
@@ -101,6 +102,7 @@ def test_for_memory_only_a_difference_past_the_noise_changes_the_order():
     assert _leanest_first(trials) == [*trials[1:], trials[0]]
 
 
+@pytest.mark.slow
 def test_a_graph_that_needs_more_memory_than_fp32_is_not_chosen_for_speed():
     write_job(chain(1))
     Path("fp32.json").write_text('{"cost": {"peak_memory_bytes": 1, "latency_ms": 1, "bytes": 1}}')
@@ -162,6 +164,7 @@ def test_if_nothing_holds_nothing_is_published():
     assert not OUTPUT.exists()
 
 
+@pytest.mark.slow
 def test_a_choice_that_fails_on_the_held_out_cases_gives_way_to_the_next_in_order():
     weights, unlike = chain(1), inputs(102)
     weights[0][1] *= 1e-2
