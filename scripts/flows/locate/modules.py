@@ -44,17 +44,14 @@ def locate_module(step: Step, flags: Namespace, threads: int) -> None:
     step.fields.update(proof=proof.describe(), weights_at_fault=list(proof.at_fault))
     if proof.computation == "open" and not proof.at_fault:
         raise StepError(f"the rounding of {graph.path} cannot be taken out: {proof.open}.")
-    told = []
+    told: list[str] = []
     if proof.computation == "differs":
         case = min(cases, key=lambda case: (case not in proof.failing, work.size(case)))
         exact = proof.restored.graph(graph) if proof.restored else graph
-        precision = (
-            graph.inferred_precision if proof.weights == "open" else exact.inferred_precision
-        )
-        ends = reference.outputs(case)
-        told += compare_modules(
-            step, exact, work.on(exact).feed(case), trace_of(case), ends, precision, threads
-        )
+        given = work.on(exact).feed(case), trace_of(case), reference.outputs(case)
+        if proof.weights == "open":  # a tensor with no original keeps its rounding
+            told = compare_modules(step, exact, *given, graph.inferred_precision, threads)
+        told = told or compare_modules(step, exact, *given, exact.inferred_precision, threads)
         step.fields["case"] = case
     told += name_weights(step, proof)
     step.checks.append(Check("cases_compared", len(work.cases), ">", 0))

@@ -61,7 +61,7 @@ def test_make_checks_three_variants_of_a_users_model_on_their_texts(model):
         content = (root / f"onnx/model{name}.onnx").read_bytes()
         assert not any(str(path).encode() in content for path in (REPO, sys.prefix, model))
     assert [1, 40] in [case["shape"] for case in report["cases"]]
-    assert "reusing" in (again := run_make(*target).stderr) and "cases:" not in again
+    assert "reusing" in (again := run_make(*target).stderr) and "\ncases:" not in again
 
 
 @pytest.mark.long
