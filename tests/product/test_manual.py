@@ -45,7 +45,7 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 
 
-@pytest.mark.sweep("tutorial", "ci.md", "README")
+@pytest.mark.sweep("tutorial", "ci.md")
 @pytest.mark.slow
 @pytest.mark.usefixtures("default_runs")
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)

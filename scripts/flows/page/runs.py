@@ -110,7 +110,7 @@ def read_runs(results: Path, by_size: bool = False) -> list[Run]:
     # A step that was given only files knows no model, but a check of those files does.
     models = {f.sha256: r.model for r in runs if r.step in JUDGING_STEPS for f in r.files[:1]}
     for run in runs:
-        if run.step not in (*JUDGING_STEPS, "quantize_graph") and run.files:
+        if run.step not in (*JUDGING_STEPS, "quantize_graph", "qualify_model") and run.files:
             run.model = models.get(run.files[0].sha256, run.model)
     return sorted(runs, key=lambda run: (not run.counts, STATES.index(run.state), run.name))
 
