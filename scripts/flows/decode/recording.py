@@ -1,5 +1,6 @@
 """Record the unmodified transformers model on chats, texts and one text as long as the context."""
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
@@ -18,11 +19,11 @@ from edgeproof.storage.files import exclusive
 from flows.decode import reference
 from flows.decode.answers import answer_length
 from flows.decode.reference import BANDS, LOG_PROBS, WATCHED, Case, DecodeReference, Plan, Prompt
-from flows.models.loading import load_model, load_tokenizer
+from flows.models.language import LanguageModel
+from flows.models.loading import load_tokenizer
 from flows.models.texts import Text, read_texts
 
 _PROMPTS = 3
-_CHUNK = 256  # tokens in one call, which bounds the logits in memory
 _SAMPLE_CHARACTERS = 4000
 
 Named = Iterator[tuple[str, Any]]
@@ -52,7 +53,8 @@ class _Recorder:
         self._identity = identity
         self._plan, self._torch = plan, require("torch", "torch")
         self._tokenizer = load_tokenizer(plan.source)
-        self._model = load_model(plan.source, "AutoModelForCausalLM")
+        self._language = LanguageModel(plan.source)
+        self._model = self._language.module
         self._random = np.random.default_rng(0)
         stops = self._model.generation_config.eos_token_id
         stops = self._tokenizer.eos_token_id if stops is None else stops
@@ -202,39 +204,28 @@ class _Recorder:
             ids += self._encode("\n\n".join(self._random.permutation(parts)), special=False)
         return np.array(ids[:needed], np.int32)
 
-    def _logits(self, ids: Any, past: Any) -> tuple[np.ndarray, Any]:
-        with self._torch.no_grad():
-            try:
-                result = self._model(
-                    self._torch.tensor(ids).long()[None], cache=past, use_cache=True
-                )
-            except (IndexError, RuntimeError) as error:
-                raise StepError(
-                    f"{self._plan.source.name} does not run on {self._plan.context} tokens "
-                    f"({first_line(error)}). Check the model, or give a smaller --context."
-                ) from error
-        return result.logits[0].numpy(), result.cache
+    def _in_chunks(self, ids: Any, cache: Any = None) -> Iterator[tuple[np.ndarray, Any]]:
+        try:
+            yield from self._language.in_chunks(ids, cache)
+        except (IndexError, RuntimeError) as error:
+            raise StepError(
+                f"{self._plan.source.name} does not run on {self._plan.context} tokens "
+                f"({first_line(error)}). Check the model, or give a smaller --context."
+            ) from error
 
     def _greedy(self, ids: list[int], steps: int) -> list[int]:
         answer: list[int] = []
-        past = None
+        cache = None
         while len(answer) < steps and not set(answer[-1:]) & set(self._stop_ids):
-            for start in range(0, len(new := answer[-1:] or ids), _CHUNK):
-                logits, past = self._logits(new[start : start + _CHUNK], past)
+            logits, cache = deque(self._in_chunks(answer[-1:] or ids, cache), maxlen=1).pop()
             answer.append(int(logits[-1].argmax()))
         return answer
-
-    def _rows(self, ids: np.ndarray) -> Iterator[np.ndarray]:
-        past = None
-        for start in range(0, len(ids), _CHUNK):
-            logits, past = self._logits(ids[start : start + _CHUNK], past)
-            yield from logits
 
     def _scored(
         self, ids: np.ndarray, spans: list[tuple[str, int, int, int]], text: str = ""
     ) -> Named:
         """Each span is a case: its id, its first scored and first decoded token, and its end."""
-        rows = enumerate(self._rows(ids[:-1]))
+        rows = enumerate(row for logits, _ in self._in_chunks(ids[:-1]) for row in logits)
         self._used.update(ids.tolist())
         for name, start, prefilled, end in spans:
             self._cases.append(case := Case(name, f"c{len(self._cases)}", start, prefilled, text))

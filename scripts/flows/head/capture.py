@@ -1,6 +1,7 @@
 """Run a transformers model on texts, and keep its hidden states before the final norm."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,15 @@ import numpy as np
 from edgeproof import machine
 from edgeproof.compare.gates import Check
 from edgeproof.console import chatter_to, progress, say
-from edgeproof.errors import StepError, require
+from edgeproof.errors import StepError
 from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step
 from edgeproof.storage.keys import content_key
 from flows.models import sources
-from flows.models.families import FINAL_NORMS
 from flows.models.head.activations import Activations
 from flows.models.head.gates import MIN_ROWS
-from flows.models.loading import load_model, load_tokenizer
+from flows.models.language import LanguageModel
+from flows.models.loading import load_tokenizer
 from flows.models.texts import read_texts
 
 DEFAULT_TEXTS = Path(__file__).resolve().parents[2] / "samples" / "head_texts.jsonl"
@@ -99,13 +100,10 @@ def _record(
     step: Step, source: sources.Source, sets: list[list[str]], paths: list[Path], rows: int
 ) -> None:
     say(f"loading {source.name}")
-    with chatter_to(step.log()):
-        torch = require("torch", "torch")
-        model, tokenizer = load_model(source, "AutoModelForCausalLM"), load_tokenizer(source)
-        limit = min(
-            MAX_TOKENS,
-            getattr(model.config.get_text_config(), "max_position_embeddings", MAX_TOKENS),
-        )
+    quiet = partial(chatter_to, step.log())
+    limit = min(MAX_TOKENS, source.config.positions or MAX_TOKENS)
+    with quiet():
+        model, tokenizer = LanguageModel(source, quiet), load_tokenizer(source)
         tokens = [[tokenizer(t[: 64 * limit])["input_ids"][:limit] for t in s] for s in sets]
     if sets[1][0] == _OPENING:  # first, or a text that opens alike would take its rows away
         picks = pick_positions(tokens[::-1], rows)[::-1]
@@ -113,24 +111,12 @@ def _record(
         picks = pick_positions(tokens, rows)
     if min(sum(len(at) for _, at in chosen) for chosen in picks) < MIN_ROWS:
         raise StepError(f"the texts give under {MIN_ROWS} tokens for a set. Give longer texts.")
-    decoder = getattr(model.base_model, "language_model", model.base_model)  # if multimodal
-    norms = [getattr(decoder, name, None) for name in FINAL_NORMS]
-    norm = next((module for module in norms if module is not None), None)
-    if norm is None:
-        raise StepError(
-            f"{source.name} has no final norm named {' or '.join(FINAL_NORMS)}. Record its "
-            "activations yourself, in the format of docs/npu.md."
-        )
-    seen: list[Any] = []
-    norm.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
-
-    with progress("texts", sum(map(len, picks))) as advance, torch.inference_mode():
+    with progress("texts", sum(map(len, picks))) as advance:
         for path, chosen in zip(paths, picks, strict=True):
             x, logits = [], []
             for ids, positions in chosen:
-                with chatter_to(step.log()):
-                    output = model(input_ids=torch.tensor([ids]), use_cache=False)
-                x.append(seen.pop()[0, positions].numpy())
-                logits.append(output.logits[0, positions].numpy())
+                states = model.states(ids)
+                x.append(states["unnormed"][positions])
+                logits.append(states["logits"][positions])
                 advance(1)
             Activations(path, np.concatenate(x)[:, None, None], np.concatenate(logits)).write()

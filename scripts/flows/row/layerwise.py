@@ -8,7 +8,7 @@ import copy
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ import numpy as np
 from edgeproof.console import progress
 from edgeproof.errors import StepError, require
 from edgeproof.storage.arrays import ArrayFile, write_arrays
+from flows.models.language import Quiet
 from flows.models.loading import load_structure
 from flows.models.sources import Source
 from flows.models.weights import DecoderWeights
@@ -27,7 +28,6 @@ torch = require("torch", "litert-export")
 
 SAVE_EVERY_S = 20.0
 Read = Callable[[str, tuple[int, ...]], Any]
-Quiet = Callable[[], AbstractContextManager[None]]
 
 
 class Layerwise:

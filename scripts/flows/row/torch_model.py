@@ -14,6 +14,7 @@ from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.keys import code_key, content_key
 from edgeproof.storage.store import CaseKey, Store
+from flows.models.language import LanguageModel
 from flows.models.sources import Source
 from flows.models.weights import shards
 
@@ -57,10 +58,10 @@ class TorchModel:
     def decoder(self) -> Any:
         with self._quiet():
             from flows.row.layerwise import Layerwise
-            from flows.row.whole_model import Whole
 
-            known = self._source.config.is_supported
-            return (Layerwise if known else Whole)(self._source, self._quiet)
+            if self._source.config.is_supported:
+                return Layerwise(self._source, self._quiet)
+            return LanguageModel(self._source, self._quiet, needs_head=False)
 
     def read(self, wanted: Wanted) -> Arrays | None:
         entry = self._entry(wanted)

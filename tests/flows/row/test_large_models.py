@@ -33,15 +33,15 @@ def run(path, feed):
 
 @pytest.mark.parametrize("family", row_models.FAMILIES)
 def test_a_layer_at_a_time_gives_the_bits_of_the_whole_model(family, monkeypatch):
+    from flows.models.language import LanguageModel
     from flows.row import layerwise
-    from flows.row.whole_model import Whole
 
     monkeypatch.setattr(layerwise, "RESIDENT_BYTES", 0)
     monkeypatch.setattr(layerwise, "HEAD_BLOCK_BYTES", 1)
     source = sources.resolve(
         row_models.save_model("m", family, "bfloat16", "60KB", vocab_size=2560)
     )
-    ours, whole = layerwise.Layerwise(source), Whole(source)
+    ours, whole = layerwise.Layerwise(source), LanguageModel(source, needs_head=False)
     asked = RECORDS, [True, False, True], None
     for got, expected in zip(ours.compute(*asked), whole.compute(*asked), strict=True):
         assert {k: v.tobytes() for k, v in got.items()} == {
