@@ -83,9 +83,9 @@ FORMS = {
 }
 
 
-def convert(form, fault=None, **recording):
-    build, quantize, precision = FORMS[form]
-    model, cases = build()
+def convert(form, fault=None, build=None, **recording):
+    usual, quantize, precision = FORMS[form]
+    model, cases = (build or usual)()
     record_reference(model, cases, "ref.npz", meanings={"y": "values"}, **NAMES, **recording)
     with torch.no_grad():
         converted = copy.deepcopy(model)
@@ -122,6 +122,106 @@ def test_a_matrix_that_is_five_percent_too_large_is_named(form, name):
     code, finding, report = check(precision)
     assert (code, finding, report["weights_at_fault"]) == (1, "bug", [f"{name}.weight"])
     assert locate(precision)["modules"][0] == name
+
+
+def after_a_convolution(*layers):
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv2d(3, 16, 3), *(layer() for layer in layers))
+        return model.eval(), [4 * torch.randn(2, 3, 12, 12) for _ in range(6)]
+
+    return build
+
+
+def wide_range(activation):
+    """The activation's dip below 0 is under half a step."""
+
+    def layers():
+        model = nn.Sequential(nn.Conv2d(16, 16, 1), activation(), nn.Conv2d(16, 8, 1))
+        model[0].bias.data[0] = 200
+        return model
+
+    return layers
+
+
+ENDINGS = {
+    "clamped output": [lambda: nn.Hardtanh(0, 1)],
+    "clip at 4": [lambda: nn.Hardtanh(0, 4), lambda: nn.Conv2d(16, 8, 1)],
+    "clip on both sides": [lambda: nn.Hardtanh(-2, 2), lambda: nn.Conv2d(16, 8, 1)],
+    "pooled": [lambda: nn.AdaptiveAvgPool2d(1), nn.ReLU, lambda: nn.Conv2d(16, 8, 1)],
+    "padded": [nn.ReLU, lambda: nn.ConstantPad2d(1, 0.0), lambda: nn.Conv2d(16, 8, 1)],
+    "two classes": [nn.ReLU, nn.Flatten, lambda: nn.Linear(1600, 2)],
+    "one number": [nn.ReLU, nn.Flatten, lambda: nn.Linear(1600, 1)],
+    "gelu": [wide_range(nn.GELU)],
+    "silu": [wide_range(nn.SiLU)],
+}
+
+
+@pytest.mark.parametrize(
+    ("form", "ending"),
+    [
+        *(("qdq", ending) for ending in ENDINGS),
+        *(("operators", ending) for ending in ("clip at 4", "padded", "two classes", "silu")),
+    ],
+)
+def test_what_a_static_quantizer_makes_of_common_layers_is_proven(form, ending):
+    *_, report = check(convert(form, build=after_a_convolution(*ENDINGS[ending])))
+    assert report["proof"]["proven"]
+
+
+def test_a_weight_that_a_spectral_norm_computes_is_proven():
+    def folded(model):
+        model[1] = nn.Conv2d(16, 8, 3)
+        model[1].weight.copy_(normed.weight)
+        model[1].bias.copy_(normed.bias)
+
+    normed = nn.utils.parametrizations.spectral_norm(nn.Conv2d(16, 8, 3))
+    *_, report = check(convert("qdq", folded, after_a_convolution(lambda: normed)))
+    assert report["proof"]["proven"]
+
+
+def test_a_matrix_whose_large_values_are_cut_off_is_named():
+    precision = convert("dynamic", lambda model: model[1].up.weight.clamp_(-0.11, 0.11))
+    _, finding, report = check(precision)
+    assert (finding, report["weights_at_fault"]) == ("bug", ["1.up.weight"])
+
+
+def test_a_graph_that_computes_in_fp16_is_judged_by_the_noise_of_fp16():
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    def finding(fault):
+        convert("int4", fault)
+        halved = convert_float_to_float16(onnx.load("fp32.onnx"), keep_io_types=True)
+        onnx.save(halved, "fp32.onnx")
+        four_bits(None)
+        return check("int4")[1]
+
+    assert finding(None) == "same"
+    assert finding(lambda model: model[1].down.bias.mul_(0.8)) == "bug"
+
+
+def test_a_float_graph_with_a_wrong_weight_is_not_quantized():
+    convert("int4", off_their_grid(0, 1, 2))
+    given = "--graph=fp32.onnx", "--reference=ref.npz", "--output=out.onnx", "--report=r.json"
+    assert run_script("quantize_graph.py", *given).returncode == 1
+    assert read_report("r.json")["edgeproof"]["finding"] == "bug" and not Path("out.onnx").exists()
+
+
+def test_a_proof_by_a_float_graph_follows_its_external_data():
+    convert("int4", keep_model=False)
+    onnx.save(onnx.load("fp32.onnx"), "m.onnx", save_as_external_data=True, location="m.data")
+    assert check("int4", "--model=m.onnx")[1] == "same"
+    (np.fromfile("m.data", np.float32) * np.float32(1.1)).tofile("m.data")
+    assert check("int4", "--model=m.onnx")[1] != "same"
+
+
+def test_integers_that_are_read_with_another_zero_point_are_not_proven():
+    convert("dynamic")
+    model = onnx.load("q.onnx")
+    first, second, *_ = (n for n in model.graph.node if n.op_type == "MatMulInteger")
+    second.input[2] = first.input[2]
+    onnx.save(model, "q.onnx")
+    assert "another zero point" in check("int8")[2]["proof"]["open"]
 
 
 def leaky(model):

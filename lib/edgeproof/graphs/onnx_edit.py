@@ -7,7 +7,6 @@ The field numbers are those of onnx.proto.
 import graphlib
 import math
 import mmap
-import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,6 +23,7 @@ from edgeproof.storage.files import weight_file
 
 CODES = {name: code for code, name in TYPES.items()}
 _INLINE_BYTES = 1024  # shape inference must find small tensors in the graph's own file
+_SMALL_VALUES = 1 << 14
 _ALIGNMENT = 64
 
 
@@ -131,6 +131,7 @@ class Model(ProtobufReader):
         self.path, self._rest = path, b""
         self.tensors: dict[str, Message | np.ndarray | Placed] = {}
         self.metadata: dict[str, str] = {}
+        self._decoded: dict[str, np.ndarray] = {}
         for number, value, whole in self.fields(range(len(self.data))):
             if number == 7:
                 self.body = self._body(value)
@@ -212,7 +213,13 @@ class Model(ProtobufReader):
             return from_bfloat16(raw.view(np.uint16)).reshape(shape)
         if dtype not in np.sctypeDict:
             raise NotUnderstood(f"its weights of the type {dtype} are not known")
-        return tensor_values(self, tensor) if raw is None else raw.view(dtype).reshape(shape)
+        if raw is not None:
+            return raw.view(dtype).reshape(shape)
+        if math.prod(shape) > _SMALL_VALUES:
+            return tensor_values(self, tensor)
+        if name not in self._decoded:  # scales and zero points are read again and again
+            self._decoded[name] = tensor_values(self, tensor)
+        return self._decoded[name]
 
     def add(self, body: Body, name: str, tensor: np.ndarray | Placed) -> str:
         self.tensors[name] = tensor
@@ -280,7 +287,3 @@ def bits_of(dtype: str) -> int:
     if dtype in np.sctypeDict:
         return 8 * np.dtype(dtype).itemsize
     return 16 if dtype == "bfloat16" else int(dtype[5] if dtype.startswith("float") else dtype[-1])
-
-
-def float_attribute(name: str, value: float) -> bytes:
-    return encoded(1, name) + _varint(2 << 3 | 5) + struct.pack("<f", value) + encoded(20, 1)

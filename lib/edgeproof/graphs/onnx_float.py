@@ -1,6 +1,7 @@
 """An ONNX graph in which no activation is rounded to integers, and whose weights are floats."""
 
-from collections import Counter, defaultdict
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,12 +24,17 @@ _MOVES = {
     "Reshape", "Resize", "ScatterElements", "ScatterND", "Slice", "SpaceToDepth", "Split",
     "Squeeze", "TensorScatter", "Tile", "Transpose", "Unsqueeze",
 }  # fmt: skip
-# After these, ONNX Runtime's quantizer drops a ReLU or a Clip whose work its range can do.
-_BEFORE_ACTIVATIONS = {
-    "Add", "BatchNormalization", "Conv", "ConvTranspose", "Gemm", "InstanceNormalization",
-    "LayerNormalization", "MatMul", "Mul", "Sub", "Concat", "Reshape", "MaxPool", "AveragePool",
+_KEEP_SIGNS = {*_MOVES - {"Concat"}, "DequantizeLinear", "QuantizeLinear"}
+# These dip below 0 by less than a step may be, so a range that starts at 0 shows no ReLU.
+_SOFT_ACTIVATIONS = {
+    "BiasGelu", "Celu", "Elu", "FastGelu", "Gelu", "HardSwish", "LeakyRelu", "Mish", "PRelu",
+    "QuickGelu", "Selu", "Swish",
 }  # fmt: skip
-_RELU6 = 6.0
+_PARTS_OF_ONE = {
+    "Add", "Clip", "DequantizeLinear", "Div", "Erf", "HardSigmoid", "Mul", "Pow", "QuantizeLinear",
+    "Sigmoid", "Softplus", "Tanh",
+}  # fmt: skip
+_RELU6, _WIDEST_CLIP = 6.0, 32
 _OF_A_QUANTIZED_CACHE = ("k_quant_type", "v_quant_type", "kv_cache_bit_width")
 
 
@@ -54,8 +60,8 @@ class OnnxInFloat:
             self._makers |= dict.fromkeys(node.outputs, node)
             for name in node.inputs:
                 self._readers[name].append(node)
-        self._uses = Counter({name: len(nodes) for name, nodes in self._readers.items()})
-        self._relus: list[tuple[Body, Node, float]] = []  # with the top of each one's range
+        self._relus: list[tuple[Body, Node]] = []  # whose ranges end below 6
+        self._has_relu6 = False
         self._rebuilt: dict[str, tuple[Body, Node]] = {}
         carried = self._widen_cache()
         self._lower(model.body)
@@ -110,7 +116,7 @@ class OnnxInFloat:
             self._take_weight(name, [])
 
     def _lower_node(self, body: Body, node: Node) -> None:
-        if self._constants.absorbs(node, self._uses):
+        if self._constants.absorbs(node, self._readers):
             body.nodes.append(node)
             self._rebuilt[node.outputs[0]] = body, node
             return
@@ -130,8 +136,24 @@ class OnnxInFloat:
             body.nodes += lower(body, node)
             return
         if node.operator in _MOVES and node.inputs[0] in self._grids:
-            self._grids |= dict.fromkeys(node.outputs, self._grids[node.inputs[0]])
+            self._move(body, node, self._grids[node.inputs[0]])
         body.nodes.append(node)
+
+    def _move(self, body: Body, node: Node, grid: Grid | None) -> None:
+        self._grids |= dict.fromkeys(node.outputs, grid)
+        if not grid:
+            return
+        for other in filter(None, map(self._grids.get, node.inputs[1:])):
+            if not (
+                np.allclose(other.scale, grid.scale, 1e-5, 0) and np.all(other.zero == grid.zero)
+            ):
+                cause = f"{node.name or node.operator} joins integers that have different scales"
+                raise NotUnderstood(cause, "give them one scale and zero point")
+        if node.operator == "Pad" and self._constants[node.input(2)] and grid.scale.size == 1:
+            real = (self._constants.value(node.inputs[2]) - grid.zero) * grid.scale
+            node.inputs[2] = self._number(
+                body, f"{node.outputs[0]}/fill", real.item(), grid.scale.dtype
+            )
 
     def _add_weight(
         self,
@@ -182,37 +204,59 @@ class OnnxInFloat:
         return [Node("Identity", node.inputs[:1], node.outputs[:1], name=node.name)]
 
     def _quantizer(self, body: Body, node: Node) -> list[Node]:
-        """A range that does the work of a ReLU or a Clip is a part of the computation."""
+        """ONNX Runtime's quantizer drops a ReLU or a Clip whose work a range can do. Such a range
+        starts at 0, or has round ends, and is a part of the computation."""
         grid = self._grids[node.outputs[0]] = self._grid(node)
         plain = Node("Identity", node.inputs[:1], node.outputs[:1], name=node.name)
-        maker, zero = self._makers.get(node.inputs[0]), self._constants[node.input(2)]
-        if grid.scale.size > 1 or not maker or maker.operator not in _BEFORE_ACTIVATIONS:
+        if grid.scale.size > 1 or not self._may_lack_its_activation(node.inputs[0]):
             return [plain]
+        zero, step = self._constants[node.input(2)], grid.scale.item()
         levels = np.array(level_range(zero.dtype if zero else "uint8"))
-        low, high = ((levels - grid.zero.item()) * grid.scale.item()).tolist()
+        low, high = ((levels - grid.zero.item()) * step).tolist()
+        start, width = round(2 * low) / 2, round(high - low)
+        is_round = math.isclose(high - low, width, rel_tol=2e-6) and abs(low - start) < 0.51 * step
+        if is_round and width <= _WIDEST_CLIP:
+            self._has_relu6 |= (start, width) == (0, _RELU6)
+            return self._clamp(body, plain, grid.scale.dtype, start, start + width)
         if low == 0:
-            self._relus.append((body, plain, high))
             plain.operator = "Relu"
-        elif abs(low + 1) + abs(high - 1) < 0.02 and abs(high - low - 2) < 1e-5:  # Hardtanh
-            return self._clamp(body, plain, grid.scale.dtype, -1, 1)
+            self._relus += [(body, plain)] if high < _RELU6 else []
         return [plain]
+
+    def _may_lack_its_activation(self, name: str) -> bool:
+        """Not an input of the graph, nor the result of a GELU or its like, whole or in parts."""
+        if not (maker := self._makers.get(name)) or maker.operator in _SOFT_ACTIVATIONS:
+            return False
+        if maker.operator in _KEEP_SIGNS:
+            return self._may_lack_its_activation(maker.inputs[0])
+        if maker.operator not in ("Mul", "Div"):
+            return True
+        computed = [x for x in maker.inputs if not self._constants[x]]
+        if len(computed) == 1:
+            return self._may_lack_its_activation(computed[0])
+        return not computed or not self._sources(computed[0]) & self._sources(computed[1])
+
+    def _sources(self, name: str, depth: int = 12) -> set[str]:
+        """The tensors of which it is a function, value by value."""
+        if not name or self._constants[name]:
+            return set()
+        if not (depth and (maker := self._makers.get(name)) and maker.operator in _PARTS_OF_ONE):
+            return {name}
+        return {name}.union(*(self._sources(x, depth - 1) for x in maker.inputs))
 
     def _clamp(self, body: Body, node: Node, dtype: object, low: float, high: float) -> list[Node]:
         name = node.outputs[0]
-        ends = [self._number(body, f"{name}/{n}", x, dtype) for n, x in enumerate((low, high))]
+        ends = [self._number(body, f"{name}/end{n}", x, dtype) for n, x in enumerate((low, high))]
         raised = Node("Max", [node.inputs[0], ends[0]], [f"{name}/raised"])
         return [raised, Node("Min", [raised.outputs[0], ends[1]], [name], name=node.name)]
 
     def _cap_relus(self) -> None:
         """A range that ends at 6 exactly shows a ReLU6, and those that end sooner are its like."""
-        if not any(abs(high - _RELU6) < 1e-4 for _, _, high in self._relus):
-            return
-        for body, node, high in self._relus:
-            if high < _RELU6 + 1e-4:
-                place = next(n for n, other in enumerate(body.nodes) if other is node)
-                grid = self._grids[node.outputs[0]]
-                assert grid
-                body.nodes[place : place + 1] = self._clamp(body, node, grid.scale.dtype, 0, _RELU6)
+        for body, node in self._relus if self._has_relu6 else ():
+            place = next(n for n, other in enumerate(body.nodes) if other is node)
+            grid = self._grids[node.outputs[0]]
+            assert grid
+            body.nodes[place : place + 1] = self._clamp(body, node, grid.scale.dtype, 0, _RELU6)
 
     def _dequantizer(self, body: Body, node: Node) -> list[Node]:
         """With another scale or zero point than its quantizer's, it changes the values: a fault."""

@@ -135,9 +135,12 @@ class Expander:
         """The graph applies the scales after it, so the result is divided by them here."""
         node, scale = self._node, np.ones((), np.float32)
         operands = list(node.inputs[:2])
-        for name in operands:
+        for name, zero in zip(operands, (node.input(2), node.input(3)), strict=True):
             if grid := self._grids.get(name):
                 scale = scale * grid.scale
+            if name in self._grids and not self._is_zero_point_of(name, zero):
+                cause = f"{node.name or node.operator} has another zero point than its quantizer"
+                raise NotUnderstood(cause, "give both the same")
         if stored := [n for n, name in enumerate(operands) if self._constants[name]]:
             own = self._scale_after(node.outputs[0]) / scale
             place, scale = stored[0], scale * own
@@ -145,6 +148,16 @@ class Expander:
             operands[place] = self._real(operands[place], *ends, axis=axis if place else 0)
         product = self._float(operator, *operands)
         self._add("Div", product, self._stored(np.where(scale == 0, np.float32(1), scale)))
+
+    def _is_zero_point_of(self, quantized: str, zero: str) -> bool:
+        if grid := self._grids[quantized]:
+            return bool(
+                np.all(grid.zero == (self._constants.value(zero) if self._constants[zero] else 0))
+            )
+        maker = self._makers[quantized]
+        return (
+            maker.outputs[2:] == [zero] if maker.operator == "DynamicQuantizeLinear" else bool(zero)
+        )
 
     def _scale_after(self, name: str) -> np.ndarray:
         """The stored factor by which the product is multiplied, once it is a float."""

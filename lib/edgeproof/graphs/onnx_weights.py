@@ -2,7 +2,7 @@
 and what ONNX Runtime's own operators hold packed."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -85,7 +85,7 @@ class Constants:
             return Known(dtype, levels=name if dtype in _LEVELS else "")
         return self._made.get(name)
 
-    def absorbs(self, node: Node, readers: Mapping[str, int]) -> bool:
+    def absorbs(self, node: Node, readers: Mapping[str, Sequence[Node]]) -> bool:
         """Whether the node is a step from stored tensors to a weight."""
         given = [self[name] for name in node.inputs if name]
         if node.operator not in (*_OPERATORS, "QuantizeLinear") or not given or not given[0]:
@@ -95,7 +95,8 @@ class Constants:
             return False
         known = [one for one in given if one]
         ids = {node.inputs[1]} if looks_up else {one.ids for one in known if one.ids}
-        reshapes = node.operator in _RESHAPES and readers.get(node.inputs[0]) == 1 and not ids
+        is_sole_reader = len(readers.get(node.inputs[0], ())) == 1
+        reshapes = node.operator in _RESHAPES and is_sole_reader and not ids
         if len(ids) > 1 or (any(one.scaled for one in known) and not reshapes):
             return False
         if (
@@ -152,12 +153,10 @@ class Constants:
         levels = self.value(source)
         wide = levels.astype(np.int64 if levels.itemsize > 1 else np.int16)
         values, ends = self.value(name).astype(np.float32, copy=False), ends_of(levels)
-        if ends.all():  # a mask, or a lone number, is exact
-            return Rounded(values, np.zeros_like(values), np.zeros(values.shape, np.int8))
         far = 1 << max(int(np.abs(wide).max()).bit_length() - 8, 0)  # or rounding would hide a step
         steps = np.abs(self.value(name, {source: wide + far}) - values) / far
         outward = np.sign(self.value(name, {source: wide + far * ends.astype(wide.dtype)}) - values)
-        return Rounded(values, steps, outward.astype(np.int8))
+        return Rounded(values, steps, outward.astype(np.int8)).exact_if_lone(self.bits(name))
 
     def nodes(self, name: str) -> list[str]:
         node = self._made[name].node if name in self._made else None

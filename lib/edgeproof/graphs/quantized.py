@@ -15,7 +15,7 @@ class NotUnderstood(StepError):
 
     def __init__(self, cause: str, remedy: str = "quantize it to QDQ or MatMulNBits") -> None:
         super().__init__(cause)
-        self.remedy = remedy
+        self.with_remedy = f"{cause}; to close that, {remedy}"
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,15 @@ class Rounded:
         values = (levels.astype(np.float32) - np.asarray(zero, np.float32)) * scale
         steps = np.broadcast_to(np.abs(scale), values.shape)
         return cls(values, steps, ends_of(levels) * np.sign(scale).astype(np.int8))
+
+    def exact_if_lone(self, bits: int) -> "Rounded":
+        """A lone number, or a mask, sets its own scale. A bias of 32 bits gets its layer's."""
+        low, high = self.values.min(initial=0), self.values.max(initial=0)
+        if bits >= 32 or (low and high) or ((self.values != low) & (self.values != high)).any():
+            return self
+        return Rounded(
+            self.values, np.zeros_like(self.values), np.zeros(self.values.shape, np.int8)
+        )
 
     def change(self, how: Callable[[np.ndarray], np.ndarray]) -> "Rounded":
         return Rounded(how(self.values), how(self.steps), how(self.outward))

@@ -17,6 +17,11 @@ _BITS = {
     "INT2": 2, "INT4": 4, "UINT4": 4, "INT8": 8, "UINT8": 8, "INT16": 16, "INT32": 32, "INT64": 64,
 }  # fmt: skip
 _SMALL_BYTES = 1024
+# These copy the integers of their first input, whatever scale their output states.
+_MOVES = (
+    "EXPAND_DIMS", "GATHER", "GATHER_ND", "MAX_POOL_2D", "PAD", "RESHAPE", "SLICE", "SQUEEZE",
+    "STRIDED_SLICE", "TILE", "TRANSPOSE",
+)  # fmt: skip
 
 
 class TfliteEditor:
@@ -82,7 +87,18 @@ class TfliteInFloat(TfliteEditor):
         cast = self.schema.BuiltinOperator.CAST
         self.model.operatorCodes.append(self.schema.OperatorCodeT(cast, builtinCode=cast))
         for subgraph in self.model.subgraphs:
+            self._refuse_changed_scales(subgraph)
             self._lower(subgraph)
+
+    def _refuse_changed_scales(self, subgraph: Any) -> None:
+        """The restored graph would not show them."""
+        moves = {getattr(self.schema.BuiltinOperator, name) for name in _MOVES}
+        for operator in (op for op in subgraph.operators if self.code_of(op) in moves):
+            source, target = (subgraph.tensors[x[0]] for x in (operator.inputs, operator.outputs))
+            before, after = map(_scale_and_zero, (source, target))
+            if before and after and not np.allclose(before, after, rtol=1e-5, atol=0):
+                cause = f"{target.name.decode()} holds another tensor's integers under a new scale"
+                raise NotUnderstood(cause, "give both one scale and zero point")
 
     def _lower(self, subgraph: Any) -> None:
         kinds, users = self.schema, defaultdict(list)
@@ -165,6 +181,14 @@ class TfliteInFloat(TfliteEditor):
         return path, {n: (path.name, offsets[at], "float32") for n, at in self._buffers.items()}
 
 
+def _scale_and_zero(tensor: Any) -> tuple[float, int] | None:
+    """If the whole tensor has one of each."""
+    grid = tensor.quantization
+    if not grid or grid.scale is None or grid.zeroPoint is None or len(grid.scale) != 1:
+        return None
+    return grid.scale[0], grid.zeroPoint[0]
+
+
 def _read(
     data: Any, dtype: str, shape: tuple[int, ...], scale: Any, zero: Any, axis: int | None
 ) -> Rounded:
@@ -178,6 +202,4 @@ def _read(
         return found.change(lambda x: x.reshape(shape))
     spread = [-1, *[1] * (len(shape) - 1 - min(axis, len(shape) - 1))]
     scale, zero = (x.reshape(spread if x.size > 1 else ()) for x in (scale, zero))
-    found = Rounded.of(levels, scale, zero)
-    exact = levels.size == 1 or found.outward.all()  # a lone number, or a mask
-    return Rounded(found.values, found.steps * 0, found.outward * 0) if exact else found
+    return Rounded.of(levels, scale, zero).exact_if_lone(bits)

@@ -20,7 +20,6 @@ class Fold:
     rows: Gain | None = None
     columns: Gain | None = None
     scalar: float = 1.0
-    fitted: bool = False  # no tensor explains it, so it is only as exact as a fit
 
     def apply(self, original: np.ndarray, rows: slice = slice(None)) -> np.ndarray:
         if self.rows:
@@ -35,6 +34,15 @@ def off_grid(stored: Rounded, original: np.ndarray, slack: float = 1e-3) -> np.n
     error = original - stored.values
     allowed = stored.steps * np.float32(0.5001 + slack) + np.abs(original) * np.float32(slack)
     return np.asarray(~(np.abs(error) <= allowed) & ~(error * stored.outward > 0))
+
+
+def clipped_too_far(stored: Rounded, original: np.ndarray) -> np.ndarray:
+    """Which values lie beyond their range, if together they lose more than a quantizer would: one
+    that clips for the least error loses less by that than by rounding, 1/12 of a squared step."""
+    beyond = (original - stored.values) * stored.outward
+    clipped = (beyond > stored.steps) & (stored.steps > 0)
+    lost = np.square(beyond[clipped] / stored.steps[clipped], dtype=float).sum()
+    return np.asarray(clipped & (lost > original.size / 6))
 
 
 def error_in_steps(stored: Rounded, original: np.ndarray) -> float:
@@ -149,7 +157,7 @@ class Folds:
             if getattr(best, side) or original.shape[axis] < 16:
                 continue
             gains = slopes(stored.values, best.apply(original), axis).astype(np.float32)
-            fold = replace(best, **{side: Gain("a fit", gains)}, fitted=True)  # type: ignore[arg-type]
+            fold = replace(best, **{side: Gain("a fit", gains)})  # type: ignore[arg-type]
             varies = gains.all() and np.std(gains) > 0.05 * abs(np.mean(gains))
             if varies and (error := error_in_steps(stored, fold.apply(original))) < 0.7 * least:
                 self._fitted[len(gains)].append(Gain("a fit", 1 / gains))

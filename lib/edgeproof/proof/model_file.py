@@ -38,3 +38,9 @@ def _float_tensors(module: Any) -> Iterator[tuple[str, Any]]:
         owner = module.get_submodule(name.rpartition(".")[0])
         if name.endswith("running_var") and hasattr(owner, "eps"):
             yield name.removesuffix("running_var") + "eps", tensor.float().new_tensor([owner.eps])
+    # A spectral norm or a pruning mask computes the weight that a converter stores.
+    for name, owner in module.named_modules():
+        weight = getattr(owner, "weight", None)
+        is_stored = "weight" in dict(owner.named_parameters(recurse=False))
+        if not is_stored and hasattr(weight, "is_floating_point") and weight.is_floating_point():  # type: ignore[union-attr]
+            yield f"{name}.weight".lstrip("."), weight

@@ -118,6 +118,7 @@ class Prover:
         self._schedule = replace(schedule, cluster=None)
         self._options = RunOptions(options.threads, decoder=options.decoder)
         self._hashes = [step.input(file).sha256 for file in work.graph.files]
+        self._no_weights = f"{Weights.why_none}; {GIVE_THE_MODEL}"
 
     def prove(self) -> Proof:
         """Raises `Incomplete` if runs remain."""
@@ -129,11 +130,12 @@ class Prover:
             if self._schedule.restored:
                 return self._from(self._sent(self._schedule.restored), None)
             weights = Weights.of(reference.path, reference.about, reference.weight_files)
+            self._no_weights = f"{weights.why_none}; {GIVE_THE_MODEL}"
             if not (weights.files or graph.quantizes_activations):
-                return Proof(open=f"{weights.why_none}; {GIVE_THE_MODEL}")
+                return Proof(open=self._no_weights)
             return self._from(restore(self._step.root, graph, self._hashes, weights), weights)
         except NotUnderstood as error:
-            return Proof(open=f"{error}; to close that, {error.remedy}")
+            return Proof(open=error.with_remedy)
 
     def _sent(self, folder: Path) -> Restored:
         if (restored := Restored.read(folder)).facts["graph_sha256"] != self._hashes:
@@ -148,11 +150,10 @@ class Prover:
         if proof.computation == "same" or not odd:
             return proof
         if weights:  # if it is the model without those factors, they were the fault
-            plain = self._attempt(
-                restore(self._step.root, self._work.graph, self._hashes, weights, odd)
-            )
-            if plain.computation == "same":
-                return plain
+            with suppress(NotUnderstood):
+                plain = restore(self._step.root, self._work.graph, self._hashes, weights, odd)
+                if (without := self._attempt(plain)).computation == "same":
+                    return without
         fitted = [found for found in restored.measured if found.fold == "fitted"]
         if 8 * len(fitted) > len(restored.measured) and not proof.at_fault:
             cause = f"{len(fitted)} matrices were rescaled by channel in a way that is not known"
@@ -161,10 +162,17 @@ class Prover:
 
     def _attempt(self, restored: Restored) -> Proof:
         self._step.stores.append(restored.folder.name)
-        graph = restored.graph(self._work.graph)
-        if PRECISIONS[graph.inferred_precision].quantizes:
-            raise NotUnderstood("a part of it is quantized in a way that is not known")
-        return self._judged(of_weights(restored), graph, restored)
+        graph, proof = restored.graph(self._work.graph), of_weights(restored)
+        try:
+            if PRECISIONS[graph.inferred_precision].quantizes:
+                raise NotUnderstood("a part of it is quantized in a way that is not known")
+            return self._judged(proof, graph, restored)
+        except NotUnderstood as error:  # a weight at fault stays so
+            return (
+                replace(proof, open=error.with_remedy)
+                if proof.at_fault
+                else Proof(open=error.with_remedy)
+            )
 
     def _judged(self, proof: Proof, graph: Graph, restored: Restored | None) -> Proof:
         work, unpaired = self._work.on(graph), restored.facts["unpaired"] if restored else {}
@@ -172,15 +180,16 @@ class Prover:
         files = restored.hashed if restored else list(map(self._step.input, graph.files))
         try:
             with CheckLoop(self._step, graph, self._options, self._schedule, aside=files) as loop:
-                # Fixed limits are enough to show that nothing is wrong at the scale of int8.
-                found = self._examine(loop, work, exact, noise=False)
-                is_exact = found.whole.passed
+                # Those of fp32 are the only fixed limits that lie far below the noise of int8.
+                in_halves = exact.precision != "fp32"
+                found = self._examine(loop, work, exact, noise=in_halves)
+                is_exact = not found.whole.unexplained if in_halves else found.whole.passed
                 if not is_exact and unpaired:
                     work = copy.copy(work)
                     stored = self._work.graph
                     work.nudge = lambda _, n: _Jittered(graph, stored, unpaired, n)  # type: ignore[method-assign, assignment, return-value]
                     found = self._examine(loop, work, Limits.of(self._judge.limits.precision))
-                elif not is_exact:
+                elif not (is_exact or in_halves):
                     found = self._examine(loop, work, exact)
                     is_exact = not found.whole.unexplained
         except StepError as error:
@@ -201,7 +210,7 @@ class Prover:
             cause = f"{len(unpaired)} quantized tensors have no original in the checkpoint"
             proof.open = f"{cause}; to close that, give the float graph as MODEL="
             if not restored.facts["has_originals"]:
-                proof.open = f"{Weights.why_none}; {GIVE_THE_MODEL}"
+                proof.open = self._no_weights
             proof.weights = "at fault" if proof.at_fault else "open"
         return proof
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from edgeproof.console import progress
 from edgeproof.errors import StepError
-from edgeproof.graphs import Graph, read_graph
+from edgeproof.graphs import SUFFIXES, Graph, read_graph
 from edgeproof.graphs.quantized import InFloat, NotUnderstood, Places, Quantized
 from edgeproof.proof.checkpoint import Checkpoint, float_constants
 from edgeproof.proof.model_file import model_file
@@ -38,7 +38,7 @@ class Weights:
     def of(cls, reference: Path, about: dict[str, Any], given: Sequence[Path] = ()) -> "Weights":
         """Those that are given; or else those that the reference points to, if they are intact."""
         if given:
-            return cls({file: sha256_file(file) for file in given})
+            return cls({file: _hash_with_its_data(file) for file in given})
         with suppress(LookupError, TypeError, ValueError):
             listed = {}
             for entry in about["weights"]:
@@ -51,6 +51,12 @@ class Weights:
                 listed[file] = str(entry["sha256"])
             return cls(listed)
         return cls()
+
+
+def _hash_with_its_data(file: Path) -> str:
+    if file.suffix.lower() not in SUFFIXES:
+        return sha256_file(file)
+    return content_key(files=list(map(sha256_file, read_graph(file).files)))
 
 
 def pointers(files: Sequence[Path], reference: Path) -> list[dict[str, Any]]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from edgeproof.graphs.quantized import Quantized, Rounded
 from edgeproof.proof.checkpoint import Checkpoint
-from edgeproof.proof.folds import Fold, Folds, error_in_steps, off_grid, slopes
+from edgeproof.proof.folds import Fold, Folds, clipped_too_far, error_in_steps, off_grid, slopes
 from edgeproof.proof.pairing import Pairer, Piece
 
 _FEWEST_VALUES = 16
@@ -105,8 +105,7 @@ class Restorer:
             fitting: list[tuple[int, float, int, np.ndarray]] = []
             for original in self._vectors(len(restored) - at, whole=not at):
                 part = flat.change(itemgetter(slice(at, at + len(original))))
-                # A range that clips does so to few values, and leaves them like the original.
-                if not off_grid(part, original).any() and _cosine(part.values, original) > 0.9:
+                if not _not_rounded(part, original).any() and _cosine(part.values, original) > 0.9:
                     distance = float(np.square(part.values - original).mean())
                     fitting.append((-len(original), distance, len(fitting), original))
             if not fitting:
@@ -125,6 +124,10 @@ class Restorer:
             yield from (gain.values, *([] if gain.shift is None else [gain.shift]))
 
 
+def _not_rounded(stored: Rounded, original: np.ndarray) -> np.ndarray:
+    return np.asarray(off_grid(stored, original) | clipped_too_far(stored, original))
+
+
 def _cosine(first: np.ndarray, second: np.ndarray) -> float:
     sizes = np.linalg.norm(first.astype(float)) * np.linalg.norm(second.astype(float))
     return float((first * second).sum(dtype=float) / sizes) if sizes else float(not second.any())
@@ -133,14 +136,10 @@ def _cosine(first: np.ndarray, second: np.ndarray) -> float:
 def _measure(
     piece: Piece, weight: Quantized, stored: Rounded, original: np.ndarray, fold: Fold
 ) -> Measured:
-    off, source = off_grid(stored, original), piece.source.original
+    off, source = _not_rounded(stored, original), piece.source.original
     kind = "known" if fold.rows or fold.columns else ""
     kind = f"{fold.scalar:.6g}" if fold.scalar != 1 else kind
-    kind = (
-        "fitted"
-        if fold.fitted or "a fit" in (g.name for g in (fold.rows, fold.columns) if g)
-        else kind
-    )
+    kind = "fitted" if "a fit" in (g.name for g in (fold.rows, fold.columns) if g) else kind
     found = Measured(source.name, source.like, weight.name, weight.bits, not off.any(), kind)
     if found.is_on_grid:
         return found
@@ -189,7 +188,8 @@ def judge_weights(
         distance = min(abs(found.slope - 1), abs(found.slope - usual))
         kin = [other for other in measured if other is not found and other.bits == found.bits]
         is_alone = all(other.like != found.like for other in kin)
-        if ours and _was_tuned_by_us(found, ours):
+        was_scaled_before = found.is_scaled and distance > _SLOPE_OF_TUNING
+        if ours and _was_tuned_by_us(found, ours) and not was_scaled_before:
             continue
         if found.is_scaled or distance > _SLOPE_OF_TUNING + found.slope_doubt:
             faults[found.name] = f"it is {found.slope:.3f} times as large"

@@ -46,13 +46,16 @@ def conclude(
     }
     proof = found.proof
     if PRECISIONS[judge.limits.precision].quantizes:
-        proof = proof or Proof(open="only its outputs were compared")
+        stopped = "the proof is not finished; to close that, run it again"
+        proof = proof or Proof(
+            open=stopped if found.unfinished else "only its outputs were compared"
+        )
         step.checks[:0] = proof.checks  # a failure of these is the cause of the others
         step.fields.update(proof=proof.describe(), weights_at_fault=list(proof.at_fault))
     if found.unfinished and found.whole.passed:
         raise Incomplete(f"{found.unfinished} Run it again to go on.")
     finding = found.finding or _finding(graph, judge, found, step.env.get("cpu"))
-    if proof and not found.unfinished:
+    if proof:
         finding = _with_proof(finding, proof)
         step.told.insert(0, str(proof))
     if graph and graph.has_two_bit_weights and not judge.limits.fixed_by_user:
@@ -87,9 +90,7 @@ def _with_proof(finding: tuple[str, str], proof: Proof) -> tuple[str, str]:
     if proof.proven and word == "same":
         return word, f"Proven to be t{sentence[1:].partition(', and a fault of')[0]}"
     if proof.proven and word == "saturation":
-        return word, sentence.replace(
-            "A bug, or this processor:", "The model, but not on this CPU:"
-        )
+        return word, sentence.replace("A bug, or", "The model, but a range clips, or it is")
     if word == "same":
         told = sentence.removeprefix("The same model, ")
         return "close", f"Close, but not proven: the outputs are {told}. Open: {proof.open}"

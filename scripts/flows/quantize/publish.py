@@ -15,8 +15,11 @@ from edgeproof.errors import GateFailure, StepError, require
 from edgeproof.graphs import Graph, read_graph
 from edgeproof.proof.restoring import Weights, note_tuned
 from edgeproof.running import graph_check
-from edgeproof.running.loop import open_graph
+from edgeproof.running.conclusion import conclude
+from edgeproof.running.examine import examine
+from edgeproof.running.loop import CheckLoop, open_graph
 from edgeproof.running.references import open_reference
+from edgeproof.running.workload import Workload
 from edgeproof.runtimes.identity import runtime_identity
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.runtimes.provider_traits import traits_of
@@ -37,6 +40,7 @@ if TYPE_CHECKING:
 
 # The worst of many unseen samples lies well past the worst of a few seen ones.
 HEADROOM = 2.0
+_CASES_IN_FLOAT = 4
 WHAT_TO_TRY = (
     "Say what may be lost, with MAX_DROP=<points>; give more inputs that are like your data; or "
     "keep this graph in fp16 or fp32."
@@ -59,6 +63,8 @@ def quantize(step: Step, flags: Namespace) -> None:
     refuse_overlap(graph, search_cases, held_out)
     weights = Weights.of(held_out.path, held_out.about, held_out.weight_files)
     held_out.weight_files = list(weights.files) or [graph.path]
+    if not flags.fp32_report and _is_faulty_in_float(step, graph, held_out, outputs, job):
+        return
     judge = Judge(graph.outputs, search_cases, job.limits.tightened(HEADROOM), outputs)
     # A quantizer may hide the last operators, from which the meanings were inferred.
     outputs = replace(outputs, meanings={name: str(m) for name, m in judge.meanings.items()})
@@ -111,9 +117,27 @@ def _references(
     whole, outputs = recorded.open_for(step, graph, flags, outputs)
     if len(cases := whole.cases) < 2:
         raise StepError(f"{whole.path} holds one case. Record some to search on, and others too.")
-    cut = sum(case.startswith("search") for case in cases) if "fitted" in whole.about else 0
-    cut = cut or max(len(cases) // 3, 1)
-    return whole.only(cases[:cut]), whole.only(cases[cut:]), outputs
+    searched = [case for case in cases if case.startswith("search") and "fitted" in whole.about]
+    searched = searched or list(cases[1::3])
+    others = sorted(set(cases) - set(searched), key=cases.index)
+    return whole.only(searched), whole.only(others), outputs
+
+
+def _is_faulty_in_float(
+    step: Step, graph: Graph, cases: Reference, outputs: OutputOptions, job: Job
+) -> bool:
+    """What we tune counts as rounded, so the weights that we start from must be the model's."""
+    few, limits = cases.only(cases.cases[:_CASES_IN_FLOAT]), Limits.of(graph.inferred_precision)
+    judge = Judge(graph.outputs, few, limits, outputs)
+    with CheckLoop(step, graph, RunOptions(job.options.threads), None) as loop:
+        found = examine(loop, judge, Workload(graph, few), with_controls=False)
+    if found.whole.unexplained:
+        conclude(step, graph, judge, found)
+        step.conclusion += f", before {graph.path.name} is quantized at all"
+        step.next_on_failure = graph_check.locate_command(
+            graph, cases.path, limits.precision, outputs
+        )
+    return bool(found.whole.unexplained)
 
 
 def _try_candidates(step: Step, search: "Search", graph: Graph, cases: Reference, job: Job) -> None:
