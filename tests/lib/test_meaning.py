@@ -31,7 +31,9 @@ INFERRED = [
 
 def inferred(name, values, tensor=None, inputs=None, **stated):
     cases = [(np.float32(values), inputs or {})]
-    return infer([name], Tensor("float32", None, **tensor or {}), cases, stated, sole_output=True)
+    return infer(
+        [name], Tensor("float32", None, **tensor or {}), cases, stated, may_guess_labels=True
+    )
 
 
 @pytest.mark.parametrize("name, values, tensor, meaning", INFERRED)

@@ -94,6 +94,17 @@ def test_a_budget_replaces_the_tasks_gates_and_is_a_gate_itself():
     assert failed_checks("r.json") == ["drop"]
 
 
+def test_a_case_with_an_empty_output_does_not_lift_the_budget():
+    ends = [[value(name, "f4", ["n", 8])] for name in "xy"]
+    save_graph("g.onnx", [helper.make_node("Identity", ["x"], ["y"])], *ends)
+    cases = {"full": random_values(100, 8), "empty": np.zeros((0, 8), np.float32)}
+    arrays = {f"{case}_{name}": x for case, x in cases.items() for name in "xy"}
+    np.savez("r.npz", **arrays)
+    given = "--graph=g.onnx", "--reference=r.npz", "--report=r.json", "--max-drop=5"
+    assert run_script("check_graph.py", *given).returncode == 0
+    assert read_report("r.json")["scores"]["samples"] == 100
+
+
 def test_too_few_samples_for_a_budget_are_refused_with_the_number_needed():
     result = check_classifier("--max-drop=2", count=49)[0]
     assert result.returncode == 2 and "it needs 50" in last_line(result)

@@ -14,7 +14,7 @@ import numpy as np
 from edgeproof.compare import detections, metrics, tasks
 from edgeproof.compare.comparison import Comparison, Pool, place
 from edgeproof.compare.gates import Check
-from edgeproof.compare.meaning import LABEL_KINDS, Meaning, infer, masks, names_boxes
+from edgeproof.compare.meaning import LABEL_KINDS, Meaning, infer, masks, names_boxes, names_logits
 from edgeproof.compare.noise import Noise, NoiseModel, Rounding, least_noise, moved_power
 from edgeproof.compare.precision import PRECISIONS, Limits
 from edgeproof.compare.reference import Cases, OutputOptions
@@ -53,7 +53,11 @@ class Judge:
                 f"{', '.join(names)}). Fix --logits or --meaning."
             )
         self.inferred: list[str] = []  # the outputs whose kind nobody stated
-        self.meanings = {name: self._meaning(name, options) for name in names}
+        stated = {name: self._stated(name, options) for name in names}
+        guess = not any(
+            stated[name].get("kind") in LABEL_KINDS or names_logits(name) for name in names
+        )
+        self.meanings = {name: self._meaning(name, stated[name], options, guess) for name in names}
         self._queries = self._query_outputs()
         self.all_zero = set(names)
         self._scales = self._learn_scales()
@@ -65,17 +69,23 @@ class Judge:
         tail = self.reference.tail
         return {**tensors, tail.output: Tensor("float32", None)} if tail else tensors
 
-    def _meaning(self, name: str, options: OutputOptions) -> Meaning:
-        reference = self.reference
-        stated = reference.stated_meaning(name)
-        labels = None if options.logits is None else name in options.logits
-        if labels is not None and labels != (stated.get("kind") in LABEL_KINDS):
+    def _stated(self, name: str, options: OutputOptions) -> dict[str, Any]:
+        stated, logits = self.reference.stated_meaning(name), options.logits
+        if logits is not None and (name in logits) != (stated.get("kind") in LABEL_KINDS):
             stated.pop("kind", None)
-        stated |= Meaning.parse(options.meanings.get(name, {}), f"--meaning for {name}")
+        return stated | Meaning.parse(options.meanings.get(name, {}), f"--meaning for {name}")
+
+    def _meaning(
+        self, name: str, stated: dict[str, Any], options: OutputOptions, may_guess_labels: bool
+    ) -> Meaning:
+        reference, labels = (
+            self.reference,
+            None if options.logits is None else name in options.logits,
+        )
         self.inferred += [name] if "kind" not in stated and not labels else []
         cases = ((self._expected(case, name), reference.inputs(case)) for case in reference.cases)
-        names, sole = (name, reference.stored_name(name)), len(reference.output_names) == 1
-        return infer(names, self.tensors[name], cases, stated, labels, sole)
+        names = name, reference.stored_name(name)
+        return infer(names, self.tensors[name], cases, stated, labels, may_guess_labels)
 
     def _query_outputs(self) -> list[str]:
         """Of a detector, whose queries may come in any order."""
@@ -302,7 +312,10 @@ class Judge:
             Check("dtype_matches", self._same_type(expected, got), "==", True, dtypes),
         ]
         into.add(where, *checks, bug=True)
-        if not all(check.passed for check in checks) or not expected.size:
+        if not all(check.passed for check in checks):
+            return None
+        if not expected.size:
+            measures["exact"] = True
             return None
         unpadded = self._unpadded(case, name, expected)
         if expected.dtype.kind == "S":

@@ -107,6 +107,10 @@ def names_boxes(name: str) -> bool:
     return bool(_words(name) & {"box", "boxe", "bbox", "bboxe"})
 
 
+def names_logits(name: str) -> bool:
+    return "logit" in _words(name)
+
+
 def _words(*names: str) -> set[str]:
     """Whole words, in the singular."""
     words = re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", " ".join(names))
@@ -202,7 +206,7 @@ def infer(
     cases: Iterable[tuple[np.ndarray, Arrays]],
     stated: Mapping[str, Any],
     labels: bool | None = None,
-    sole_output: bool = False,
+    may_guess_labels: bool = False,
 ) -> Meaning:
     """An output's meaning, from its last operators, its values beside their inputs, and the words
     of its names. What is `stated` stands; `labels` says only whether it gives labels."""
@@ -212,7 +216,7 @@ def infer(
         for values, inputs in cases:
             if values.size:
                 seen.add(values, inputs)
-    meaning = Meaning(stated.get("kind") or _kind(words, tensor, seen, labels, sole_output))
+    meaning = Meaning(stated.get("kind") or _kind(words, tensor, seen, labels, may_guess_labels))
     if meaning.kind in LABEL_KINDS:
         axes = [stated["axis"]] if "axis" in stated else _class_axes(meaning.kind, tensor, seen)
         rivals = [replace(meaning, axis=axis) for axis in axes[1:]]
@@ -232,7 +236,7 @@ def infer(
     return replace(meaning, **stated)
 
 
-def _kind(words: set[str], tensor: Tensor, seen: _Seen, labels: bool | None, sole: bool) -> str:
+def _kind(words: set[str], tensor: Tensor, seen: _Seen, labels: bool | None, guess: bool) -> str:
     if not seen.floats:
         return "ids"
     within_0_and_1 = seen.lowest >= 0 and seen.highest <= 1
@@ -255,7 +259,7 @@ def _kind(words: set[str], tensor: Tensor, seen: _Seen, labels: bool | None, sol
         # Logits lie on both sides of 0, within the range of `exp`. A measured quantity need not.
         centred = _EXP_UNDERFLOWS < seen.lowest < 0 < seen.highest < -_EXP_UNDERFLOWS
         one_a_sample = len(seen.shape) == 2 and seen.shape[1] > 1
-        if tensor.made_by == "LogSoftmax" or named or (centred and sole and one_a_sample):
+        if tensor.made_by == "LogSoftmax" or named or (centred and guess and one_a_sample):
             return "logits"
     return "values"
 

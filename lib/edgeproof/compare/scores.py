@@ -95,7 +95,7 @@ def measure(
     for case in cases if outputs else ():
         sides = judge.expected(case), judge.as_compared(case, outputs_of(case))
         truths = judge.reference.labels(case)
-        for output in outputs:
+        for output in (output for output in outputs if sides[0][output.name].size):
             right, found = (output.answers(judge, case, side) for side in sides)
             for row, pair in enumerate(zip(right, found, strict=True)):
                 truth = output.truth(truths[row]) if output.labelled else output.stand_in(pair[0])
@@ -124,6 +124,8 @@ def _scored_outputs(judge: Judge, labelled: bool) -> list["_Output"]:
         return _WITHOUT_LABELS[meaning.kind] if meaning.blank is None else measures.WORD_ERRORS
 
     scorable = {name: m for name, m in judge.meanings.items() if m.kind in _WITHOUT_LABELS}
+    if not scorable:
+        raise StepError("no output has a score, so no drop can be measured. Leave MAX_DROP= out.")
     return [_Output(name, m, metric_of(m), False, names) for name, m in scorable.items()]
 
 
