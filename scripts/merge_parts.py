@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Judge the latest prefill check again from its stored results, and write the merged report.
 
-It runs nothing. check_row.py does the same when its last case is done.
+It runs nothing but a quantized graph's proof. check_row.py does the same after its last case.
 """
 
 import sys

@@ -59,7 +59,7 @@ def _write(stream: TextIO, text: str) -> OSError | None:
 def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], object]]:
     """Yield `advance(count)`: a bar with the time left on a terminal, plain lines elsewhere.
 
-    With no label, nothing is shown.
+    With no label, nothing is shown; nor is a line, for work that ends within seconds.
     """
     if label and _console().isatty() and find_spec("tqdm"):
         from tqdm import tqdm
@@ -75,7 +75,8 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], 
         nonlocal count, printed
         count += step
         now = time.monotonic()
-        if label and step and (count >= total or now - printed >= _LOG_LINE_EVERY_S):
+        is_due = now - printed >= _LOG_LINE_EVERY_S or (count >= total and printed > started)
+        if label and step and is_due:
             left = (now - started) / (count - done) * (total - count)
             say(f"{label}: {count}/{total}" + (f", about {left:.0f} s left" if left > 0 else ""))
             printed = now

@@ -61,7 +61,7 @@ class Encoder:
             except (StepError, AttributeError) as error:  # its cause may hold a private path
                 raise StepError(
                     "--tokenizer holds no fast tokenizer that loads. Give a folder written by "
-                    "save_pretrained(), with a tokenizer.json."
+                    "save_pretrained(), with a tokenizer.json and no code of its own (auto_map)."
                 ) from error
         return tokenizer
 

@@ -128,8 +128,8 @@ class OwnModule:
         cases, notes = {name: Case(feed) for name, feed in self._feeds.items()}, list[str]()
         if wanted.fixed or wanted.batch:
             cases, notes = _of_one_shape(cases, wanted)
-        names, cut = list(cases), max(len(cases) // 3, 1)
-        search, held_out = names[:cut], names[cut:] or names
+        names = list(cases)  # they may be sorted by class or by size
+        search, held_out = names[1::3] or names, [x for n, x in enumerate(names) if n % 3 != 1]
         largest = max(cases.values(), key=lambda case: sum(x.numel() for x in case.feed.values()))
         sets = ({name: cases[name] for name in chosen} for chosen in (search, held_out))
         rows = (next(iter(cases[name].feed.values())).shape[:1] for name in held_out)

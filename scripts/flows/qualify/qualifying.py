@@ -56,8 +56,8 @@ def qualify(step: Step, flags: Namespace, folder: Folder) -> None:
     step.told += [f"{variants.label(e)}: {e['message']}" for e in entries if not e["bundle"]]
     write_bytes(card, variants.as_markdown(step.fields, run.public_notes + notes).encode())
     bundled = dict.fromkeys(entry["precision"] for entry in entries if entry["bundle"])
-    step.message_on_pass = f"bundled in {folder.own}: {', '.join(bundled)}"
-    step.advice = f"Ship a bundle, or see the details with `make report`, and in {step.log()}."
+    step.message_on_pass = f"bundled in {folder.own}, ready to ship: {', '.join(bundled)}"
+    step.advice = f"`make report` shows the details, and {step.log()} all that the steps said."
 
 
 def _refuse_unread_flags(flags: Namespace, place: Place, task: tasks.Task) -> None:

@@ -60,18 +60,17 @@ def tune(source: Source, records: Sequence[Text], storage: Storage) -> Tuned:
     length = min(_TOKENS, (source.config.positions or _TOKENS) - 1)
     texts = _sampled(model, _starts(load_tokenizer(source), records), length)
     wide = _most_harmed(layers, _harm(model, layers, texts[:_TEXTS_FOR_GRADIENTS]))
-    with progress("tuning the int4 weights", len(layers)) as advance:
-        for group in _groups(layers):
-            moments = _moments(model, group, texts)
+    for group in _groups(layers):
+        moments = _moments(model, group, texts)
+        with progress("tuning the int4 weights", len(group)) as advance:
             for layer in group:
                 weight = layer.weight.numpy()
                 rounded = grids.rounded(
                     weight, 8 if layer in wide else 4, storage, moments.get(layer)
                 )
                 tuned.add(weight, rounded)
-                layer.weight.copy_(
-                    torch.from_numpy(rounded.values())
-                )  # as later groups will see it
+                # As later groups will see it.
+                layer.weight.copy_(torch.from_numpy(rounded.values()))
                 advance(1)
     return tuned
 
@@ -167,9 +166,10 @@ def _moments(model: Any, layers: Sequence[Any], texts: Any) -> dict[Any, np.ndar
         sums[layer] = sums.get(layer, 0) + last[1]
 
     hooks = [layer.register_forward_pre_hook(watch) for layer in layers]
-    with torch.no_grad():
+    with torch.no_grad(), progress("measuring the layers' inputs", len(texts)) as advance:
         for batch in texts.split(_TEXTS_AT_ONCE):
             model.base_model(batch, use_cache=False)
+            advance(len(batch))
     for hook in hooks:
         hook.remove()
     return {layer: total.numpy() for layer, total in sums.items()}
