@@ -213,7 +213,7 @@ class OnnxInFloat:
         zero, step = self._constants[node.input(2)], grid.scale.item()
         levels = np.array(level_range(zero.dtype if zero else "uint8"))
         low, high = ((levels - grid.zero.item()) * step).tolist()
-        start, width = round(2 * low) / 2, round(high - low)
+        start, width = round(2 * low) / 2, round(2 * (high - low)) / 2
         is_round = math.isclose(high - low, width, rel_tol=2e-6) and abs(low - start) < 0.51 * step
         if is_round and width <= _WIDEST_CLIP:
             self._has_relu6 |= (start, width) == (0, _RELU6)

@@ -91,6 +91,8 @@ def _with_proof(finding: tuple[str, str], proof: Proof) -> tuple[str, str]:
         return word, f"Proven to be t{sentence[1:].partition(', and a fault of')[0]}"
     if proof.proven and word == "saturation":
         return word, sentence.replace("A bug, or", "The model, but a range clips, or it is")
+    if proof.proven and word == "bug":
+        return word, f"{sentence}, so an activation's range clips or a kernel is wrong"
     if word == "same":
         told = sentence.removeprefix("The same model, ")
         return "close", f"Close, but not proven: the outputs are {told}. Open: {proof.open}"

@@ -1,11 +1,14 @@
 """Recipes in QDQ nodes, with ranges that are calibrated on the search cases. onnxruntime's own
 tools write them. They speed convolutions up, and they are what an NPU takes."""
 
+import copy
+import tempfile
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 from onnxruntime.quantization.onnx_model import ONNXModel
 
@@ -21,6 +24,7 @@ _CALIBRATED_CASES = 32
 # still takes all weight from a softmax.
 _MASK, _MASKS_FROM = -100.0, -1e4
 _FOR_NPU = {"int8": ("qdq8", "QUInt8"), "a16w8": ("a16w8", "QUInt16")}
+_BOUNDED = ("Clip", "Softmax")  # a Clip is dropped, as its range does its work
 
 
 class _Reader:
@@ -91,12 +95,31 @@ class Static:
                 )
                 # Or a mask's Where stays in float, which QNN accepts and then cannot compile.
                 config.extra_options["ForceQuantizeNoInputCheck"] = True
+                if activations == "QUInt16":
+                    given = config.extra_options["TensorQuantOverrides"]
+                    given.update(self._doubled_ranges(model) | given)
                 return config
 
             return self._recipe(configured)
 
         recipes = {name: recipe(True), f"{name}-per-tensor": recipe(False)}
         return recipes | ({"qdq8-percentile": recipe(True, "Percentile")} if name == "qdq8" else {})
+
+    def _doubled_ranges(self, model: Any) -> dict[str, Any]:
+        """Unseen inputs pass the extremes of the seen ones. Room for them costs one bit of 16."""
+        with tempfile.TemporaryDirectory() as folder:
+            onnx.save(copy.deepcopy(model), f"{folder}/in.onnx", save_as_external_data=True)
+            calibrator = self._tools.create_calibrator(
+                f"{folder}/in.onnx", None, f"{folder}/all.onnx", use_external_data_format=True
+            )
+            calibrator.collect_data(_Reader(self._cases, self._feed))
+            seen = calibrator.compute_data()
+        bounded = {node.output[0] for node in model.graph.node if node.op_type in _BOUNDED}
+        return {
+            name: [{"rmin": 2 * found.lowest, "rmax": 2 * found.highest}]
+            for name, found in seen.items()
+            if name not in bounded
+        }
 
     def _recipe(self, configured: Callable[[Any, _Reader, list[str]], Any]) -> Recipe:
         def write(source: Path, target: Path, in_float: Collection[Layer], _: Moments) -> None:

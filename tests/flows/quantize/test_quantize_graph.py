@@ -213,3 +213,20 @@ def test_a_file_cut_in_half_is_refused(name):
     Path(name).write_bytes(content[: len(content) // 2])
     result = quantize()
     assert result.returncode == 2 and name.removesuffix(".data") in last_line(result)
+
+
+def test_16_bit_ranges_have_room_for_larger_inputs_and_a_clip_keeps_its_bounds():
+    weight = chain(1)[0]
+    nodes = [
+        helper.make_node("MatMul", ["x", "w"], ["h"]),
+        helper.make_node("Clip", ["h", "low", "high"], ["c"]),
+        helper.make_node("MatMul", ["c", "w"], ["y"]),
+    ]
+    ends = [[value(name, np.float32, ["batch", WIDTH])] for name in "xy"]
+    bounds = {"low": np.float32(0), "high": np.float32(1.5)}
+    save_graph("float.onnx", nodes, *ends, {"w": weight, **bounds})
+    for name, cases in (("search", inputs(101)), ("held_out", np.float32(1.5) * inputs(102))):
+        outputs = {f"{name}{n}_y": (x @ weight).clip(0, 1.5) @ weight for n, x in enumerate(cases)}
+        np.savez(name, **outputs, **{f"{name}{n}_x": x for n, x in enumerate(cases)})
+    assert quantize("--precision=a16w8").returncode == 0
+    assert read_report("r.json")["proof"]["proven"]
