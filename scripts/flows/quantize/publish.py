@@ -15,7 +15,6 @@ from edgeproof.errors import GateFailure, StepError, require
 from edgeproof.graphs import Graph, read_graph
 from edgeproof.proof.restoring import Weights, note_tuned
 from edgeproof.running import graph_check
-from edgeproof.running.conclusion import conclude
 from edgeproof.running.examine import examine
 from edgeproof.running.loop import CheckLoop, open_graph
 from edgeproof.running.references import open_reference
@@ -63,8 +62,8 @@ def quantize(step: Step, flags: Namespace) -> None:
     refuse_overlap(graph, search_cases, held_out)
     weights = Weights.of(held_out.path, held_out.about, held_out.weight_files)
     held_out.weight_files = list(weights.files) or [graph.path]
-    if not flags.fp32_report and _is_faulty_in_float(step, graph, held_out, outputs, job):
-        return
+    if not flags.fp32_report:
+        _refuse_a_fault_in_float(step, graph, held_out, outputs, job)
     judge = Judge(graph.outputs, search_cases, job.limits.tightened(HEADROOM), outputs)
     # A quantizer may hide the last operators, from which the meanings were inferred.
     outputs = replace(outputs, meanings={name: str(m) for name, m in judge.meanings.items()})
@@ -123,21 +122,20 @@ def _references(
     return whole.only(searched), whole.only(others), outputs
 
 
-def _is_faulty_in_float(
+def _refuse_a_fault_in_float(
     step: Step, graph: Graph, cases: Reference, outputs: OutputOptions, job: Job
-) -> bool:
+) -> None:
     """What we tune counts as rounded, so the weights that we start from must be the model's."""
     few, limits = cases.only(cases.cases[:_CASES_IN_FLOAT]), Limits.of(graph.inferred_precision)
     judge = Judge(graph.outputs, few, limits, outputs)
     with CheckLoop(step, graph, RunOptions(job.options.threads), None) as loop:
         found = examine(loop, judge, Workload(graph, few), with_controls=False)
-    if found.whole.unexplained:
-        conclude(step, graph, judge, found)
-        step.conclusion += f", before {graph.path.name} is quantized at all"
-        step.next_on_failure = graph_check.locate_command(
-            graph, cases.path, limits.precision, outputs
+    if failed := found.whole.unexplained:
+        locate = graph_check.locate_command(graph, cases.path, limits.precision, outputs)
+        raise StepError(
+            f"{graph.path} itself misses its reference, before it is quantized: {failed[0]}. "
+            f"Fix the export first; next: {locate}"
         )
-    return bool(found.whole.unexplained)
 
 
 def _try_candidates(step: Step, search: "Search", graph: Graph, cases: Reference, job: Job) -> None:
