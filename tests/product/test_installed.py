@@ -6,15 +6,20 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import numpy as np
 import pytest
+from onnx import helper
 
+from edgeproof.hosts import emulator
 from support import row_models
+from support.graphs import random_values, save_graph, value
 from support.steps import REPO, verdict
 
 pytestmark = pytest.mark.slow
 
 
-def test_the_installed_command_runs_a_target_and_a_script_in_the_users_folder(tmp_path):
+@pytest.fixture
+def edgeproof(tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--wheel", "-o", "dist", REPO], check=True)
     venv.create("env é", symlinks=True)
     (wheel,) = Path("dist").glob("*.whl")
@@ -23,7 +28,23 @@ def test_the_installed_command_runs_a_target_and_a_script_in_the_users_folder(tm
     # The runtimes are lent, after the wheel on the path, to spare gigabytes of downloads.
     (packages,) = Path("env é").glob("lib/*/site-packages")
     (packages / "runtimes.pth").write_text(sysconfig.get_path("purelib"))
-    edgeproof = tmp_path / "env é/bin/edgeproof"
+    (packages / "numpy").symlink_to(Path(np.__file__).parent.resolve())
+    return tmp_path / "env é/bin/edgeproof"
+
+
+def test_the_emulator_does_not_load_the_packages_beside_the_wheel(edgeproof, monkeypatch):
+    monkeypatch.setenv(emulator.FOLDER_VARIABLE, str(folder := emulator.folder_under(REPO)))
+    if cause := emulator.obstacle(folder):
+        pytest.skip(cause)
+    ends = ([value(name, "f4", [3, 8])] for name in "xy")
+    save_graph("g.onnx", [helper.make_node("Neg", ["x"], ["y"])], *ends)
+    x = random_values(2, 3, 8)
+    np.savez("r.npz", a_x=x[0], a_y=-x[0], b_x=x[1], b_y=-x[1])
+    flags = "--graph=g.onnx", "--reference=r.npz", "--emulate=cortex-a76"
+    assert subprocess.run([edgeproof, "check", *flags]).returncode == 0
+
+
+def test_the_installed_command_runs_a_target_and_a_script_in_the_users_folder(edgeproof):
 
     row_models.save_model("my model")
     Path("texts.txt").write_text("The first record.\nAnd the second one.\n")

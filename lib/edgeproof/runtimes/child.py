@@ -13,6 +13,8 @@ from typing import Any, BinaryIO
 
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parents[2])
+    __import__("edgeproof")
+    del sys.path[0]  # a site-packages there would give an emulated Python this machine's numpy
 
 from edgeproof import machine
 from edgeproof.errors import first_line
