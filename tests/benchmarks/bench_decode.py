@@ -73,6 +73,7 @@ def run(root):
     # The bare graph: an engine's trial has no peer in a bare loop.
     (root / "model.tflite").write_bytes(read_decoder(root / "model.litertlm").graph.read_section())
     decoder, ours = read_decoder(root / "model.tflite"), check(root)
+    assert read_report(root / "r.json")["proof"]["proven"]
     flags = Namespace(
         text_column=None,
         graph=None,

@@ -31,8 +31,13 @@ def test_each_pass_stays_current_and_a_fine_tuned_model_needs_no_conversion():
     weights = load_file("base/model.safetensors")
     save_file({name: 1.05 * x for name, x in weights.items()}, "tuned/model.safetensors")
 
-    assert "reference: " in cpu_check("base", 40)
-    assert "reference: " not in cpu_check("base", 48)
+    def computed():
+        return {path: path.stat().st_mtime_ns for path in Path("cache/records").rglob("*.np?")}
+
+    cpu_check("base", 40)
+    first = computed()
+    cpu_check("base", 48)
+    assert first and computed() == first
     assert "exporting" not in cpu_check("tuned", 48)
     passes = [("base", 40), ("base", 48), ("tuned", 48)]
     passes = [(model, f"check_row L={length} on XNNPACK", "pass") for model, length in passes]
