@@ -1,7 +1,7 @@
 """A sentence-transformers model, as that library loads, feeds and runs it."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from edgeproof.console import chatter_to
@@ -17,6 +17,13 @@ from flows.models.texts import Text
 
 OUTPUT, TOKENS = "sentence_embedding", "token_embeddings"
 _REMEDY = "Load it in a function of yours, and give MODEL=<file>.py:<function>."
+
+
+def _mask_without_prompt(librarys: Any, mask: Any, prompt_length: int) -> Any:
+    """The library branches on the mask's values, which no export can. References still use it."""
+    if require("torch", "torch").compiler.is_exporting():
+        return mask * (mask.cumsum(1) > prompt_length)
+    return librarys(mask, prompt_length)
 
 
 class SentenceModel(Pretrained):
@@ -37,6 +44,9 @@ class SentenceModel(Pretrained):
                 ) from error
         if not hasattr(whole[0], "auto_model"):
             raise StepError(f"{self.name} starts with a {type(whole[0]).__name__}. {_REMEDY}")
+        for module in whole:
+            if librarys := getattr(module, "_exclude_prompt_from_mask", None):
+                module._exclude_prompt_from_mask = partial(_mask_without_prompt, librarys)
         return whole.float().eval().requires_grad_(False)
 
     def _refuse_what_is_not_run(self) -> None:
