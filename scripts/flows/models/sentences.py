@@ -1,7 +1,7 @@
 """A sentence-transformers model, as that library loads, feeds and runs it."""
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from edgeproof.console import chatter_to
@@ -19,11 +19,20 @@ OUTPUT, TOKENS = "sentence_embedding", "token_embeddings"
 _REMEDY = "Load it in a function of yours, and give MODEL=<file>.py:<function>."
 
 
-def _mask_without_prompt(librarys: Any, mask: Any, prompt_length: int) -> Any:
-    """The library branches on the mask's values, which no export can. References still use it."""
-    if require("torch", "torch").compiler.is_exporting():
-        return mask * (mask.cumsum(1) > prompt_length)
-    return librarys(mask, prompt_length)
+def _make_exportable(pooling: Any) -> None:
+    """Only an export takes these forms, so the reference stays the library's, and tests them."""
+    is_exporting = require("torch", "torch").compiler.is_exporting
+    with_a_branch = pooling._exclude_prompt_from_mask
+
+    def without_prompt(mask: Any, length: int) -> Any:
+        return mask * (mask.cumsum(1) > length) if is_exporting() else with_a_branch(mask, length)
+
+    def narrow_mask(_: Any, inputs: Any) -> None:
+        if is_exporting():  # LiteRT has no argmax of int64, by which the last token is found
+            inputs[0]["attention_mask"] = inputs[0]["attention_mask"].int()
+
+    pooling._exclude_prompt_from_mask = without_prompt
+    pooling.register_forward_pre_hook(narrow_mask)
 
 
 class SentenceModel(Pretrained):
@@ -45,8 +54,8 @@ class SentenceModel(Pretrained):
         if not hasattr(whole[0], "auto_model"):
             raise StepError(f"{self.name} starts with a {type(whole[0]).__name__}. {_REMEDY}")
         for module in whole:
-            if librarys := getattr(module, "_exclude_prompt_from_mask", None):
-                module._exclude_prompt_from_mask = partial(_mask_without_prompt, librarys)
+            if hasattr(module, "_exclude_prompt_from_mask"):
+                _make_exportable(module)
         return whole.float().eval().requires_grad_(False)
 
     def _refuse_what_is_not_run(self) -> None:

@@ -57,15 +57,16 @@ def test_an_embedder_has_its_librarys_prompt_and_modules():
     assert np.allclose(outputs["sentence_embedding"], right, atol=1e-5)
 
 
-@pytest.mark.sweep("onnx")
+@pytest.mark.sweep("litert")
 @pytest.mark.slow
 @pytest.mark.parametrize("runtime", ["onnx", "litert"])
-def test_an_embedder_that_leaves_its_prompt_out_of_the_pooling_is_bundled(runtime):
-    save_embedder("mean_tokens")
+def test_every_pooling_is_bundled_also_where_it_leaves_the_prompt_out(runtime):
+    save_embedder()
     settings = {"prompts": {"query": "a film "}, "default_prompt_name": "query"}
     Path("tiny/config_sentence_transformers.json").write_text(json.dumps(settings))
-    (pooling,) = Path("tiny").glob("*Pooling/config.json")
-    pooling.write_text(json.dumps(json.loads(pooling.read_text()) | {"include_prompt": False}))
+    modes = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+    pooling = {"embedding_dimension": 64, "pooling_mode": modes, "include_prompt": False}
+    Path("tiny/1_Pooling/config.json").write_text(json.dumps(pooling))
     assert run_make("qualify", "MODEL=tiny", "VARIANT=fp32", f"RUNTIME={runtime}").returncode == 0
     assert read_report("results/tiny/qualify.json")["variants"][0]["bundle"]
 
