@@ -14,20 +14,30 @@ _WITHOUT = (
     "from edgeproof.running.workload import Workload; Workload.is_provable = False;"
     "runpy.run_path(sys.argv[0], run_name='__main__')"
 )
+_PATHS = {"PYTHONPATH": f"{corpus.REPO / 'lib'}:{corpus.REPO / 'scripts'}"}
+_AGAINST = {
+    "on four cases": "--reference=reference.npz",
+    "against its model": f"--model={corpus.MODELS['minilm'].name}",
+}
+
+
+def from_nothing(words, folder):
+    """But for a reference that is already recorded."""
+    for stored in ("rows", "proofs"):
+        shutil.rmtree(folder / "cache" / stored, ignore_errors=True)
+    return cost(words, folder, None, _PATHS).wall_s
 
 
 def run(folder):
     cost([sys.executable, corpus.__file__, "minilm", folder])
-    scripts = {"PYTHONPATH": f"{corpus.REPO / 'lib'}:{corpus.REPO / 'scripts'}"}
     for graph in ("int8.onnx", "int4.onnx", "int8.tflite"):
-        check = command("check_graph.py", f"--graph={graph}", f"--precision={graph[:4]}")
-        check += ["--reference=reference.npz", "--report=r.json"]
-        plain = cost([sys.executable, "-c", _WITHOUT, *check[1:]], folder, None, scripts)
-        shutil.rmtree(folder / "cache")
-        first, again = (cost(check, folder, None) for _ in range(2))
-        assert read_report(folder / "r.json")["proof"]["proven"]
-        name = f"The check of MiniLM's {graph}"
-        yield Result(f"{name}: time, against no proof", first.wall_s, plain.wall_s, "s", "<=", 2)
-        yield Result(
-            f"{name} again: time, against the first", again.wall_s, first.wall_s, "s", "<", 1
-        )
+        for what, flag in _AGAINST.items():
+            check = command("check_graph.py", f"--graph={graph}", f"--precision={graph[:4]}")
+            check += [flag, "--report=r.json"]
+            cost(check, folder, None)
+            plain = from_nothing([sys.executable, "-c", _WITHOUT, *check[1:]], folder)
+            first = from_nothing(check, folder)
+            assert read_report(folder / "r.json")["proof"]["proven"]
+            yield Result(f"MiniLM's {graph} {what}, time / no proof", first, plain, "s", "<=", 2)
+        again = cost(check, folder, None).wall_s
+        yield Result(f"MiniLM's {graph} again, time / the first", again, first, "s", "<", 1)
