@@ -19,6 +19,7 @@ from edgeproof.storage.folders import Origin
 from flows.decode.options import add_reference_flags
 from flows.decode.recording import record_if_missing
 from flows.decode.reference import DecodeReference, Plan, model_name
+from flows.models import DEFAULT_MODEL
 
 
 def main() -> int:
@@ -27,7 +28,8 @@ def main() -> int:
     add_reference_flags(parser)
     args = parser.parse()
 
-    folder = Origin.of_model(args.model, args.root).folder(args.root, model_name(args))
+    origin = Origin.of_model(args.model or DEFAULT_MODEL, args.root)
+    folder = origin.folder(args.root, model_name(args))
     with Step("record_decode", folder / "record_decode.json", args.root) as step:
         plan = Plan.of(args, args.graph and read_decoder(args.graph))
         step.subject = plan.source.subject(step)

@@ -1,5 +1,6 @@
 """Under default settings, no pass is wrong, no work is lost and no data of the user's ships."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -131,3 +132,12 @@ def test_the_command_gives_a_script_what_the_makefile_does(target):
     run_make(target, "PYTHON=./echo", *(f"{name}={x}" for name, x in variables.items()))
     words = read_report("argv")
     assert sorted(words[2:]) == sorted(command.script_flags(target, variables))
+
+
+@pytest.mark.slow
+def test_no_script_crashes_on_its_defaults():
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": os.path.abspath("hub")}
+    scripts = sorted({path.name for path in REPO.glob("scripts/*.py")} - {"setup_venv.py"})
+    said = {script: run_script(script, env=offline).stderr for script in scripts}
+    assert "SmolLM2" in said["record_decode.py"]
+    assert [script for script, text in said.items() if "Traceback" in text] == []
