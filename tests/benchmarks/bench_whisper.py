@@ -52,6 +52,7 @@ def run(folder):
     found = read_report(folder / "results/whisper-tiny/qualify.json")["variants"]
     print(*variants.as_text(found), "", sep="\n")
     assert found[0]["same_transcripts"] == found[0]["transcripts"]
+    assert all(entry["bundle"] for entry in found)
 
     (earlier := folder / "earlier").mkdir()
     cost(released_make(folder, "qualify", f"MODEL={MODEL}", "VARIANT=fp32"), earlier)

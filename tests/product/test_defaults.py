@@ -140,3 +140,8 @@ def test_no_script_crashes_on_its_defaults():
     scripts = sorted({path.name for path in REPO.glob("scripts/*.py")} - {"setup_venv.py"})
     said = {script: run_script(script, env=offline).stderr for script in scripts}
     assert "SmolLM2" in said["record_decode.py"]  # and run_script refuses any traceback
+
+
+def test_a_budget_that_no_output_can_be_scored_for_is_refused():
+    refused = check("good", "MAX_DROP=100", "ARGS=--meaning=y=intermediate")
+    assert "no output has a score" in refused.stderr and refused.returncode

@@ -153,6 +153,9 @@ def test_whisper_ships_with_a_cache_and_gives_the_transcripts_of_generate():
         ids, skip_special_tokens=True
     )
 
+    part = f"--graph={OWN}/tiny_encoder_fp32.onnx", f"--reference={OWN}/encoder_reference.npz"
+    assert run_script("check_graph.py", *part, "--max-drop=50").returncode == 0  # the whole's gate
+
     finding_with(lambda x: -x if x.ndim == 3 else x, part="encoder_")
     files = "--graph=changed.onnx", f"--second-graph={OWN}/tiny_decoder_fp32.onnx"
     files += f"--reference={OWN}/whole.npz", "--report=r.json"
