@@ -203,8 +203,9 @@ def test_a_graph_that_computes_in_fp16_is_judged_by_the_noise_of_fp16():
 def test_a_float_graph_with_a_wrong_weight_is_not_quantized():
     convert("int4", off_their_grid(0, 1, 2))
     given = "--graph=fp32.onnx", "--reference=ref.npz", "--output=out.onnx", "--report=r.json"
-    assert run_script("quantize_graph.py", *given).returncode == 1
-    assert read_report("r.json")["edgeproof"]["finding"] == "bug" and not Path("out.onnx").exists()
+    refused = run_script("quantize_graph.py", *given)
+    assert refused.returncode == 2 and "next: make locate GRAPH=fp32.onnx" in refused.stderr
+    assert not Path("out.onnx").exists()
 
 
 def test_a_proof_by_a_float_graph_follows_its_external_data():
