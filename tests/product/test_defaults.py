@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from edgeproof import command
+from edgeproof import command, record_reference
 from edgeproof.command import targets
 from edgeproof.storage.folders import Origin
 from support.graphs import random_values, save_graph, table_graph, table_reference, value
@@ -144,4 +144,16 @@ def test_no_script_crashes_on_its_defaults():
 
 def test_a_budget_that_no_output_can_be_scored_for_is_refused():
     refused = check("good", "MAX_DROP=100", "ARGS=--meaning=y=intermediate")
+    assert "no output has a score" in refused.stderr and refused.returncode
+
+
+def test_a_users_reference_cannot_take_the_budget_away():
+    import torch
+
+    ends = ([value(name, "f4", [3, 8])] for name in "xy")
+    save_graph("g.onnx", [helper.make_node("Relu", ["x"], ["y"])], *ends)
+    cases, names = list(torch.tensor(random_values(2, 3, 8))), {"input_names": ["x"]}
+    names |= {"output_names": ["y"], "meanings": {"y": "intermediate"}}
+    record_reference(torch.nn.ReLU(), cases, "own.npz", **names)
+    refused = run_make("check", "GRAPH=g.onnx", "REFERENCE=own.npz", "MAX_DROP=100")
     assert "no output has a score" in refused.stderr and refused.returncode

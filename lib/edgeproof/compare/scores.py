@@ -124,9 +124,9 @@ def _scored_outputs(judge: Judge, labelled: bool) -> list["_Output"]:
         return _WITHOUT_LABELS[meaning.kind] if meaning.blank is None else measures.WORD_ERRORS
 
     scorable = {name: m for name, m in judge.meanings.items() if m.kind in _WITHOUT_LABELS}
-    # The reference of one graph of a pair says so, and the check of the whole holds the budget.
+    # Our exporter records each graph of a pair so, and the check of the whole holds the budget.
     stated = {judge.reference.stated_meaning(name).get("kind") for name in judge.meanings}
-    if not scorable and stated != {"intermediate"}:
+    if not scorable and not (stated == {"intermediate"} and "source" in judge.reference.about):
         raise StepError("no output has a score, so no drop can be measured. Leave MAX_DROP= out.")
     return [_Output(name, m, metric_of(m), False, names) for name, m in scorable.items()]
 
