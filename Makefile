@@ -15,6 +15,7 @@ INPUTS =
 GOAL = speed
 INT8_RECIPE =
 MAX_DROP =
+TUNED =
 EMULATE =
 CONTEXT =
 STEPS =
@@ -58,6 +59,8 @@ include $(mk)/quoting.mk $(mk)/hosts.mk
 .DEFAULT_GOAL = help
 # Tests and benchmarks start Make again, and must not inherit ARGS= or any other variable.
 MAKEOVERRIDES =
+# Advice is given in the words of the command that was typed, which may be `edgeproof`.
+export EDGEPROOF_TYPED ?= make
 .NOTPARALLEL:
 .SILENT:
 .PHONY: help qualify cpu-check decode-check check onnx-check encoder-check head npu-probe bundle verify fixtures \
@@ -109,7 +112,7 @@ the_reference = $(decoder) --model=$(model) $(--name) $(--records) $(--context)
 decode-check: $(if $(has_graph),,decode-export) ## Qualify a language model with its KV cache: [MODEL= RUNTIME=litert|onnx PRECISION=int8 GRAPH= RECORDS=]
 	$(install) $(decode_runtime)-decode
 	$(here)/record_decode.py $(the_reference)
-	$(check_host)/check_decode.py $(the_reference) $(on_provider) $(--max-drop) $(--deadline-s) $(--workers) \
+	$(check_host)/check_decode.py $(the_reference) $(on_provider) $(--max-drop) $(--tuned) $(--deadline-s) $(--workers) \
 	    $(if $(has_graph),$(--precision-if-given),--precision=$(decode_precision)) $(args)
 decode-export:
 	$(refuse_bad_runtime)
@@ -118,7 +121,7 @@ decode-export:
 	    --precision=$(decode_precision) --output-dir=$(decode_folder) $(--records)
 
 the_check = $(--graph) $(--model) $(--reference) $(--name) $(--inputs) $(--context) $(--precision-if-given) \
-    $(--max-drop) $(on_provider) $(--workers)
+    $(--max-drop) $(--tuned) $(on_provider) $(--workers)
 check: ## Compare any graph with its model: GRAPH= MODEL= or REFERENCE= [INPUTS= PRECISION= PROVIDER= EMULATE=]
 	$(install) $(graph_extras)
 	$(check_host)/check_graph.py $(the_check) $(--deadline-s) $(args)
@@ -162,7 +165,7 @@ probe-head: head
 probe-graph:
 	$(install) onnx-tools
 	$(probe_host)/probe_placement.py $(--graph) $(--reference) $(--model) $(--precision-if-given) \
-	    $(on_target) --report=results/$(graph_name)/placement.json $(args)
+	    $(--tuned) $(on_target) --report=results/$(graph_name)/placement.json $(args)
 
 is_probed = $(if $(is_tflite)$(--emulate)$(--max-drop),,$(--reference))
 bundle: bundle-$(if $(has_graph),$(if $(is_probed),probed,checked),head) ## Check a graph and bundle it, or else a model's A16W8 output head: [GRAPH= MODEL= REFERENCE= PRECISION= TARGET= SIGN_KEY=]
@@ -171,24 +174,24 @@ bundle-head: head
 	$(probe_host)/probe_placement.py $(the_head) $(on_target) $(--cpu-if-no-npu) \
 	    --report=$(out)/head/validation.json $(args)
 	$(here)/bundle_head.py $(the_head) $(--target) $(--cpu-if-no-npu) --output-dir=$(out)/bundle \
-	    --validation-report=$(probe_results)/$(name)/head/validation.json $(--sign-key)
+	    --validation-report=$(probe_results)/$(name)/head/validation.json $(--sign-key) >/dev/null
 bundle-probed:
 	$(install) onnx-tools $(sign_extra)
 	$(probe_host)/probe_placement.py $(--graph) $(--reference) $(--model) $(--precision-if-given) \
-	    $(on_target) $(--cpu-if-no-npu) --report=results/$(graph_name)/validation.json $(args)
+	    $(--tuned) $(on_target) $(--cpu-if-no-npu) --report=results/$(graph_name)/validation.json $(args)
 	$(here)/bundle_head.py $(--graph) $(call opt,--activations,REFERENCE) $(--target) $(--cpu-if-no-npu) \
 	    --validation-report=$(probe_results)/$(graph_name)/validation.json \
-	    --output-dir=results/$(graph_name)/bundle $(--sign-key)
+	    --output-dir=results/$(graph_name)/bundle $(--sign-key) >/dev/null
 bundle-checked:
 	$(install) $(graph_extras) $(sign_extra)
 	$(check_host)/check_graph.py $(the_check) $(call opt,--inputs,RECORDS) \
 	    --report=results/$(graph_name)/validation.json $(args)
 	$(here)/bundle_head.py $(--graph) $(call opt,--activations,REFERENCE) $(or $(--target),--provider=cpu) \
 	    --validation-report=$(check_results)/$(graph_name)/validation.json \
-	    --output-dir=results/$(graph_name)/bundle $(--sign-key)
+	    --output-dir=results/$(graph_name)/bundle $(--sign-key) >/dev/null
 
-verify: ## Verify a bundle against its manifest: [BUNDLE= or GRAPH=] [PUBLIC_KEY= ARGS=--run PROVIDER=]
-	$(install) $(sign_extra) $(replay_extras)
+verify: ## Verify a bundle against its manifest: [BUNDLE= or GRAPH=] [MODEL= PUBLIC_KEY= ARGS=--run PROVIDER=]
+	$(install) $(sign_extra) $(replay_extras) $(if $(--model),qualify)
 	$(here)/verify_bundle.py $(if $(call get,BUNDLE),$(call arg,BUNDLE)) $(--graph) $(--model) $(--name) \
 	    $(--public-key) $(--provider) $(--options) $(--emulate) $(args)
 

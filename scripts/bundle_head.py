@@ -59,6 +59,7 @@ def main() -> int:
     folder = args.output_dir.resolve() if args.output_dir.name in ("", "..") else args.output_dir
     manifest = None
     with Step("bundle_head", folder.parent / f"{folder.name}.bundling.json", args.root) as step:
+        step.title = "bundle"
         manifest = make_bundle(step, request)
     if manifest and step.verdict == "pass":
         step.print_json({"bundle": str(args.output_dir), "files": manifest.files})

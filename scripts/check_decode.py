@@ -21,11 +21,12 @@ from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import ArrayFile
 from edgeproof.storage.files import existing_file
+from flows.bundle.withdrawing import withdraw_disproved
 from flows.decode.checking import check_decode
 from flows.decode.options import add_reference_flags, report_path
 from flows.decode.recording import record_if_missing
 from flows.decode.reference import DecodeReference, Plan
-from flows.models.recorded import weight_files
+from flows.models.recorded import send_recipe, weight_files
 
 
 def declare(args: Namespace, declared: files.Files) -> None:
@@ -44,6 +45,7 @@ def declare(args: Namespace, declared: files.Files) -> None:
             about = DecodeReference(step.hold(ArrayFile(reference))).about
             given = weight_files(step, args.model)
             send_restored(declared, decoder.graph, Weights.of(reference, about, given))
+            send_recipe(step, declared, decoder.graph)
     declared.leave_out("--model")
 
 
@@ -58,6 +60,7 @@ def main() -> int:
     parser.add_argument("--precision", choices=flags.PRECISIONS, help="default: the graph's own")
     flags.add_provider(parser)
     flags.add_fp16(parser)
+    flags.add_tuned(parser)
     parser.add_argument("--reference", type=files.read, help="from record_decode.py, in place of:")
     add_reference_flags(parser)
     flags.add_limits(parser, {n: FLAGS[n] for n in ("max_drop", "max_excess")} | BUDGET_FLAGS)
@@ -66,6 +69,7 @@ def main() -> int:
 
     with Step("check_decode", report_path(args), args.root) as step:
         check_decode(step, args)
+    withdraw_disproved(args.root, step.report)
     return step.exit_code
 
 

@@ -17,6 +17,7 @@ from edgeproof.kit import SCRIPTS
 from edgeproof.running.children import hand_over
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
+from flows.bundle.withdrawing import withdraw_disproved
 from flows.graph.checking import check, declare, is_decoder, report_path
 
 
@@ -43,14 +44,20 @@ def main() -> int:
     parser.add_argument("--measure-cost", action="store_true", help="its latency and memory too")
     flags.add_provider(parser)
     flags.add_fp16(parser)
+    flags.add_tuned(parser)
     flags.add_gates(parser)
     flags.add_schedule(parser)
+    for flag in ("--context", "--steps"):
+        parser.add_argument(flag, type=flags.positive, help="only for a decoder with a KV cache")
     if is_for_decode_check():
         return hand_over([sys.executable, SCRIPTS / "check_decode.py", *sys.argv[1:]])
     args = parser.parse(declare)
+    if args.context or args.steps:
+        parser.refuse(f"{args.graph} has no KV cache. Leave CONTEXT= and STEPS= out.")
 
     with Step("check_graph", report_path(args), args.root) as step:
         check(step, args)
+    withdraw_disproved(args.root, step.report)
     return step.exit_code
 
 

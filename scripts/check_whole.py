@@ -13,7 +13,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags, machine
-from edgeproof.compare.precision import FLAGS, Limits
+from edgeproof.compare.precision import Limits
 from edgeproof.running.loop import open_graph
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps import files
@@ -39,7 +39,7 @@ def main() -> int:
     parser.add_argument("--precision", choices=flags.PRECISIONS, default="fp32")
     parser.add_argument("--threads", type=flags.positive, help="threads for the runtime")
     flags.add_provider(parser)
-    flags.add_limits(parser, FLAGS)
+    flags.add_task_limits(parser)
     args = parser.parse(declare)
 
     with Step("check_whole", args.report, args.root) as step:

@@ -23,6 +23,7 @@ from edgeproof.errors import StepError, require
 from edgeproof.running.loop import open_graph
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps import files
+from edgeproof.steps.report import LOCATED
 from edgeproof.steps.step import Step
 from edgeproof.storage.folders import Origin
 from flows.graph.checking import is_decoder
@@ -71,7 +72,7 @@ def main() -> int:
 
             locate_module(step, args, threads)
         elif not args.graph:
-            raise StepError("--graph (GRAPH=) is missing. Give the ONNX graph that fails.")
+            raise StepError("GRAPH= is missing. Give the ONNX graph that fails.")
         else:
             step.input(args.graph)
             require("onnx_ir", "onnx-tools")
@@ -87,6 +88,8 @@ def main() -> int:
                 RunOptions(threads),
                 OutputOptions.from_flags(args),
             )
+        if step.fields.get("modules") or step.fields.get("culprits"):
+            step.word_on_pass = LOCATED
     return step.exit_code
 
 

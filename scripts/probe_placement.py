@@ -20,6 +20,7 @@ from edgeproof.runtimes.onnx_profile import NPU
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
+from flows.bundle.withdrawing import withdraw_disproved
 from flows.models.recorded import send_proof, weight_files
 from flows.probe.run import choose_target, probe
 from flows.probe.workloads import HeadRows, Probed, ReferenceCases
@@ -42,6 +43,7 @@ def main() -> int:
     parser.add_argument("--report", type=files.written, required=True)
     flags.add_provider(parser, default=None)
     flags.add_fp16(parser)
+    flags.add_tuned(parser)
     parser.add_argument(
         "--cpu-if-no-npu", action="store_true", help="if no provider is named, and none is there"
     )
@@ -65,14 +67,15 @@ def main() -> int:
         if args.activations:
             work = HeadRows(step, graph, args.activations)
         else:
-            work = ReferenceCases(
-                step, graph, args.reference, args.precision, OutputOptions.from_flags(args)
-            )
-            work.work.reference.weight_files = weight_files(step, args.model)
+            outputs = OutputOptions.from_flags(args)
+            work = ReferenceCases(step, graph, args.reference, args.precision, outputs, args.tuned)
+            reference = work.work.reference
+            reference.weight_files = weight_files(step, args.model, reference)
         schedule = Schedule(time_limit_s=args.time_limit_s, restored=args.restored)
         asked = RunOptions.from_flags(args, args.threads, NPU).fitted_to(graph.format)
         target = choose_target(asked, args.cpu_if_no_npu and not args.provider)
         probe(step, graph, work, target, schedule, args.fp16_on_cpu)
+    withdraw_disproved(args.root, step.report)
     return step.exit_code
 
 

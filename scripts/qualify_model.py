@@ -12,11 +12,14 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
 from edgeproof.compare.precision import BUDGET_FLAGS
+from edgeproof.errors import StepError
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
+from flows.qualify import tables
 from flows.qualify.options import add_model_flags, folder_of
 from flows.qualify.place import name_of
 from flows.qualify.qualifying import VARIANTS, qualify
+from flows.quantize.names import unknown_recipe
 
 
 def main() -> int:
@@ -42,7 +45,13 @@ def main() -> int:
     args = parser.parse()
 
     folder = folder_of(args, name_of(args))
-    with Step("qualify_model", folder.model / "qualify.json", args.root) as step:
+    mistyped = unknown_recipe(args.int8_recipe, "int8", args.runtime)
+    if mistyped and folder.summary.exists():  # the last run's results stand
+        parser.refuse(mistyped)
+    tables.make_room(folder)
+    with Step("qualify_model", folder.summary, args.root) as step:
+        if mistyped:
+            raise StepError(mistyped)
         qualify(step, args, folder)
     step.print_summary("variants")
     return step.exit_code

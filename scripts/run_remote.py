@@ -12,6 +12,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
 from edgeproof.steps import files
+from flows.bundle.withdrawing import withdraw_disproved
 from flows.hosts.jobs import Command
 from flows.hosts.remote import RemoteStep, run_on
 from flows.hosts.ssh import Host
@@ -34,6 +35,7 @@ def main() -> int:
 
     with RemoteStep(script.stem, command.report) as step:
         run_on(step, Host.from_flags(args), command.job(args.send), SCRIPTS)
+    withdraw_disproved(command.root, command.report, command.report_on_the_host)
     return step.exit_code
 
 

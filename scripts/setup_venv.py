@@ -18,7 +18,7 @@ VENV = KIT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
 PINS = KIT / "constraints.txt"
 LOG = KIT / "logs" / "setup_venv.log"
-MINORS = (11, 12, 13, 10)  # some pinned packages have no wheel for a later Python
+MINORS = (11, 12, 13)  # some pinned packages have no wheel for a later Python
 CONVERTER_EXTRAS = {"litert-export", "litert-decode", "all", "dev"}
 TORCH_EXTRAS = {
     "torch",
@@ -31,6 +31,10 @@ TORCH_EXTRAS = {
     "dev",
 }
 TORCH_CPU_BUILDS = "https://download.pytorch.org/whl/cpu"
+NO_CPU_BUILD = (
+    f"note: {TORCH_CPU_BUILDS} gave no CPU build of torch, so the default one is installed, with "
+    "several GB of CUDA libraries. To avoid that, stop this, and give an environment as PYTHON=."
+)
 
 
 def run_with_another_python() -> int:
@@ -41,7 +45,7 @@ def run_with_another_python() -> int:
         if subprocess.run([found, "-c", fits], capture_output=True).returncode == 0:
             return subprocess.run([found, *sys.argv]).returncode
     print(
-        f"error: this is Python {platform.python_version()}, and Make's own environment needs 3.10 "
+        f"error: this is Python {platform.python_version()}, and Make's own environment needs 3.11 "
         "to 3.13. Install one, and give it as SETUP_PYTHON=<interpreter>.",
         file=sys.stderr,
     )
@@ -82,10 +86,11 @@ def install(extras: list[str]) -> bool:
     if not usable and not run(sys.executable, "-m", "venv", VENV):
         return False
     # On Linux the default torch brings gigabytes of CUDA. A wheel that pip's settings offer
-    # locally comes first, then PyTorch's CPU build; failing both, the default one will do.
+    # locally comes first, and then PyTorch's CPU build.
     if sys.platform == "linux" and TORCH_EXTRAS.intersection(extras):
         torch = ["--no-deps", "torch"]
-        _ = pip_install("--no-index", *torch) or pip_install("-i", TORCH_CPU_BUILDS, *torch)
+        if not (pip_install("--no-index", *torch) or pip_install("-i", TORCH_CPU_BUILDS, *torch)):
+            print(NO_CPU_BUILD, file=sys.stderr)
     return pip_install("--editable", f".[{','.join(extras)}]" if extras else ".")
 
 

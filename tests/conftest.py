@@ -17,6 +17,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 gc.set_threshold(50_000)  # as the scripts do
+os.environ.pop(
+    "EDGEPROOF_TYPED", None
+)  # `make test` sets it, and the tests type commands themselves
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each script would compile our code again
 # Two workers share the cores, so no thread may spin.
 os.environ.update(OMP_WAIT_POLICY="PASSIVE", OPENBLAS_NUM_THREADS="1")

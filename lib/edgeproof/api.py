@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,7 @@ def assert_graph_matches(
     provider_options: Mapping[str, object] | None = None,
     session_options: Mapping[str, object] | None = None,
     fp16_on_cpu: bool = False,
+    tuned: bool = False,
     **limits: float,
 ) -> dict[str, Any]:
     """What `check_graph.py` does. Returns the report on a pass; otherwise raises AssertionError.
@@ -77,7 +79,7 @@ def assert_graph_matches(
     if unknown := [name for name in limits if name not in known]:
         hint = nearest(unknown[0], known)
         raise TypeError(f"assert_graph_matches() has no argument {unknown[0]!r}.{hint}")
-    gates = Limits.of(precision, **limits)
+    gates = replace(Limits.of(precision, **limits), tuned=tuned)
     own, session = (
         {k: str(v) for k, v in (x or {}).items()} for x in (provider_options, session_options)
     )

@@ -2,10 +2,12 @@
 
 import difflib
 import importlib
+import sys
 from collections.abc import Iterable
 from types import ModuleType
 
 from edgeproof import machine
+from edgeproof.kit import IS_INSTALLED, KIT
 
 
 class StepError(Exception):
@@ -23,7 +25,8 @@ class Incomplete(Exception):
 def install_advice(package: str, extra: str) -> str:
     """No extra goes over a vendor's onnxruntime: pip would put the plain one in its place."""
     if machine.onnxruntime_build()[0] == "onnxruntime":
-        return f'In a clone of edgeproof, run `python -m pip install ".[{extra}]"`.'
+        project = "edgeproof" if IS_INSTALLED else str(KIT)
+        return f'Run `{sys.executable} -m pip install "{project}[{extra}]"`.'
     kept = f"numpy=={machine.package_version('numpy')}"
     return f"Run `python -m pip install {package} {kept}`, which leaves this onnxruntime as it is."
 

@@ -138,9 +138,22 @@ def add_limits(to: argparse.ArgumentParser, meanings: dict[str, str]) -> None:
         group.add_argument(f"--{name.replace('_', '-')}", type=finite, metavar="X", help=meaning)
 
 
+def add_task_limits(to: argparse.ArgumentParser) -> None:
+    """The flags of `Limits.from_flags`. Only `qualify` gives the hidden ones, to its steps."""
+    add_limits(to, precision.FLAGS)
+    to.add_argument("--candidate", type=positive, help=argparse.SUPPRESS)
+    to.add_argument("--one-of-a-pair", action="store_true", help=argparse.SUPPRESS)
+
+
+def add_tuned(to: argparse.ArgumentParser) -> None:
+    to.add_argument(
+        "--tuned", action="store_true", help="a tool moved the weights on purpose, as GPTQ does"
+    )
+
+
 def add_gates(to: argparse.ArgumentParser) -> None:
     """The flags of `Limits.from_flags` and of `OutputOptions.from_flags`."""
-    add_limits(to, precision.FLAGS)
+    add_task_limits(to)
     add_outputs(to)
 
 

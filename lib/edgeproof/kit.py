@@ -5,8 +5,9 @@ import zipfile
 from pathlib import Path
 
 LIBRARY = Path(__file__).resolve().parent
+IS_INSTALLED = (LIBRARY / "kit").is_dir()
 # It holds the Makefile and scripts/: inside a wheel, or else the checkout.
-KIT = LIBRARY / "kit" if (LIBRARY / "kit").is_dir() else LIBRARY.parents[1]
+KIT = LIBRARY / "kit" if IS_INSTALLED else LIBRARY.parents[1]
 SCRIPTS = KIT / "scripts"
 
 

@@ -25,7 +25,7 @@ MODULES = {module_name(path): path for path in SCRIPTS + FLOWS + LIB}
 
 def imported(path):
     """Also from inside functions. Of `from a import b`, the module `a.b` if there is one."""
-    nodes = list(ast.walk(ast.parse(path.read_bytes(), feature_version=(3, 10))))
+    nodes = list(ast.walk(ast.parse(path.read_bytes(), feature_version=(3, 11))))
     names = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     for node in (node for node in nodes if isinstance(node, ast.ImportFrom)):
         inner = (f"{node.module}.{alias.name}" for alias in node.names)

@@ -10,6 +10,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from edgeproof import advice
+from edgeproof.advice import SWITCHES, flag_of
 from edgeproof.command import targets
 from edgeproof.console import EXIT_CODE_FILE, for_programs, say
 from edgeproof.errors import StepError, nearest
@@ -26,13 +28,8 @@ _SCRIPTS = {
     "locate": "locate_fault.py",
     "report": "render_report.py",
 }
-_OWN_FLAGS = {"L": "--length", "DEADLINE": "--deadline-s"}
 _LISTS = ("VARIANT", "INT8_RECIPE")
 _VARIABLE = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
-
-
-def flag_of(variable: str) -> str:
-    return _OWN_FLAGS.get(variable, f"--{variable.lower().replace('_', '-')}")
 
 
 def main() -> int:
@@ -55,6 +52,7 @@ def _run(words: list[str]) -> int:
         scripts = sorted(path.name for path in SCRIPTS.glob("*.py"))
         if words[0] not in scripts:
             raise StepError(f"there is no script {words[0]}. Choose one of: {', '.join(scripts)}.")
+        os.environ[advice.TYPED] = advice.COMMAND_WITH_FLAGS
         return hand_over([sys.executable, SCRIPTS / words[0], *words[1:]])
     target = next((word for word in words if not _VARIABLE.fullmatch(word)), "")
     if target not in known:
@@ -62,6 +60,9 @@ def _run(words: list[str]) -> int:
             f"there is no target {target!r}.{nearest(target, known)} See `edgeproof --help`."
         )
     words.remove(target)
+    uses_variables = any(word.partition("=")[0] in targets.VARIABLES for word in words)
+    typed = advice.COMMAND_WITH_VARIABLES if uses_variables else advice.COMMAND_WITH_FLAGS
+    os.environ[advice.TYPED] = typed
     goals, variables, flags = _parse(target, words, known)
     needs_make = goals[1:] or Path("local.mk").exists() or _names_a_host(variables)
     if target not in _SCRIPTS or needs_make:
@@ -104,7 +105,7 @@ def _parse(
     )
     for name in (*targets.read_by(target), "THREADS"):
         form: dict = {"nargs": "+"} if name in _LISTS else {}
-        form = {"action": "store_const", "const": "1"} if name == "FP16_ON_CPU" else form
+        form = {"action": "store_const", "const": "1"} if name in SWITCHES else form
         if name != "ARGS":
             told = f"{targets.VARIABLES[name]} (or {name}=)"
             parser.add_argument(flag_of(name), dest=name, help=told, **form)
@@ -137,7 +138,7 @@ def script_flags(target: str, variables: dict[str, str]) -> list[str]:
             flags.append(value)
         elif name in _LISTS:
             flags += [flag_of(name), *value.split()]
-        elif name == "FP16_ON_CPU":
+        elif name in SWITCHES:
             flags += [flag_of(name)] if value != "0" else []
         else:
             flags.append(f"{flag_of(name)}={value}")

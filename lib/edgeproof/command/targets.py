@@ -12,7 +12,7 @@ VARIABLES = {
     "ARGS": "more flags for the target's main script",
     "BASELINE": "an ONNX graph of the same model that passes",
     "BUNDLE": "a bundle's folder",
-    "CONTEXT": "how many tokens of a KV cache are checked",
+    "CONTEXT": "for a decoder only: how many tokens of its KV cache are checked",
     "DEADLINE": "seconds after which no new case starts",
     "EMULATE": "an Arm CPU to run on under QEMU, such as cortex-a76",
     "ENCODER_SOURCE": "the folder of the Cosmos code",
@@ -37,19 +37,20 @@ VARIABLES = {
     "RUNTIME": "onnx or litert",
     "SESSION_OPTIONS": "'KEY=VALUE ...', for ONNX Runtime",
     "SIGN_KEY": "a private key to sign the bundle with",
-    "STEPS": "how many tokens are decoded one at a time",
+    "STEPS": "for a decoder only: how many tokens are decoded one at a time",
     "TARGET": "the provider to probe, if PROVIDER is not given",
     "TEXTS": "your own texts",
     "TEXT_COLUMN": "the column or key that holds the texts",
     "THREADS": "for the runtime and for PyTorch",
     "TOKENIZER": "a hub id or a folder",
     "TRACE": "a file of requests",
+    "TUNED": "1 if a tool moved the weights on purpose, as GPTQ does",
     "VARIANT": "some of fp32, fp16, a16w8, int8 and int4",
 }
 _PROVIDER = "PROVIDER PROVIDER_OPTIONS SESSION_OPTIONS"
 _PROBE = f"{_PROVIDER} TARGET FP16_ON_CPU ARGS"
 _HEAD = "MODEL NAME RECIPE TEXTS TEXT_COLUMN"
-_CHECK = f"GRAPH MODEL NAME PRECISION {_PROVIDER} EMULATE MAX_DROP FP16_ON_CPU ARGS"
+_CHECK = f"GRAPH MODEL NAME PRECISION {_PROVIDER} EMULATE MAX_DROP TUNED FP16_ON_CPU ARGS"
 _SEARCH = f"INPUTS TEXT_COLUMN GOAL MAX_DROP INT8_RECIPE {_PROVIDER} EMULATE"
 _DECODE = f"{_CHECK} RECORDS TEXT_COLUMN CONTEXT STEPS"
 # A target that does other work once GRAPH or REFERENCE is set has an entry for that too.
@@ -64,7 +65,7 @@ _READS = {
     "encoder-check": f"MODEL NAME ENCODER_SOURCE PRECISION {_PROBE}",
     "head": _HEAD,
     "npu-probe": f"{_HEAD} {_PROBE} GRAPH",
-    "npu-probe GRAPH": f"GRAPH REFERENCE MODEL NAME PRECISION {_PROBE}",
+    "npu-probe GRAPH": f"GRAPH REFERENCE MODEL NAME PRECISION TUNED {_PROBE}",
     "bundle": f"{_HEAD} {_PROBE} GRAPH SIGN_KEY",
     "bundle GRAPH": f"{_DECODE} INPUTS REFERENCE SIGN_KEY",
     "bundle GRAPH REFERENCE": f"{_CHECK} REFERENCE TARGET SIGN_KEY",

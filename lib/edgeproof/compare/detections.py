@@ -9,7 +9,8 @@ from edgeproof.storage.arrays import Arrays
 
 THRESHOLD = 0.5  # the score from which transformers' post-processing keeps a detection
 _SAME_PLACE = 0.75  # the overlap of two boxes, as in COCO's strict measure
-_MOST_DETECTIONS = 100  # of a picture, as COCO counts them
+_MOST_DETECTIONS = 100  # of each class in a picture, as COCO's evaluation counts them
+_NEGLIGIBLE = 0.05  # a score that counts only among a picture's best hundred
 
 
 class Queries:
@@ -31,7 +32,12 @@ class Queries:
             kept &= np.arange(kept.shape[1]) == self.scores.argmax(1)[:, None]
         queries, classes = np.nonzero(kept)
         found = np.column_stack([classes, self.scores[queries, classes], self.corners[queries]])
-        return found[np.argsort(-found[:, 1], kind="stable")][:_MOST_DETECTIONS]
+        found = found[np.argsort(-found[:, 1], kind="stable")]
+        found = found[: max(_MOST_DETECTIONS, np.count_nonzero(found[:, 1] >= _NEGLIGIBLE))]
+        counted = np.ones(len(found), bool)
+        for kind in np.unique(found[:, 0]):
+            counted[np.flatnonzero(found[:, 0] == kind)[_MOST_DETECTIONS:]] = False
+        return found[counted]
 
     def sure(self) -> np.ndarray:
         """A picture with no detection is judged by its best query, or nothing would be."""

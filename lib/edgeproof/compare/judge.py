@@ -7,11 +7,12 @@ is the difference small enough for the task? If not, the precision is too coarse
 import copy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, astuple, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from edgeproof.compare import detections, metrics, tasks
+from edgeproof.compare import detections, metrics, samples, tasks
 from edgeproof.compare.comparison import Comparison, Pool, place
 from edgeproof.compare.gates import Check
 from edgeproof.compare.meaning import LABEL_KINDS, Meaning, infer, masks, names_boxes, names_logits
@@ -129,6 +130,18 @@ class Judge:
         other.tensors, other._noise = self._with_tail(tensors), None
         other.limits, other._typical_rounding = limits or self.limits, {}
         return other
+
+    @cached_property
+    def counted_rows(self) -> samples.CountedRows:
+        """Of the distinct samples that had no part in choosing the graph."""
+        return samples.distinct_rows(self.reference, self.reference.searched or ())
+
+    @property
+    def sample_count(self) -> int:
+        return sum(map(len, self.counted_rows.values()))
+
+    def batch_size(self, case: str) -> int:
+        return len(samples.rows_of(self.reference.inputs(case)))
 
     @property
     def logits(self) -> list[str]:

@@ -65,3 +65,7 @@ def top_label_gap(reference: np.ndarray, output: np.ndarray) -> np.ndarray:
     reference = np.maximum(reference, _LOWEST)
     chosen = np.take_along_axis(reference, output.argmax(-1)[..., None], -1)[..., 0]
     return np.where(np.isnan(output).any(-1), np.inf, reference.max(-1) - chosen)
+
+
+def unit_rows(rows: np.ndarray) -> np.ndarray:
+    return np.asarray(rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-300))

@@ -14,6 +14,7 @@ _FLOATS = ("float64", "float32", "float16", "bfloat16")
 _EIGHT_BITS = ("int8", "uint8", "float8e4m3fn", "float8e4m3fnuz", "float8e5m2", "float8e5m2fnuz")
 _FOUR_BITS = ("int4", "uint4", "float4e2m1", "float4bnb")
 TWO_BITS = ("int2", "uint2")  # coarser than any precision that can be claimed
+DROP_RISK = 0.05
 _BYTES = (*_FLOATS, "int16", "uint16", *_EIGHT_BITS)
 
 
@@ -38,6 +39,10 @@ class Limits:
     min_class_iou: float = 0.9
     max_depth_error: float = 0.05
     max_drop: float | None = None  # in points of the task's score; it replaces the task's gates
+    drop_risk: float = DROP_RISK  # that a graph whose true drop is twice the budget passes here
+    planned_samples: int | None = None  # in a search: the number on which its choice is judged
+    one_of_a_pair: bool = False  # the check of both graphs together holds the budget
+    tuned: bool = False  # the user's claim that a tool moved the weights on purpose
     max_relative_l2: float | None = None
     max_mean_probability_difference: float | None = None
     tie_margin: float = 1e-5
@@ -57,7 +62,14 @@ class Limits:
 
     @classmethod
     def from_flags(cls, precision: str, flags: Namespace) -> "Limits":
-        return cls.of(precision, **{name: getattr(flags, name) for name in FLAGS})
+        limits = cls.of(precision, **{name: getattr(flags, name) for name in FLAGS})
+        limits = replace(limits, one_of_a_pair=flags.one_of_a_pair)
+        return limits.for_candidate(flags.candidate) if flags.candidate else limits
+
+    def for_candidate(self, number: int) -> "Limits":
+        """Where graph after graph is judged on the same samples, they share the risk: the first
+        gets a half of it, the second a sixth, the third a twelfth, and so on."""
+        return replace(self, drop_risk=DROP_RISK / (number * (number + 1)))
 
     @property
     def fixed_by_user(self) -> bool:
@@ -154,7 +166,7 @@ PRECISIONS = {
     "int8": Precision(
         _EIGHT_BITS, _BYTES, 23, _HALF_MAX,
         "quantize per channel or the weights only, check the calibrated ranges, or keep the most "
-        "harmful layers in float, as `make quantize` does; or say what may be lost, with MAX_DROP=",
+        "harmful layers in float, as `make quantize` does",
         Limits("int8", 3.0, 15.0, 0.05, 0.02, 0.98, 10.0, 15.0, 0.5), 0.05,
     ),
     "int4": Precision(

@@ -25,6 +25,11 @@ ONLY_CASE = "case"
 AS_OUTPUT = ":output"  # ends the stored name of an output that is named as an input is
 # `<case>_::label<row>` is a sample's label, and `::labels` says in JSON what the labels are.
 LABEL = "::label"
+UNLABELLED = np.zeros(0, bool)  # in place of the label of a sample that cannot be scored on it
+
+
+def is_unlabelled(label: np.ndarray) -> bool:
+    return label.shape == UNLABELLED.shape and label.dtype == UNLABELLED.dtype
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,7 @@ class Cases(ABC):
     output_names: list[str]
     tail: Tail | None = None
     weight_files: Sequence[Path] = ()  # of its model, in place of those that it points to
+    searched: frozenset[str] | None = None  # the keys of the samples that chose the graph, if known
 
     @abstractmethod
     def output(self, case: str, name: str) -> np.ndarray: ...

@@ -103,7 +103,9 @@ def _kl_divergence(right: np.ndarray, found: np.ndarray) -> np.ndarray:
 
 def cosines(expected: np.ndarray, got: np.ndarray) -> np.ndarray:
     """Of rows. One that the reference has as zeros has no direction."""
-    return np.where(expected.any(1), (_unit(expected) * _unit(got)).sum(1), 1.0)
+    return np.where(
+        expected.any(1), (metrics.unit_rows(expected) * metrics.unit_rows(got)).sum(1), 1.0
+    )
 
 
 def cosine_check(
@@ -164,14 +166,10 @@ def what_was_lost(cases: Sequence[Measures], whole: Measures) -> str:
     return ""
 
 
-def _unit(rows: np.ndarray) -> np.ndarray:
-    return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-300)
-
-
 def neighbour_loss(expected: np.ndarray, got: np.ndarray) -> tuple[float, float]:
     """How much less alike a sample's new nearest neighbour is, at worst, in standard deviations of
     its cosines to all others; and the share of samples that keep their neighbour."""
-    right, found = (_unit(rows) @ _unit(rows).T for rows in (expected, got))
+    right, found = (metrics.unit_rows(rows) @ metrics.unit_rows(rows).T for rows in (expected, got))
     others = ~np.eye(len(right), dtype=bool)
     gaps = metrics.top_label_gap(*(np.where(others, x, -np.inf) for x in (right, found)))
     spread = np.maximum(right.std(1, where=others), 1e-6)

@@ -9,8 +9,8 @@ from edgeproof.graphs.onnx_edit import Node
 from edgeproof.graphs.onnx_weights import Constants
 from edgeproof.graphs.quantized import NotUnderstood
 
-_UNARY = ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax")
-_OF_THE_KERNEL = ("channels_last", "opset")
+_UNARY = ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid")
+_OF_THE_KERNEL = ("channels_last",)
 _UNKNOWN = (
     "QLinear",
     "QOrdered",
@@ -94,6 +94,20 @@ class Expander:
         x, weight = self._real(*given[:3]), self._real(*given[3:6], axis=axis)
         bias = self._bias(self._node.input(6), given[1], given[4])
         self._quantized(self._float("Gemm", x, weight, *bias), *given[7:])
+
+    def _QLinearSoftmax(self, *given: str) -> None:
+        """The node's own `opset` decides. Below 13, all axes from `axis` on are joined into one."""
+        x, node = self._real(*given[:3]), self._node
+        joins_axes = node.number("opset", 13) < 13
+        axis = node.number("axis", 1 if joins_axes else -1)
+        if joins_axes:
+            result = self._add("Softmax", self._add("Flatten", x, axis=axis), axis=-1)
+            self._made[-1].name = node.name
+            result = self._add("Reshape", result, self._add("Shape", x))
+        else:
+            result = self._add("Softmax", x, axis=axis)
+            self._made[-1].name = node.name
+        self._quantized(result, *given[3:])
 
     def _QLinearConcat(self, *given: str) -> None:
         parts = [self._real(*given[n : n + 3]) for n in range(2, len(given), 3)]

@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ from edgeproof.console import say
 from edgeproof.errors import StepError, missing_extra, nearest
 from edgeproof.kit import LIBRARY
 from edgeproof.storage import strict_json
-from edgeproof.storage.files import atomic_folder, exclusive
+from edgeproof.storage.files import exclusive
+from edgeproof.storage.sealed import kept_folder
 
 FOLDER_VARIABLE = "EDGEPROOF_EMULATOR"  # to share one between several working folders
 _INSTALLERS = ("micromamba", "mamba", "conda")
@@ -61,27 +63,30 @@ class Emulator:
         if not self.version:
             raise missing_extra(self.runtime, "onnx" if graph_format == "onnx" else "litert")
         self._site = self._arm / f"{self.runtime}-{self.version}-numpy-{versions['numpy']}"
-        if not (is_set_up(folder) and self._site.is_dir()):
+        wheels = [f"{name}=={version}" if version else name for name, version in versions.items()]
+        if not is_set_up(folder):
             with exclusive(folder):
-                self._set_up([f"{name}=={v}" if v else name for name, v in versions.items()])
+                self._set_up()
+        kept_folder(self._site, lambda empty: self._install(wheels, empty))
 
-    def _set_up(self, wheels: list[str]) -> None:
+    def _set_up(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        if not is_set_up(self._folder):
-            say(f"setting up the Arm emulator in {self._folder}, which takes about 1 GB")
-            self._create(self._qemu.parents[1], "linux-64", _QEMU)
-            arm = f"python={_PYTHON}", "sysroot_linux-aarch64=2.34", "libstdcxx"
-            self._create(self._arm, "linux-aarch64", *arm)
-            # Here, as it would take minutes under the emulator.
-            library = self._arm / "lib" / f"python{_PYTHON}"
-            subprocess.run([sys.executable, "-m", "compileall", "-qq", library], check=False)
-            (self._arm / "ready").touch()
-        if not self._site.is_dir():
-            say(f"setting up {self.runtime} for Arm")
-            with atomic_folder(self._site) as partial:
-                where = [f"--target={partial}", *(f"--platform={name}" for name in _PLATFORMS)]
-                pip = [sys.executable, "-m", "pip", "install", "--only-binary=:all:", "--no-deps"]
-                self._run([*pip, *where, *wheels], {})
+        if is_set_up(self._folder):  # by the run that held the lock
+            return
+        say(f"setting up the Arm emulator in {self._folder}, which takes about 1 GB")
+        self._create(self._qemu.parents[1], "linux-64", _QEMU)
+        arm = f"python={_PYTHON}", "sysroot_linux-aarch64=2.34", "libstdcxx"
+        self._create(self._arm, "linux-aarch64", *arm)
+        # Here, as it would take minutes under the emulator.
+        library = self._arm / "lib" / f"python{_PYTHON}"
+        subprocess.run([sys.executable, "-m", "compileall", "-qq", library], check=False)
+        (self._arm / "ready").touch()
+
+    def _install(self, wheels: list[str], target: Path) -> None:
+        say(f"setting up {self.runtime} for Arm")
+        where = [f"--target={target}", *(f"--platform={name}" for name in _PLATFORMS)]
+        pip = [sys.executable, "-m", "pip", "install", "--only-binary=:all:", "--no-deps"]
+        self._run([*pip, *where, *wheels], {})
 
     def _create(self, prefix: Path, system: str, *packages: str) -> None:
         shutil.rmtree(prefix, ignore_errors=True)
@@ -103,23 +108,26 @@ class Emulator:
         words += ["-E", f"LD_LIBRARY_PATH={self._arm / 'lib'}", self._arm / "bin" / "python"]
         ours = {name: text for name, text in env.items() if not name.startswith("PYTHON")}
         ours.update(PYTHONPATH=str(self._site), PYTHONNOUSERSITE="1", PYTHONUTF8="1")
+        ours["PYTHONDONTWRITEBYTECODE"] = "1"  # which would break the seal of its packages
         return list(map(str, words)), ours
 
     def cpu(self) -> dict[str, Any]:
         """As `machine.cpu` finds it there."""
-        if not (known := self._arm / f"{re.sub(r'[^a-z0-9]', '_', self._cpu)}.json").is_file():
-            listed = subprocess.run([self._qemu, "-cpu", "help"], capture_output=True, text=True)
-            names = re.findall(r"^\s+([\w.-]+)", listed.stdout, re.M)
-            if self._cpu.partition(",")[0] not in names:
-                raise StepError(
-                    f"QEMU has no CPU {self._cpu!r}.{nearest(self._cpu, names)} Give one such as "
-                    "cortex-a53, cortex-a76, neoverse-n1 or max."
-                )
-            words, env = self.python(dict(os.environ))
-            code = f"import sys; sys.path.append({str(LIBRARY.parent)!r}); {_ASK_CPU}"
-            asked = subprocess.run([*words, "-c", code], env=env, capture_output=True, text=True)
-            if asked.returncode:
-                said = "".join(asked.stderr.strip().splitlines()[-1:])
-                raise StepError(f"{self._cpu} runs no 64-bit Python ({said}). Try cortex-a76.")
-            strict_json.write(known, json.loads(asked.stdout))
-        return dict(strict_json.read(known))
+        known = self._arm / f"{re.sub(r'[^a-z0-9]', '_', self._cpu)}.json"
+        with suppress(StepError):
+            return strict_json.read_cached(known)
+        listed = subprocess.run([self._qemu, "-cpu", "help"], capture_output=True, text=True)
+        names = re.findall(r"^\s+([\w.-]+)", listed.stdout, re.M)
+        if self._cpu.partition(",")[0] not in names:
+            raise StepError(
+                f"QEMU has no CPU {self._cpu!r}.{nearest(self._cpu, names)} Give one such as "
+                "cortex-a53, cortex-a76, neoverse-n1 or max."
+            )
+        words, env = self.python(dict(os.environ))
+        code = f"import sys; sys.path.append({str(LIBRARY.parent)!r}); {_ASK_CPU}"
+        asked = subprocess.run([*words, "-c", code], env=env, capture_output=True, text=True)
+        if asked.returncode:
+            said = "".join(asked.stderr.strip().splitlines()[-1:])
+            raise StepError(f"{self._cpu} runs no 64-bit Python ({said}). Try cortex-a76.")
+        strict_json.write_cached(known, cpu := json.loads(asked.stdout))
+        return dict(cpu)

@@ -26,6 +26,11 @@ class Proof:
         return self.computation == "same" and not (self.open or self.at_fault)
 
     @property
+    def has_other_weights(self) -> bool:
+        """Whether the weights are no rounding of the model's, with no fault to be seen in it."""
+        return self.weights == "tuned" and not self.fault
+
+    @property
     def fault(self) -> str:
         if self.at_fault:
             (name, why), *others = self.at_fault.items()
@@ -37,7 +42,10 @@ class Proof:
         how = (
             f"agrees with it to only {self.snr_db:.0f} dB" if self.snr_db else f"fails {first.name}"
         )
-        return f"the computation is not the model's: with the rounding taken out, the graph {how}"
+        fault = f"the computation is not the model's: with the rounding taken out, the graph {how}"
+        if self.weights == "tuned":
+            return f"{fault}; its matrices are not the model's either, as in another checkpoint"
+        return fault
 
     def __str__(self) -> str:
         matrices = f" ({self.matrices} matrices)" if self.matrices else ""

@@ -16,7 +16,7 @@ from edgeproof.compare.judge import Judge
 from edgeproof.compare.precision import PRECISIONS, Limits
 from edgeproof.console import say
 from edgeproof.errors import Incomplete, StepError, first_line
-from edgeproof.graphs import Graph
+from edgeproof.graphs import SUFFIXES, Graph
 from edgeproof.graphs.quantized import NotUnderstood
 from edgeproof.proof.answers import Proof
 from edgeproof.proof.restoring import Restored, Weights, in_float, restore
@@ -32,6 +32,7 @@ from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.files import sha256_file
 
 GIVE_THE_MODEL = "to close that, give its checkpoint as MODEL=, or use record_reference"
+_GIVE_THE_FLOAT_GRAPH = "to close that, give a REFERENCE= with the float graph as MODEL="
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,8 @@ def prove(
             found.proof = Prover(step, judge, work, options, schedule).prove()
         except Incomplete as stop:
             found.unfinished = str(stop)
+    if found.proof and found.proof.has_other_weights and not judge.limits.tuned:
+        found.proof.checks.append(Check("other_weights", True, "==", False, found.proof.open))
     own = work.graph.inferred_precision
     if found.proof and found.proof.fault and not PRECISIONS[own].quantizes:
         cause = f"it stores {own}, and is not the model at that precision, as if it was rounded"
@@ -98,10 +101,8 @@ def of_weights(restored: Restored) -> Proof:
     proof = Proof("rounded", at_fault=at_fault | facts["lost"], restored=restored)
     proof.matrices = len({found.name for found in measured})
     if tuned:
-        proof.weights, proof.open = "tuned", (
-            f"{len(tuned)} matrices lie off their grid, as after GPTQ or AWQ, or a light "
-            "fine-tune; to close that, quantize it with `make qualify`, or to the nearest step"
-        )  # fmt: skip
+        proof.weights = "tuned"
+        proof.open = f"{len(tuned)} matrices lie more than half a step from the model's"
     if proof.at_fault:
         proof.weights = "at fault"
     if facts["has_originals"]:
@@ -119,6 +120,8 @@ class Prover:
         self._options = RunOptions(options.threads, decoder=options.decoder)
         self._hashes = [step.input(file).sha256 for file in work.graph.files]
         self._no_weights = f"{Weights.why_none}; {GIVE_THE_MODEL}"
+        given = work.reference.weight_files
+        self._may_ask_for_floats = not any(file.suffix.lower() in SUFFIXES for file in given)
 
     def prove(self) -> Proof:
         """Raises `Incomplete` if runs remain."""
@@ -157,7 +160,7 @@ class Prover:
         fitted = [found for found in restored.measured if found.fold == "fitted"]
         if 8 * len(fitted) > len(restored.measured) and not proof.at_fault:
             cause = f"{len(fitted)} matrices were rescaled by channel in a way that is not known"
-            return Proof("tuned", open=f"{cause}; to close that, give the smoothed model as MODEL=")
+            return Proof("tuned", open=cause)
         return proof
 
     def _attempt(self, restored: Restored) -> Proof:
@@ -208,7 +211,7 @@ class Prover:
             proof.computation, proof.failing = "differs", found.failing()
         if unpaired and not is_exact and restored:
             cause = f"{len(unpaired)} quantized tensors have no original in the checkpoint"
-            proof.open = f"{cause}; to close that, give the float graph as MODEL="
+            proof.open = f"{cause}; {_GIVE_THE_FLOAT_GRAPH}" if self._may_ask_for_floats else cause
             if not restored.facts["has_originals"]:
                 proof.open = self._no_weights
             proof.weights = "at fault" if proof.at_fault else "open"

@@ -182,6 +182,9 @@ def judge_weights(
     off = [found for found in measured if not found.is_on_grid]
     on_grid = Counter((found.like, found.bits) for found in measured if found.is_on_grid)
     usual = float(np.clip(np.median([found.slope for found in off] or [1]), 0.92, 1))
+    # If none of a graph's matrices is as we made it, they are all of another checkpoint.
+    accounted_for = on_grid or any(_was_tuned_by_us(found, ours or ()) for found in off)
+    is_partly_ours = ours is not None and bool(accounted_for)
     faults, tuned = {}, []
     for found in off:
         share = f"{found.off_share:.2%} of its values lie off their grid"
@@ -193,7 +196,7 @@ def judge_weights(
             continue
         if found.is_scaled or distance > _SLOPE_OF_TUNING + found.slope_doubt:
             faults[found.name] = f"it is {found.slope:.3f} times as large"
-        elif ours is not None:
+        elif is_partly_ours:
             faults[found.name] = share
         elif on_grid[found.like, found.bits] or (is_alone and kin and len(off) == 1):
             faults[found.name] = f"{share}, and those of its like lie on theirs"

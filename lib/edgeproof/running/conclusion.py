@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.compare import scores, tasks
+from edgeproof.compare import budget, tasks
 from edgeproof.compare.gates import Check
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.precision import PRECISIONS
@@ -56,7 +56,7 @@ def conclude(
         raise Incomplete(f"{found.unfinished} Run it again to go on.")
     finding = found.finding or _finding(graph, judge, found, step.env.get("cpu"))
     if proof:
-        finding = _with_proof(finding, proof)
+        finding = _with_proof(finding, proof, judge.limits.tuned)
         step.told.insert(0, str(proof))
     if graph and graph.has_two_bit_weights and not judge.limits.fixed_by_user:
         step.checks.append(Check("two_bit_weights", True, "==", False))
@@ -69,7 +69,7 @@ def conclude(
     step.finding, step.conclusion = finding
     if found.scores:
         step.fields["scores"] = found.scores
-        step.conclusion += f"; {scores.told(found.scores)}"
+        step.conclusion += f"; {budget.told(found.scores)}"
     if inferred := [f"{name}={judge.meanings[name]}" for name in judge.inferred]:
         more = " and more" if len(inferred) > _SHOWN_MEANINGS else ""
         listed = "; ".join(inferred[:_SHOWN_MEANINGS])
@@ -82,11 +82,16 @@ def conclude(
             step.notes.append(f"In {name}, {ties}{share} changed within a near-tie.")
 
 
-def _with_proof(finding: tuple[str, str], proof: Proof) -> tuple[str, str]:
+def _with_proof(finding: tuple[str, str], proof: Proof, is_claimed_tuned: bool) -> tuple[str, str]:
     """A quantized graph is the same model, or is called sound, only once it is proven."""
     word, sentence = finding
     if proof.fault:
         return "bug", f"A bug: {proof.fault}"
+    if proof.has_other_weights and not is_claimed_tuned:
+        return "other_weights", (
+            f"Other weights than the model's: {proof.open}. If the graph is of another "
+            "checkpoint, convert this one; if a tool tuned them, as GPTQ does, say so with TUNED=1"
+        )
     if proof.proven and word == "same":
         return word, f"Proven to be t{sentence[1:].partition(', and a fault of')[0]}"
     if proof.proven and word == "saturation":
@@ -129,10 +134,13 @@ def _finding(graph: Graph | None, judge: Judge, found: Examination, cpu: Any) ->
         if graph and cpu and first.name == "excess" and _may_saturate(graph, cpu):
             return "saturation", (
                 f"A bug, or this processor: {claim} rounding does not explain the difference{seen}"
-                ", but with no VNNI its sums of 8-bit products can saturate; quantize with "
-                "reduce_range=True, or check on the processor that you ship to"
+                ", but with no VNNI its sums of 8-bit products can saturate; keep the weights to "
+                "7 bits, as `make quantize` does, or check on the processor that you ship to"
             )
         return "bug", f"A bug: {claim} rounding does not explain the difference{seen}"
+    failed = [check.name for check in whole.checks if not check.passed]
+    if found.scores and failed == [budget.DROP_BOUND]:
+        return "too_few_samples", budget.too_few_in_words(found.scores)
     if not by_noise:
         whose = "a limit that you gave" if limits.given else "a limit"
         return "over_limit", f"The graph misses {whose}{figures}"
@@ -143,7 +151,12 @@ def _finding(graph: Graph | None, judge: Judge, found: Examination, cpu: Any) ->
     )
     if lost := next(filter(None, losses), ""):
         sound += f": {lost}"
-    return "too_coarse", f"{sound}; {PRECISIONS[claim].if_too_coarse}"
+    remedy = PRECISIONS[claim].if_too_coarse
+    if PRECISIONS[claim].quantizes and not (
+        limits.max_drop or found.scores and "drop_bound" in found.scores
+    ):
+        remedy += "; or say what may be lost, with MAX_DROP="
+    return "too_coarse", f"{sound}; {remedy}"
 
 
 def _coarser_arithmetic(target: str, judge: Judge, found: Examination) -> tuple[str, str] | None:

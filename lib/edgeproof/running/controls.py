@@ -46,10 +46,8 @@ def _gates(judge: Judge, case: str, outputs: Arrays) -> list[Check]:
     pool = judge.pool()
     pool.add(found)
     checks = [check for check in pool.result().checks if check.name == "class_iou"]
-    if budget := judge.limits.max_drop:
-        whole = judge.reference.outputs(case) | outputs
-        drop = scores.measure(judge, [case], lambda _: whole, labelled=False)
-        checks += [scores.budget_check(drop, budget)] if drop else []
+    if judge.limits.max_drop:
+        checks += scores.drop_in_one_case(judge, case, judge.reference.outputs(case) | outputs)
     return [*found.checks, *checks]
 
 

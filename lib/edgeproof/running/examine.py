@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.compare import metrics, scores
+from edgeproof.compare import budget, metrics, scores
 from edgeproof.compare.comparison import Comparison
 from edgeproof.compare.gates import Check, Control
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.precision import PRECISIONS
-from edgeproof.errors import Incomplete
+from edgeproof.errors import Incomplete, StepError
 from edgeproof.graphs.nudge import DITHERS, Nudge, dithered
 from edgeproof.proof.answers import Proof
 from edgeproof.running.controls import controls, run_wrong
@@ -48,9 +48,11 @@ class Examination:
         measured = (m for case in self.cases.values() for m in case.outputs.values())
         if self.unfinished or any("exact" not in m or m.get("nonfinite") for m in measured):
             return
-        self.scores = scores.measure(judge, self.entries, self.outputs_of)
-        if self.scores and (budget := judge.limits.max_drop):
-            self.whole.add("", scores.budget_check(self.scores, budget))
+        self.scores = scores.measure(judge, self.outputs_of)
+        if self.scores and judge.limits.max_drop:
+            self.whole.add("", *budget.checks(self.scores, judge.limits))
+        elif judge.limits.max_drop and not judge.limits.one_of_a_pair:
+            raise StepError("no sample has a score, so no drop is measured. Leave MAX_DROP= out.")
 
     def take(self, judge: Judge, compared: Iterable[tuple[str, Comparison]]) -> "Examination":
         pool = judge.pool()

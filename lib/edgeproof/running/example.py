@@ -1,45 +1,79 @@
 """A bundle's example: an input that is made up, so that it holds none of the user's data, and a
-sample of the graph's outputs for it."""
+sample of the graph's outputs for it.
 
-from collections.abc import Iterable, Iterator, Mapping
+Of the user's values, only their order of magnitude is used: each end of a range is a power of two.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from edgeproof.compare.meaning import masks
 from edgeproof.storage.arrays import Arrays
 
 SAMPLE = 256
-_CASES_SEEN = 8
+_CASES_SEEN, _VALUES_SEEN = 8, 65536
 Ranges = dict[str, dict[str, Any]]  # of each input: shape, dtype, low, high and whether it is whole
 
 
-def ranges_of(feeds: list[Arrays], constant: bool = False) -> Ranges:
-    """In the shapes of the first feed. With `constant`, each whole input holds one value."""
-    ranges = {}
-    for name, first in feeds[0].items():
-        low, high, whole = 0.0, 0.0, True
-        if first.dtype.kind in "biuf" and first.size:
-            seen = [first] if constant else [feed[name] for feed in feeds]
-            values = np.concatenate([x.ravel()[:: x.size // 65536 + 1] for x in seen])
-            low, high, whole = _range(values.astype(np.float64), constant)
-        dtype = "str" if first.dtype.kind in "US" else first.dtype.name
-        ranges[name] = {"shape": first.shape, "dtype": dtype, "low": low, "high": high}
-        ranges[name]["whole"] = whole
-    return ranges
+def attempts(feeds: Iterable[Arrays]) -> Iterator[tuple[Arrays, dict[str, Any]]]:
+    """Each made-up feed, and what the report says of it. Random whole numbers may be no valid
+    sizes or indices, so constant ones come second."""
+    seen = list(islice(feeds, _CASES_SEEN))
+    for constant in (False, True):
+        ranges = {name: _range_of(name, seen, constant) for name in seen[0]}
+        yield made_up(ranges), {"inputs": ranges}
 
 
-def _range(values: np.ndarray, constant: bool) -> tuple[float, float, bool]:
-    values = values[np.isfinite(values)] if np.isfinite(values).any() else np.zeros(1)
-    levels = np.unique(values)
-    if len(levels) == 2 and levels[1] - levels[0] != 1:  # an additive mask
-        return levels[1], levels[1], False
-    if (levels != np.rint(levels)).any():
+def _range_of(name: str, feeds: list[Arrays], constant: bool) -> dict[str, Any]:
+    """In the shape of the first feed."""
+    first = feeds[0][name]
+    dtype = "str" if first.dtype.kind in "US" else first.dtype.name
+    described = {"shape": first.shape, "dtype": dtype, "low": 0.0, "high": 0.0, "whole": True}
+    if first.dtype.kind not in "biuf" or not first.size:
+        return described
+    arrays = [feed[name].ravel().astype(np.float64) for feed in feeds if feed[name].size]
+    values = np.concatenate([x[:: x.size // _VALUES_SEEN + 1] for x in arrays])
+    values = values[np.isfinite(values) & ~masks(values)]
+    sizes = {size for x in feeds[0].values() for size in x.shape}
+    if not values.size:
+        return described
+    if np.isin(values, (0, 1)).all():  # a mask, whose first place is a real one in most cases
+        low = high = float(np.median([x[0] for x in arrays]) >= 0.5)
+    elif (values != np.rint(values)).any():
         low, high = np.quantile(values, [0.02, 0.98])
-        return float(f"{low:.1e}"), float(f"{high:.1e}"), False
-    if len(levels) <= 2 or constant:  # a mask, or a size: the first place is a real one
-        return values[0], values[0], True
-    return levels[0], levels[-1], True
+        described["whole"] = False
+    elif constant or (np.ptp(arrays[0]) == 0 and arrays[0][0] in sizes):
+        low = high = arrays[0][0] if arrays[0][0] in sizes else 1.0
+    else:
+        low, high = values.min(), values.max()
+    return _coarse(described | {"low": low, "high": high}, sizes)
+
+
+def without_exact_values(ranges: Ranges) -> Ranges:
+    """Those that this module makes stay as they are."""
+    sizes = {size for described in ranges.values() for size in described["shape"]}
+    return {name: _coarse(described, sizes) for name, described in ranges.items()}
+
+
+def _coarse(described: dict[str, Any], sizes: Collection[int]) -> dict[str, Any]:
+    low, high = float(described["low"]), float(described["high"])
+    if not described["whole"]:
+        low, high = _nearest_power_of_two(low), _nearest_power_of_two(high)
+    elif low != high or high not in (0, 1, *sizes):  # the shapes tell those anyway
+        low, high = -_ones_below(-low), _ones_below(high)
+    return described | {"low": low + 0, "high": high}  # never -0
+
+
+def _nearest_power_of_two(value: float) -> float:
+    return float(np.copysign(2.0 ** np.rint(np.log2(abs(value))), value)) if value else 0.0
+
+
+def _ones_below(value: float) -> float:
+    """The largest of 0, 1, 3, 7, 15 and so on that is no larger: an index stays a valid one."""
+    return float(2 ** (int(min(max(value, 0), 2.0**52) + 1).bit_length() - 1) - 1)
 
 
 def made_up(ranges: Mapping[str, Any]) -> Arrays:
@@ -53,14 +87,6 @@ def made_up(ranges: Mapping[str, Any]) -> Arrays:
     return feed
 
 
-def attempts(feeds: Iterable[Arrays]) -> Iterator[tuple[Arrays, dict[str, Any]]]:
-    """Each made-up feed, and what the report says of it. Random whole numbers may be no valid
-    sizes or indices, so constant ones come second."""
-    seen = list(islice(feeds, _CASES_SEEN))
-    for constant in (False, True):
-        yield made_up(ranges := ranges_of(seen, constant)), {"inputs": ranges}
-
-
 def describe_example(
     outputs: Arrays, min_snr_db: float, session_config: Mapping[str, str]
 ) -> dict[str, Any]:
@@ -72,8 +98,8 @@ def describe_example(
     return {"session_config": session_config, "min_snr_db": min_snr_db, "outputs": described}
 
 
-def sample_of(values: np.ndarray) -> np.ndarray:
-    count = min(values.size, SAMPLE)
+def sample_of(values: np.ndarray, most: int = SAMPLE) -> np.ndarray:
+    count = min(values.size, most)
     return values.ravel()[np.arange(count) * values.size // max(count, 1)].astype(np.float64)
 
 

@@ -20,7 +20,7 @@ from edgeproof.storage.arrays import Arrays
 LEFT_OPEN = "A CPU computes most of fp16 in fp32: overflow on fp16 hardware is still open."
 HALF_MAX = PRECISIONS["fp16"].largest
 _SHOWN_NODES = 10
-_SKIP = "--fp16-on-cpu (FP16_ON_CPU=1) skips this, for a graph that ships to a CPU"
+_SKIP = "FP16_ON_CPU=1 skips this, for a graph that ships to a CPU"
 # Here the rounding is its own measure of noise, so these say nothing.
 _OF_THE_NOISE = ("excess", "worst_row_snr_db", "relative_error")
 

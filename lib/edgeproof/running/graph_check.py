@@ -6,13 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from edgeproof.compare import scores
 from edgeproof.compare.gates import Check
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.precision import PRECISIONS, Limits
-from edgeproof.compare.reference import OutputOptions, Reference, about_file
+from edgeproof.compare.reference import Cases, OutputOptions, Reference, about_file
 from edgeproof.graphs import Graph
 from edgeproof.graphs.kv_cache import has_cache
 from edgeproof.proof.proving import prove
@@ -31,6 +29,7 @@ from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step
 from edgeproof.storage.folders import Origin
 from edgeproof.storage.keys import content_key, digest_of, named
+from edgeproof.storage.recipes import RecipeRecord
 from edgeproof.storage.store import CaseKey
 
 
@@ -53,9 +52,8 @@ def check_graph(
     """Run what is missing, then judge every case afresh. The evidence goes into `step`."""
     options = options.fitted_to(graph.format)
     judge, work = Judge(graph.outputs, reference, limits, outputs), Workload(graph, reference)
-    if limits.max_drop:
-        scores.refuse_too_few(count_samples(reference), limits.max_drop)
     begin(step, judge, work)
+    scores.refuse_unmeasurable_budget(judge)
     step.unchecked += [f"signature {name}" for name in graph.other_signatures]
     step.next_on_failure = step.next_on_failure or locate_command(
         graph, reference.path, limits.precision, outputs
@@ -71,12 +69,14 @@ def check_graph(
     return Checked(case_fields(found), finish(step, loop, judge, found))
 
 
-def count_samples(reference: Reference) -> int:
-    first = reference.output_names[0]
-    return sum(
-        len(reference.samples(case)) or len(np.atleast_1d(reference.output(case, first)))
-        for case in reference.cases
-    )
+def _recall_recipe(step: Step, graph: Graph, reference: Cases) -> None:
+    """Of a graph that we quantized, leave the samples that chose it out of every score."""
+    if reference.searched is not None:  # the search itself is asking
+        return
+    hashes = [step.input(file).sha256 for file in graph.files]
+    if record := RecipeRecord.read(step.root, hashes):
+        reference.searched = None if record.searched is None else frozenset(record.searched)
+        step.fields.update(recipe=record.recipe, float_layers=record.float_layers)
 
 
 def begin(step: Step, judge: Judge, work: Workload) -> None:
@@ -86,6 +86,7 @@ def begin(step: Step, judge: Judge, work: Workload) -> None:
     step.fields.update(graph=work.graph.describe(), gates=judge.describe([]), cases=[])
     step.count = CaseCount(len(work.cases), 0)
     _name_source(step, work.graph, work.reference.about)
+    _recall_recipe(step, work.graph, work.reference)
 
 
 def run_and_judge(
@@ -103,6 +104,8 @@ def run_and_judge(
                 sample = describe_example(outputs, judge.limits.min_row_snr_db, config)
                 step.fields["example"] = {"case": "example", **sample, **told}
                 return
+            no_outputs = describe_example({}, judge.limits.min_row_snr_db, config)
+            step.fields["example"] = {"case": "example", **no_outputs, **told, "runs": False}
 
     found = examine(loop, judge, work, while_loaded=add_example)
     found.add_scores(judge)
@@ -110,6 +113,14 @@ def run_and_judge(
         check_in_fp16(step, loop, judge, work, found, fp16_on_cpu)
     loop.unload()
     prove(step, judge, work, found, options, loop.schedule)
+    proof = found.proof
+    is_tuned = proof and proof.has_other_weights and proof.computation == "same"
+    if is_tuned and judge.limits.tuned and found.whole.unexplained:
+        # The weights were moved on purpose, so no noise says how far the outputs may move.
+        unmeasured = judge.for_graph(judge.tensors)
+        found = examine(loop, unmeasured, work, noise=False)
+        found.add_scores(unmeasured)
+        found.proof = proof
     return found
 
 

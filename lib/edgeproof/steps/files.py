@@ -8,8 +8,10 @@ import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+from edgeproof import advice
+from edgeproof.console import leave_exit_code, say
 from edgeproof.errors import StepError
 from edgeproof.storage import strict_json
 
@@ -65,6 +67,7 @@ class Parser(argparse.ArgumentParser):
     def parse(self, implied: Callable[[Any, Files], None] | None = None) -> argparse.Namespace:
         """`implied` adds the files that no flag names."""
         args = self.parse_args()
+        advice.note_script(self._option_string_actions)
         if threads := getattr(args, "threads", None):  # PyTorch reads these as it loads
             os.environ.update(OMP_NUM_THREADS=str(threads), MKL_NUM_THREADS=str(threads))
         if args.list_files:
@@ -77,6 +80,12 @@ class Parser(argparse.ArgumentParser):
             print(strict_json.encode(asdict(files)).decode(), end="")
             self.exit()
         return args
+
+    def refuse(self, message: str) -> NoReturn:
+        """For a command that is wrong in itself: it leaves every earlier result as it is."""
+        say(f"error: {advice.in_the_users_words(message)}")
+        leave_exit_code(2)
+        self.exit(2)
 
     def _named_files(self, args: argparse.Namespace) -> Files:
         given = vars(args)

@@ -10,6 +10,7 @@ from edgeproof.storage import strict_json
 
 SCHEMA = 1
 EXIT_CODES = {"pass": 0, "fail": 1, "error": 2, "incomplete": 3}
+LOCATED = "located"  # how the summary of a search that found a fault starts, in place of "pass"
 # Only these compare a graph with its reference. An export that went well is no pass of a model.
 JUDGING_STEPS = {
     "check_decode", "check_graph", "check_row", "check_variant", "export_encoder", "merge_parts",

@@ -37,6 +37,6 @@ def guard_a_script() -> None:
         # A third of the time that torch takes to load and unload goes to collecting no garbage.
         gc.set_threshold(50_000)
         atexit.register(gc.freeze)
-        if sys.version_info < (3, 10):  # noqa: UP036
-            print("error: edgeproof needs Python 3.10 or later. Use such a one.", file=sys.stderr)
+        if sys.version_info < (3, 11):  # noqa: UP036
+            print("error: edgeproof needs Python 3.11 or later. Use such a one.", file=sys.stderr)
             sys.exit(2)

@@ -11,6 +11,7 @@ from types import TracebackType
 from typing import Any, TypeVar
 
 from edgeproof import machine
+from edgeproof.advice import how_to_give_flags, in_the_users_words
 from edgeproof.compare.gates import Check, Control
 from edgeproof.console import for_programs, leave_exit_code, say
 from edgeproof.errors import GateFailure, Incomplete, StepError, first_line
@@ -26,7 +27,7 @@ from edgeproof.storage.temporary import sweep, temporary_folder
 T = TypeVar("T")
 AnyStep = TypeVar("AnyStep", bound="Step")
 # The sentences of these findings hold their own next step.
-_SAYS_ALL = ("bug", "too_coarse", "other_precision", "overflow")
+_SAYS_ALL = ("bug", "too_coarse", "other_precision", "overflow", "other_weights", "too_few_samples")
 
 
 class Step:
@@ -38,6 +39,8 @@ class Step:
 
     def __init__(self, name: str, report: Path | None, root: Path = Path()) -> None:
         self.name = name
+        self.title = name  # what the summary calls it
+        self.word_on_pass = "pass"  # with which the summary's last line then starts
         self.report = report  # None for a step that must write nothing
         self.root = root
         self.key: str | None = None
@@ -275,21 +278,26 @@ class Step:
                 self.verdict, self.message, self.report = "error", _explain_os_error(error), None
 
     def _summarize(self) -> None:
-        if self.verdict in ("pass", "fail"):
-            told = summary.of_gates(self.checks, self.controls, bool(self.report))
-            if self.count and self.count.skipped:
-                told.append(f"skipped, not checked: {', '.join(self.count.skipped)}")
-            told += self.told
-            told += [f"note: {note}" for note in self.notes]
-            if self.verdict == "fail" and self.next_on_failure and self.finding not in _SAYS_ALL:
-                told.append(f"next: {self.next_on_failure}")
-            for line in filter(None, [self.opening, *(f"  {line}" for line in told)]):
-                say(line)
+        lines = self._findings() if self.verdict in ("pass", "fail") else []
         if self.advice:
-            say(f"  note: {self.advice}")
+            lines.append(f"  note: {self.advice}")
+        if self.verdict != "pass" and (how := how_to_give_flags(f"{self.opening} {self.message}")):
+            lines.append(f"  note: {how}")
+        word = self.word_on_pass if self.verdict == "pass" else self.verdict
         where = f" [{self.report}, {time.monotonic() - self._started:.1f} s]" if self.report else ""
-        say(f"{self.verdict}: {self.name}: {self.message}{where}")
+        for line in [*lines, f"{word}: {self.title}: {self.message}{where}"]:
+            say(in_the_users_words(line))
         leave_exit_code(self.exit_code)
+
+    def _findings(self) -> list[str]:
+        told = summary.of_gates(self.checks, self.controls, bool(self.report))
+        if self.count and self.count.skipped:
+            told.append(f"skipped, not checked: {', '.join(self.count.skipped)}")
+        told += self.told
+        told += [f"note: {note}" for note in self.notes]
+        if self.verdict == "fail" and self.next_on_failure and self.finding not in _SAYS_ALL:
+            told.append(f"next: {self.next_on_failure}")
+        return list(filter(None, [self.opening, *(f"  {line}" for line in told)]))
 
 
 def _refuse_foreign_file(report: Path) -> None:

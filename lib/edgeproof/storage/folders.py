@@ -63,7 +63,8 @@ class Origin:
 
     def _name_in(self, results: Path, chosen: str | None, any_own: bool) -> str:
         if chosen:
-            if not re.fullmatch(r'[^./\\:*?"<>|\x00-\x1f][^/\\:*?"<>|\x00-\x1f]{0,99}', chosen):
+            is_ours_already = chosen in (path.parent.name for path in results.glob(f"*/{MARK}"))
+            if chosen != _as_a_folder_name(chosen) and not is_ours_already:
                 raise StepError(f"{chosen!r} is no name for a folder. Give NAME= a plain word.")
             if not self._may_use(results / chosen):
                 owner = read_mark(results / chosen).get("source", "another source")
@@ -76,14 +77,15 @@ class Origin:
                 return name
         if own and any_own:
             return own[0]
-        return next(name for name in self._names() if self._may_use(results / name))
+        names = map(_as_a_folder_name, self._names())
+        return next(name for name in names if self._may_use(results / name))
 
     def _names(self) -> Iterator[str]:
         yield self.name
         if parent := Path(self.id).parent.name.lstrip("."):
             yield f"{parent}-{self.name}"
         for attempt in range(100):
-            yield f"{self.name}-{content_key(source=self.id, attempt=attempt)[:8]}"
+            yield f"{self.name[:80]}-{content_key(source=self.id, attempt=attempt)[:8]}"
 
     def _may_use(self, folder: Path) -> bool:
         if folder.name.lower() in _RESERVED or folder.is_file():
@@ -100,6 +102,11 @@ class Origin:
         own = self.path.resolve()
         read = (base / file["path"] for file in block["inputs"])
         return any(own in (path.resolve(), path.parent.resolve()) for path in read)
+
+
+def _as_a_folder_name(name: str) -> str:
+    """One that every system accepts."""
+    return re.sub(r'^\.|[/\\:*?"<>|\x00-\x1f]', "-", name)[:100] or "-"
 
 
 def _path_id(path: Path, root: Path) -> str:

@@ -1,5 +1,6 @@
 """Bundle a graph whose report passes, under a manifest that says only what the report shows."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.array_formats import files_of
 from edgeproof.storage.arrays import Arrays
-from edgeproof.storage.files import HashedFile
+from edgeproof.storage.files import HashedFile, exclusive
 from edgeproof.storage.strict_json import encode
 from flows.bundle import card, claims, private, signatures
 from flows.bundle import folder as bundle
@@ -69,6 +70,9 @@ class _Checked:
 def make_bundle(step: Step, request: Request) -> bundle.Manifest | None:
     """None if a gate failed, and then nothing was written."""
     step.next_on_failure = f"{request.folder} was left as it is. Check the graph again."
+    if request.report.parent.is_dir() and request.report != step.report:
+        with suppress(OSError, StepError):  # that folder may be read-only
+            step.hold(exclusive(request.report))  # another run may be writing it anew
     step.input(request.report)
     signer = signatures.open_signer(request.sign_key) if request.sign_key else None
     if not (first := _checked(step, request)):
@@ -88,13 +92,14 @@ def make_bundle(step: Step, request: Request) -> bundle.Manifest | None:
     copies = _with_second(step, request, first, metadata) if request.second else {}
     if not _passing(step):
         return None
-    if evidence.head_rows is not None:  # its report has only figures, and its format names it
+    if evidence.head_rows is not None:
         copies = {metadata["graph_file"]: first.file, **first.external}
-        copies[bundle.REPORT] = step.input(request.report)
-        metadata |= claims.metadata(evidence, graph)
+        copies[bundle.REPORT] = _report_of_a_head(step, evidence, request.report)
+        metadata |= claims.metadata(evidence, graph) | claims.making(evidence, graph)
     else:
         copies |= first.files(metadata["graph_file"], bundle.REPORT)
         metadata |= claims.metadata(first.evidence, graph) | claims.interface(graph)
+        metadata |= claims.making(first.evidence, graph)
         copies = card.with_app(step, request.app, copies, metadata, first.evidence)
     manifest = bundle.write_bundle(request.folder, copies, component, metadata, feed)
     step.output(request.folder / bundle.MANIFEST)
@@ -105,6 +110,7 @@ def make_bundle(step: Step, request: Request) -> bundle.Manifest | None:
     step.fields.update(component=component, target=evidence.target, files=manifest.files)
     where = claims.qualified_for(evidence.target, evidence.unreal)
     step.notes.append(f"{component} is qualified for {where}.")
+    step.message_on_pass = f"{request.folder} is written"
     return manifest
 
 
@@ -116,7 +122,7 @@ def _checked(step: Step, request: Request) -> _Checked | None:
     given = files_of(request.activations) if request.activations else []
     activations = [step.input(file) for file in given]
     evidence = read_evidence(strict_json.read(step.input(request.report).path), request.report)
-    has_example = private.is_public(evidence.document.get("example"))
+    has_example = private.public_example(evidence.document.get("example"))
     if not (activations or evidence.is_decoder or (has_example and evidence.head_rows is None)):
         raise StepError(f"{request.report} was made with a reference. Give it, as --activations.")
     model = evidence.text("model") or request.graph.name
@@ -159,6 +165,7 @@ def _with_second(
     metadata["graph_file"], own = names.values()
     copies = second.files(own, bundle.SECOND_REPORT)
     facts = claims.metadata(second.evidence, second.graph) | claims.interface(second.graph)
+    facts |= claims.making(second.evidence, second.graph)
     metadata.update(second={"graph_file": own, **facts}, whole=claims.of_the_whole(whole))
     return {**copies, bundle.WHOLE_REPORT: encode(private.shipped(whole, names))}
 
@@ -167,21 +174,34 @@ def _passing(step: Step) -> bool:
     return all(check.passed for check in step.checks)
 
 
+def _report_of_a_head(step: Step, evidence: Evidence, path: Path) -> HashedFile | bytes:
+    """The whole one, as it has only figures; but not the logits of one of the user's rows."""
+    stored = evidence.document.get("example")
+    if not evidence.block or stored is None or private.public_example(stored) == stored:
+        return step.input(path)
+    return encode({key: value for key, value in evidence.document.items() if key != "example"})
+
+
 def _example(step: Step, evidence: Evidence, graph: Graph, path: Path | None) -> Arrays:
     stored = evidence.document.get("example")
+    public = private.public_example(stored) if evidence.block else None
     if evidence.is_decoder:
         feed = strict_json.field(stored, "feed", dict, "the report")
         feed = {name: as_fed(name, values) for name, values in feed.items()}
-        if not private.is_public(stored):
+        if not public:
             feed["token_ids"] = np.ones_like(feed["token_ids"])
         return feed
-    if evidence.head_rows is None and private.is_public(stored):
-        return example.made_up(strict_json.field(stored, "inputs", dict, "the report"))
+    if public and public.get("runs") is False:
+        step.notes.append(
+            f"The graph refuses made-up values, so {bundle.INPUTS} has only its form."
+        )
+    if public and evidence.head_rows is None:
+        return example.made_up(public["inputs"])
     assert path
     if evidence.head_rows is not None:
         activations = Activations.read(path)
         step.checks.append(Check("rows_in_activations", len(activations.x), ">=", evidence.cases))
-        return HeadWork(graph, activations).feed("0")
+        return next(HeadWork(graph, activations).examples())[0]
     names = evidence.document.get("stored_names")
     rename = (
         {name: str(stored) for name, stored in names.items()} if isinstance(names, dict) else {}

@@ -31,10 +31,29 @@ def load(file):
 from ai_edge_litert.interpreter import Interpreter
 
 
+def as_stored(values, tensor):
+    \"""Floats are quantized for an input that takes integers, and integers go in as they are.\"""
+    scale, zero_point = tensor["quantization"]
+    if scale and values.dtype.kind == "f":
+        ends = np.iinfo(tensor["dtype"])
+        values = np.clip(np.round(values / scale) + zero_point, ends.min, ends.max)
+    return values.astype(tensor["dtype"])
+
+
+def as_floats(values, tensor):
+    scale, zero_point = tensor["quantization"]
+    return (values.astype(np.float32) - zero_point) * scale if scale else values
+
+
 def load(file):
     runner = Interpreter(file).get_signature_runner({signature})
-    inputs = runner.get_input_details()
-    return lambda feed: runner(**{{n: feed[n].astype(inputs[n]["dtype"]) for n in inputs}})
+    inputs, outputs = runner.get_input_details(), runner.get_output_details()
+
+    def run(feed):
+        results = runner(**{{name: as_stored(feed[name], inputs[name]) for name in inputs}})
+        return {{name: as_floats(results[name], outputs[name]) for name in outputs}}
+
+    return run
 """,
 }
 _ON_THE_EXAMPLE = """answer = load({graph})(np.load("inputs.npz"))
@@ -51,7 +70,7 @@ tokenizer = genai.Tokenizer(model)
 {asked}
 settings = genai.GeneratorParams(model)
 greedy = dict(do_sample=False, num_beams=1, repetition_penalty=1.0)
-settings.set_search_options(**greedy, max_length=min(len(ids) + 24, {context}))
+settings.set_search_options(**greedy, max_length={context})
 generator = genai.Generator(model, settings)
 generator.append_tokens(ids)
 while not generator.is_done():
@@ -71,7 +90,7 @@ _IN_LITERT_LM = """import litert_lm
 
 engine = litert_lm.Engine({graph}, backend=litert_lm.Backend.CPU(), cache_dir=":nocache")
 greedy = litert_lm.SamplerConfig(top_k=1, top_p=1.0, temperature=0.0)
-settings = dict(sampler_config=greedy, max_output_tokens=24)
+settings = dict(sampler_config=greedy, max_output_tokens={context})
 {asked}
 print(answer)
 """
@@ -126,7 +145,9 @@ def _code(card: dict[str, Any], metadata: dict[str, Any], evidence: Evidence, fi
         return load and f"{load}\n\n{code or _ON_THE_EXAMPLE.format(graph=graph)}"
     chats = report.get("chats") is True
     if report.get("engine") and suffix == ".litertlm":
-        return _IN_LITERT_LM.format(graph=graph, asked=_ASKED + _LITERT_LM_PROMPTS[chats])
+        return _IN_LITERT_LM.format(
+            graph=graph, asked=_ASKED + _LITERT_LM_PROMPTS[chats], context=int(report["context"])
+        )
     if report.get("engine") and "tokenizer.json" in files:
         return _IN_GENAI.format(
             asked=_ASKED + _GENAI_PROMPTS[chats], context=int(report["context"])
@@ -172,11 +193,21 @@ def _of_a_graph(graph: Mapping[str, Any]) -> Iterator[str]:
     said = graph["validation"].split("; ")[1:]
     yield from (f"- {_text(line[:1].upper() + line[1:])}." for line in said)
     yield f"- Operator domains: {_text(', '.join(graph['operator_domains']))}."
+    runtime = graph["runtime"]
+    yield f"- It passed on {_text(runtime['name'])} {_text(runtime['version'])}."
+    if graph["recipe"]:
+        yield f"- Recipe: {_text(graph['recipe'])}."
+    if layers := graph["float_layers"]:
+        others = f" and {len(layers) - _SHOWN_TENSORS} more" if layers[_SHOWN_TENSORS:] else ""
+        yield f"- Left in float: {_text(', '.join(layers[:_SHOWN_TENSORS]))}{others}."
     yield "\n| Tensor | Side | Type | Shape |\n|---|---|---|---|"
     for side in ("inputs", "outputs"):
         for tensor in graph[side][:_SHOWN_TENSORS]:
             shape = " x ".join(map(str, tensor["shape"] or ()))
-            yield f"| {_text(tensor['name'])} | {side[:-1]} | {tensor['dtype']} | {_text(shape)} |"
+            kind = tensor["dtype"]
+            if "scale" in tensor:
+                kind += f", scale {tensor['scale']:.9g}, zero point {tensor['zero_point']}"
+            yield f"| {_text(tensor['name'])} | {side[:-1]} | {kind} | {_text(shape)} |"
         if more := len(graph[side][_SHOWN_TENSORS:]):
             yield f"| {more} more, which the manifest lists | {side[:-1]} | | |"
 

@@ -18,6 +18,8 @@ from flows.models.head import gates
 
 Claims = dict[str, Any]
 _UNKNOWN = "not recorded"
+_NAMED_CLASSES = 10
+_BESIDE_A_RUNTIME = ("onnxruntime-genai",)
 _OF_THE_RUN = ("device", "provider_options", "session_options")
 _OF_A_SCORE = (
     "metric", "score", "reference_score", "drop", "drop_interval", "samples", "labelled",
@@ -69,12 +71,51 @@ def metadata(evidence: Evidence, graph: Graph) -> dict[str, Any]:
 
 def interface(graph: Graph) -> dict[str, Any]:
     """How an application calls it."""
+    return {
+        "inputs": [_described(name, tensor) for name, tensor in graph.inputs.items()],
+        "outputs": [_described(name, tensor) for name, tensor in graph.outputs.items()],
+        "operator_domains": graph.domains,
+    }
 
-    def listed(tensors: Mapping[str, Tensor]) -> list[dict[str, Any]]:
-        return [{"name": name, "dtype": t.dtype, "shape": t.shape} for name, t in tensors.items()]
 
-    sides = {"inputs": listed(graph.inputs), "outputs": listed(graph.outputs)}
-    return {**sides, "operator_domains": graph.domains}
+def _described(name: str, tensor: Tensor) -> dict[str, Any]:
+    described: dict[str, Any] = {"name": name, "dtype": tensor.dtype, "shape": tensor.shape}
+    if tensor.quantization:
+        described["scale"], described["zero_point"] = tensor.quantization
+    return described
+
+
+def making(evidence: Evidence, graph: Graph) -> dict[str, Any]:
+    """How it was quantized, and the runtime on which it passed."""
+    float_layers = evidence.document.get("float_layers")
+    return {
+        "runtime": _runtime(evidence, graph),
+        "recipe": evidence.text("recipe"),
+        "float_layers": _float_matrices(graph) if float_layers is None else float_layers,
+    }
+
+
+def _runtime(evidence: Evidence, graph: Graph) -> dict[str, Any]:
+    packages = (evidence.block.get("env") or {}).get("packages") or {}
+    plain = "onnxruntime" if graph.format == "onnx" else "ai-edge-litert"
+    builds = [name for name in packages if name.startswith(plain) and name not in _BESIDE_A_RUNTIME]
+    name = max(builds, key=len, default=plain)  # a vendor's build has the longer name
+    return {"name": name, "version": packages.get(name) or evidence.text("onnxruntime_version")}
+
+
+def _float_matrices(graph: Graph) -> list[str]:
+    """Of a quantized graph that we did not make."""
+    if not PRECISIONS[graph.inferred_precision].quantizes:
+        return []
+    return [
+        constant.name
+        for constant in graph.constants
+        if "float" in constant.dtype and not constant.quantizer and _is_a_matrix(constant.shape)
+    ]
+
+
+def _is_a_matrix(shape: tuple[int, ...]) -> bool:
+    return sum(size > 1 for size in shape) > 1
 
 
 def of_the_whole(report: dict[str, Any]) -> Claims:
@@ -86,16 +127,29 @@ def _score_claims(report: dict[str, Any]) -> Claims:
     scores, gates = report.get("scores"), report.get("gates")
     if not (isinstance(scores, dict) and isinstance(gates, dict)):
         return {}
-    return {"max_drop": gates.get("max_drop"), **{key: scores.get(key) for key in _OF_A_SCORE}}
+    claims = {"max_drop": gates.get("max_drop"), **{key: scores.get(key) for key in _OF_A_SCORE}}
+    if "held_out" in scores:  # format 1 did not ask
+        claims |= {"samples_held_out": scores["held_out"], "output": scores.get("output")}
+        claims["lost_classes"] = scores.get("lost_classes") or []
+    return claims
 
 
 def score_in_words(claims: Claims) -> str:
     with suppress(KeyError, TypeError, ValueError):
-        against = " against PyTorch's {reference_score:.2f}" if claims["labelled"] else ""
-        drop = "a drop of {drop:.2f} points (95% interval {drop_interval[0]:.2f} to "
-        budget = ", within a budget of {max_drop:g}" if claims["max_drop"] else ""
-        words = f"{{metric}} {{score:.2f}}{against}, {drop}{{drop_interval[1]:.2f}}){budget}"
-        return f"{words}, on {{samples}} held-out samples".format(**claims)
+        low, high = claims["drop_interval"]
+        words = f"{claims['metric']} {claims['score']:.2f}"
+        if claims.get("output"):
+            words += f" in {claims['output']}"
+        if claims["labelled"]:
+            words += f" against PyTorch's {claims['reference_score']:.2f}"
+        words += f", a drop of {claims['drop']:.2f} points (95% interval {low:.2f} to {high:.2f})"
+        if claims["max_drop"]:
+            words += f", within a budget of {claims['max_drop']:g}"
+        samples = "held-out samples" if claims.get("samples_held_out", True) else "samples"
+        words += f", on {claims['samples']} {samples}"
+        if lost := [entry["class"] for entry in claims.get("lost_classes", ())]:
+            words += f", but it loses most answers of class {', '.join(lost[:_NAMED_CLASSES])}"
+        return words
     return ""
 
 

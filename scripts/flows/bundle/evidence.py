@@ -124,12 +124,12 @@ def slug(text: str) -> str:
     return re.sub("[^a-z0-9]+", "_", text.lower()).strip("_")
 
 
-def whole_check(document: Any, source: object, graph_hashes: list[str]) -> Check:
+def whole_check(document: Any, source: object, hashes: list[str]) -> Check:
     """The report on two graphs together must pass, and be about these two."""
     report = Report(document, source)
     verdict, reason = report.judged_again()
     parts = strict_json.field(document, "parts", dict, source)
-    if report.step != "check_whole" or list(parts.values()) != graph_hashes:
+    if report.step != "check_whole" or list(parts.values()) != hashes:
         verdict, reason = "error", "it is about other graphs"
     return Check("graphs_pass_together", verdict, "==", "pass", "" if verdict == "pass" else reason)
 
@@ -184,6 +184,12 @@ def _external(document: dict[str, Any], source: object) -> Evidence:
     return Evidence(document, NPU, graph_sha256=graph, files=[("", activations)], checks=checks)
 
 
+def graph_hashes(report: Report) -> set[str]:
+    """Of the graphs that a report is about. A decoder's prefill may be a second file."""
+    named = [f.sha256 for f in report.files if PurePosixPath(f.path.lower()).suffix in SUFFIXES]
+    return set(named[:1] if report.step == _DECODE else named)
+
+
 def _ours(document: dict[str, Any], source: object) -> Evidence:
     report = Report(document, source)
     if report.step not in JUDGING_STEPS or "head_scored" in document:  # its cases are no tensors
@@ -192,8 +198,7 @@ def _ours(document: dict[str, Any], source: object) -> Evidence:
     if verdict != "pass" or not report.count:
         raise GateFailure(f"{source}: {verdict}: {first_line(reason)}. Only a pass is bundled.")
     files = [(file.path, file.sha256) for file in report.files]
-    named = [h for path, h in files if PurePosixPath(path.lower()).suffix in SUFFIXES]
-    graphs = set(named[:1] if report.step == _DECODE else named)  # its prefill may be a second file
+    graphs = graph_hashes(report)
     if len(graphs) != 1:
         raise StepError(f"{source} is about {len(graphs)} graphs, not one. {_REMEDY}")
     placement = _optional(report.block, "placement", dict, source) or {"target": CPU}

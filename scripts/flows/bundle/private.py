@@ -7,10 +7,11 @@ from typing import Any
 WITHHELD = "withheld"
 # The keys whose words are of the graph, the machine or the method. Of any other, only numbers ship.
 _PUBLIC_WORDS = {
-    "cache", "checkpoint_revision", "driver_version", "engine", "fixtures_sha256", "fp16", "gates",
-    "graph", "hardware", "layout", "limitations", "meanings", "model_sha256", "onnxruntime",
-    "onnxruntime_version", "os", "parts", "platform", "proof", "provider", "provider_version",
-    "reference_npz_sha256", "scores", "session_providers", "source", "status", "variant",
+    "cache", "checkpoint_revision", "driver_version", "engine", "fixtures_sha256", "float_layers",
+    "fp16", "gates", "graph", "hardware", "layout", "limitations", "meanings", "model_sha256",
+    "onnxruntime", "onnxruntime_version", "os", "parts", "platform", "proof", "provider",
+    "provider_version", "recipe", "reference_npz_sha256", "scores", "session_providers", "source",
+    "status", "variant",
 }  # fmt: skip
 
 
@@ -26,14 +27,21 @@ def shipped(report: Mapping[str, Any], files: Mapping[str, str]) -> dict[str, An
             case["id"] = str(number)
     if isinstance(report.get("not_checked"), list):
         copy["not_checked"] = list(map(_without_remarks, report["not_checked"]))
-    if is_public(example := report.get("example")):
+    if example := public_example(report.get("example")):
         copy["example"] = example
     return {**copy, "edgeproof": _block(report["edgeproof"], files)}
 
 
-def is_public(example: Any) -> bool:
-    """The example of an earlier version's report is the user's first case."""
-    return isinstance(example, dict) and bool(example.get("inputs") or example.get("built_in"))
+def public_example(example: Any) -> dict[str, Any] | None:
+    """A report of format 1 may have the user's first case as its example, or their exact range."""
+    if not isinstance(example, dict) or not (example.get("inputs") or example.get("built_in")):
+        return None
+    if example.get("built_in"):
+        return example
+    from edgeproof.running.example import without_exact_values  # numpy, which verifying lacks
+
+    ranges = without_exact_values(example["inputs"])
+    return example if ranges == example["inputs"] else {**example, "inputs": ranges, "outputs": {}}
 
 
 def _numbers(value: Any) -> Any:

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from edgeproof.compare.gates import Check
-from edgeproof.errors import GateFailure
-from edgeproof.graphs import Graph
+from edgeproof.errors import GateFailure, StepError
+from edgeproof.graphs import SUFFIXES, Graph
 from edgeproof.graphs.kv_cache import read_decoder
 from edgeproof.runtimes.onnx_profile import NPU, short_name
 from edgeproof.runtimes.options import RunOptions
@@ -16,6 +16,8 @@ from edgeproof.storage.temporary import temporary_folder
 from flows.bundle import claims, signatures
 from flows.bundle import folder as bundle
 from flows.bundle.evidence import Evidence, read_evidence, weight_files, whole_check
+
+_WITHOUT_A_MODEL = "Verify it with no MODEL=, or bundle it again against that model."
 
 
 def verify(
@@ -52,7 +54,7 @@ def verify(
     if own_graph:
         step.checks.append(_holds_graph(step, own_graph, evidence, set(hashes.values())))
     if model:
-        step.checks += _is_of_model(step, model, manifest.metadata.get("source"))
+        step.checks.append(_is_of_model(step, model, manifest.metadata.get("source")))
     step.next_on_failure = "Make the bundle again."
     where = claims.qualified_for(evidence.target, evidence.unreal)
     step.notes.append(f"{manifest.component} is qualified for {where}.")
@@ -87,9 +89,20 @@ def _verify_graph(
     if "claims" not in stated:  # then only an NPU bundle may have prose of its maker's own
         derived = {"validation": derived["validation"]} if evidence.target != NPU else {}
     derived |= {"source": evidence.source} if evidence.source and report == bundle.REPORT else {}
-    derived |= {key: value for key, value in claims.interface(graph).items() if key in stated}
+    if "runtime" in stated:
+        derived |= claims.making(evidence, graph)
+    derived |= _interface_as_stated(graph, stated)
     step.checks.append(_claims_check(stated, derived))
     return evidence, graph
+
+
+def _interface_as_stated(graph: Graph, stated: dict[str, Any]) -> dict[str, Any]:
+    """A bundle of format 1 may list no tensors, or list them with no scales."""
+    interface = claims.interface(graph)
+    for tensor in (*interface["inputs"], *interface["outputs"]) if "runtime" not in stated else ():
+        tensor.pop("scale", None)
+        tensor.pop("zero_point", None)
+    return {key: value for key, value in interface.items() if key in stated}
 
 
 def _verify_second(
@@ -111,16 +124,17 @@ def _holds_graph(step: Step, path: Path, evidence: Evidence, held: set[str]) -> 
     return Check("graph_is_the_bundled_one", not others, "==", True, detail)
 
 
-def _is_of_model(step: Step, model: str, source: Any) -> list[Check]:
-    """A hub's model is not fetched for this: its folder has one revision."""
-    if not (Path(model).expanduser().is_dir() and isinstance(source, dict)):
-        return []
-    from flows.models import sources  # numpy, which the rest does without
+def _is_of_model(step: Step, model: str, source: Any) -> Check:
+    from flows.models import exporting  # numpy, which the rest does without
 
-    now = sources.resolve(model, step.root).identity(step)["weights_sha256"]
-    same = source.get("weights_sha256") in (now, None)
-    detail = "" if same else f"{model} has other weights than the bundle was made from"
-    return [Check("model_is_the_bundled_one", same, "==", True, detail)]
+    now = exporting.open_model(step, model).source
+    if not (isinstance(source, dict) and source.get("weights_sha256")):
+        raise StepError(f"the bundle does not record its model's weights. {_WITHOUT_A_MODEL}")
+    change = now.differs_from(step, source)
+    if change and source["model"].lower().endswith(SUFFIXES):
+        raise StepError(f"the bundle was made from a reference alone. {_WITHOUT_A_MODEL}")
+    detail = f"beside the model that was bundled, {model} has {change}" if change else ""
+    return Check("model_is_the_bundled_one", not change, "==", True, detail)
 
 
 def _claims_check(stated: dict[str, Any], derived: dict[str, Any]) -> Check:
@@ -139,6 +153,10 @@ def _replay(
     from flows.bundle.replay import replay  # numpy, which the rest does without
 
     example = evidence.document.get("example") if evidence.block else None
+    if example and example.get("runs") is False:
+        raise StepError(
+            "the graph refuses made-up values, so there is no example. Leave --run out."
+        )
     log = step.log("verify_bundle.runtime.log")
     if log.resolve().is_relative_to(report.parent.resolve()):
         log = step.hold(temporary_folder()) / log.name
@@ -151,7 +169,11 @@ def _replay(
         if stated and stated != given and options.target(graph.format) == evidence.target:
             step.notes.append(f"It was validated with other {key} options: {stated}.")
     replay(step, graph, inputs, example, report, log, options)
-    compared = "" if example else " The report has no sample of outputs, so none were compared."
+    compared = (
+        ""
+        if example and example["outputs"]
+        else " The report has no sample of outputs, so none were compared."
+    )
     where = "CPU" if options.on_cpu else options.provider
     where = f"emulated {options.emulate}" if options.emulate else where
     step.notes.append(f"The example ran on this host's {where}.{compared}")

@@ -33,7 +33,7 @@ def check_decode(step: Step, flags: Namespace) -> None:
     precision = name_precision(step, graph, flags.precision)
     reference = _open_reference(step, flags, decoder)
     limits, budget = (
-        Limits.of(precision, max_excess=flags.max_excess),
+        replace(Limits.of(precision, max_excess=flags.max_excess), tuned=flags.tuned),
         Budget.from_flags(precision, flags),
     )
     judge, work = weights.judge_for(reference, limits), weights.TokenWork(graph, reference)
@@ -113,7 +113,9 @@ def _open_reference(step: Step, flags: Namespace, decoder: Decoder) -> DecodeRef
     step.input(path)
     reference = DecodeReference(step.hold(ArrayFile(path)))
     model = flags.model or (None if flags.reference else DEFAULT_MODEL)
-    reference.weight_files = recorded.weight_files(step, model)
+    reference.weight_files = recorded.weight_files(
+        step, model, reference if flags.reference else None
+    )
     step.subject["model"] = reference.model
     step.fields.update(checkpoint_revision=reference.revision, context=reference.context)
     if decoder.layout.takes_embeddings and not reference.has_embeddings:

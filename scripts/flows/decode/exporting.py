@@ -17,6 +17,7 @@ from edgeproof.running.children import child_process
 from edgeproof.steps.step import Step
 from edgeproof.storage.files import atomic_folder, atomic_path, exclusive
 from edgeproof.storage.keys import content_key
+from edgeproof.storage.recipes import RecipeRecord
 from flows.decode import litert_export
 from flows.decode.int4 import in_onnx, tuning
 from flows.decode.reference import FITTED
@@ -29,6 +30,7 @@ _EXPORTERS = {
     "litert": ("litert-torch", "litert-lm-builder", "ai-edge-quantizer"),
     "onnx": ("onnxruntime-genai", "onnxruntime"),
 }
+_OUR_INT4 = "int4 with error feedback"
 _MARK = ".edgeproof"  # in a folder that an export made, and so may replace
 
 
@@ -86,11 +88,25 @@ def export_decode(
         return list(read_decoder(graph).files), None
 
     step.cached(key, build)
+    if precision != "fp32":
+        hashes = [step.output(file).sha256 for file in read_decoder(graph).graph.files]
+        RecipeRecord(_recipe(source, runtime, precision), None).write(step.root, hashes)
     step.fields.update(graph=graph, runtime=runtime, precision=precision, slots=slots)
     step.env["packages"] = packages
     # A builder keeps float weights, with no word, where their sizes do not suit its blocks.
     step.checks.append(Check(f"{precision}_weight_share", _share(graph, precision), ">", 0.0))
     step.notes.append("The graph has not run yet; check_decode.py qualifies it.")
+
+
+def _recipe(source: sources.Source, runtime: str, precision: str) -> str:
+    if runtime == "litert":
+        return litert_export.RECIPES[precision] or _OUR_INT4
+    return _OUR_INT4 if _is_ours(source, precision) else f"onnxruntime-genai's {precision}"
+
+
+def _is_ours(source: sources.Source, precision: str) -> bool:
+    """The builder packs experts into an operator of their own, and only if it quantizes them."""
+    return precision == "int4" and not source.config.size("num_experts", "num_local_experts")
 
 
 def _share(path: Path, precision: str) -> float:
@@ -102,8 +118,7 @@ def _export_onnx(
 ) -> None:
     if not find_spec("onnxruntime_genai"):
         raise missing_extra("onnxruntime-genai", "onnx-decode")
-    # The builder packs experts into an operator of their own, and only if it quantizes them.
-    is_ours = precision == "int4" and not source.config.size("num_experts", "num_local_experts")
+    is_ours = _is_ours(source, precision)
     with atomic_folder(folder) as partial:
         _build_with_genai(step, source, "fp32" if is_ours else precision, partial)
         if is_ours:

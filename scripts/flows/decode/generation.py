@@ -4,11 +4,10 @@ from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from statistics import median
-from typing import Any
 
 import numpy as np
 
-from edgeproof.compare import measures, scores
+from edgeproof.compare import budget, measures
 from edgeproof.compare.gates import Check, Control
 from edgeproof.compare.precision import Limits
 from edgeproof.console import excerpt, progress
@@ -94,7 +93,7 @@ def check_generation(
         _Recorded(step.hold(ArrayFile(path))),
         runtime_identity(encoder.format, options),
     )
-    scores.refuse_too_few(len(recorded.samples), limits.max_drop)
+    budget.refuse_too_few(len(recorded.samples), limits)
     step.env.update(cpu=identity["cpu"], threads=options.threads, **unreal.marks(identity))
     with Runner(encoder, options, step.log("encoder.runtime.log")) as encode:
         if has_cache(decoder):
@@ -177,31 +176,37 @@ def _judge(step: Step, recorded: _Recorded, outputs: list[_Output], limits: Limi
     ours = [recorded.text(output.ids) for output in outputs]
     labels = [sample["label"] for sample in samples]
 
-    def score(texts: list[str], truths: list[Any]) -> scores.Scores:
-        notes = (list(map(metric.note, truths, side)) for side in (theirs, texts))
-        return {**scores.paired(metric, *notes), "labelled": truths is labels}
+    def scored(texts: list[str], labelled: bool) -> budget.Scores:
+        truths = labels if labelled else theirs
+        known = [n for n, truth in enumerate(truths) if truth is not None]
+        notes = ([metric.note(truths[n], side[n]) for n in known] for side in (theirs, texts))
+        return budget.paired(metric, next(notes), next(notes), limits, labelled)
 
-    def gate(texts: list[str], changed: list[int], truths: list[Any]) -> Check:
+    def error_rate(texts: list[str]) -> float:
+        return 100 * metric.score(list(map(metric.note, theirs, texts)))
+
+    def gates(texts: list[str], changed: list[int], score: budget.Scores) -> list[Check]:
         if limits.max_drop:
-            return scores.budget_check(score(texts, truths), limits.max_drop)
-        first = [
+            return budget.checks(score, limits)
+        first = "".join(
             f"{samples[n]['name']!r}: {excerpt(texts[n])!r}, for {excerpt(theirs[n])!r}"
             for n in changed[:1]
-        ]
+        )
         if limits.precision == "fp32":
-            return Check("changed_transcripts", len(changed), "<=", 0, "".join(first))
-        return Check("word_error_rate", score(texts, theirs)["score"], "<=", 0, "".join(first))
+            return [Check("changed_transcripts", len(changed), "<=", 0, first)]
+        return [Check("word_error_rate", error_rate(texts), "<=", 0, first)]
 
-    truths = theirs if None in labels else labels
+    score = scored(ours, labelled=any(label is not None for label in labels))
     changed = [n for n, output in enumerate(outputs) if not output.is_the_same]
-    step.checks.append(gate(ours, changed, truths))
-    wrong = gate([f"x {'y ' * len(text)}" for text in theirs], list(range(len(theirs))), theirs)
-    step.controls.append(Control.judged("other words", [wrong]))
+    step.checks += gates(ours, changed, score)
+    wrong = [f"x {'y ' * len(text)}" for text in theirs]
+    wrong_gates = gates(wrong, list(range(len(theirs))), scored(wrong, labelled=False))
+    step.controls.append(Control.judged("other words", wrong_gates))
     step.count, same = CaseCount(len(samples), len(outputs)), len(outputs) - len(changed)
     step.fields.update(
         transcripts=len(outputs),
         same_transcripts=same,
-        word_error_rate=score(ours, theirs)["score"],
+        word_error_rate=error_rate(ours),
         utterance_ms=1000 * median(output.seconds for output in outputs),
         answers=[
             {"prompt": samples[n]["name"], "transformers": theirs[n], "graph": ours[n]}
@@ -209,4 +214,4 @@ def _judge(step: Step, recorded: _Recorded, outputs: list[_Output], limits: Limi
         ],
     )
     told = f"{same} of {len(outputs)} greedy outputs are PyTorch's"
-    conclude(step, limits, told, score(ours, truths))
+    conclude(step, limits, told, score)

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.compare import measures, scores
+from edgeproof.compare import budget as drop_budget
+from edgeproof.compare import measures
 from edgeproof.compare.gates import Check
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.precision import Budget, Limits
@@ -73,15 +74,19 @@ def measure_tokens(
     loop: CheckLoop, work: TokenWork, found: Examination, budget: Budget, is_tuned: bool = False
 ) -> dict[str, Any]:
     """Adds the budget's gates to `found`, and returns the figures for the report. If the graph
-    `is_tuned` on some of the records, those do not count."""
+    `is_tuned` on some of the records, those do not count. Nor does a record's repeat."""
     reference = work.reference
     if len(found.entries) < len(work.keys):
         return {}
     columns: list[tuple[np.ndarray, ...]] = []
     records = [case for case in reference.cases if case.startswith("record ")]
+    fitted = records[FITTED] if is_tuned else []
+    seen = {reference.array(case, "tokens").tobytes() for case in fitted}
     for case, entry in found.entries.items():
-        if is_tuned and case in records[FITTED]:
-            continue
+        if case in records:  # the others are parts of one long text
+            if (text := reference.array(case, "tokens").tobytes()) in seen:
+                continue
+            seen.add(text)
         outputs = loop.store.outputs(work.keys[case], entry)
         divergence = kl_divergence(reference.output(case, LOG_PROBS), outputs[LOG_PROBS])
         same = outputs["top"] == reference.array(case, "watched")[:, 0]
@@ -107,10 +112,10 @@ def measure_tokens(
         Check("perplexity_ratio", figures["perplexity_ratio"], "<=", budget.max_perplexity_ratio),
     ]
     if budget.max_drop:
-        scores.refuse_too_few(len(same), budget.max_drop)
+        limits = Limits.of("fp32", max_drop=budget.max_drop)
+        drop_budget.refuse_too_few(len(same), limits)
         notes = [(int(agrees), 1) for agrees in same]
-        agreement = scores.paired(measures.AGREEMENT, [(1, 1)] * len(notes), notes)
-        found.scores = {**agreement, "labelled": False}
-        checks.append(scores.budget_check(found.scores, budget.max_drop))
+        found.scores = drop_budget.paired(measures.AGREEMENT, [(1, 1)] * len(notes), notes, limits)
+        checks += drop_budget.checks(found.scores, limits)
     found.whole.add("", *(check for check in checks if check.limit is not None))
     return {"against_transformers": figures, "kl_by_position": by_position}

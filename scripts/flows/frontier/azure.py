@@ -13,7 +13,7 @@ from flows.models.tables import Header
 
 COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 _NAMES = [column.lower() for column in COLUMNS]
-# Python 3.10's fromisoformat takes neither seven fraction digits nor Z.
+# fromisoformat would drop the seventh digit of a fraction, and takes no slashes.
 _TIME = re.compile(
     r"(\d{4}[-/]\d\d[-/]\d\d[ T]\d\d:\d\d:\d\d)(?:[.,](\d{1,9}))? ?(?:Z|UTC|([+-]\d\d:\d\d))?", re.A
 )

@@ -125,7 +125,7 @@ class Encoder:
         if self._folder is None:
             raise StepError(
                 f"{row.where} holds text, which needs the served model's tokenizer. "
-                "Give TOKENIZER= (--tokenizer)."
+                "Give TOKENIZER=."
             )
 
     def _encode(self, rows: list[Row]) -> list[bytes]:

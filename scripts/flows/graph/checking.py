@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from edgeproof import machine
@@ -70,9 +71,11 @@ def check(step: Step, flags: Namespace) -> None:
     is_fitted = "fitted" in reference.about
     precision = name_precision(step, graph, flags.precision or (None if is_fitted else "fp32"))
     given = {"MODEL": flags.model, "INPUTS": flags.inputs, "NAME": flags.name}
+    given["TEXT_COLUMN"] = flags.text_column
     step.next_on_failure = locate_command(graph, flags.reference, precision, stated, **given)
     options = RunOptions.from_flags(flags, flags.threads or machine.default_threads(4))
-    limits, schedule = Limits.from_flags(precision, flags), Schedule.from_flags(flags)
+    limits = replace(Limits.from_flags(precision, flags), tuned=flags.tuned)
+    schedule = Schedule.from_flags(flags)
     check_graph(step, graph, reference, limits, options, schedule, outputs, flags.fp16_on_cpu)
     if flags.measure_cost:
         options, log = options.fitted_to(graph.format), step.log("cost.runtime.log")

@@ -68,8 +68,8 @@ class Agent:
 
     def open(self, folder: str, blobs: list[str], modules: list[str]) -> dict[str, Any]:
         """Say which blobs are missing. Only a hash proves a copy, so each is read again."""
-        if sys.version_info < (3, 10):  # noqa: UP036 - this is the host's Python
-            raise RuntimeError(f"its Python is {sys.version.split()[0]}; give one of 3.10 or later")
+        if sys.version_info < (3, 11):  # noqa: UP036 - this is the host's Python
+            raise RuntimeError(f"its Python is {sys.version.split()[0]}; give one of 3.11 or later")
         for module in modules:
             if not importlib.util.find_spec(module):
                 install = pip_command([module.replace("_", "-")])
@@ -109,7 +109,8 @@ class Agent:
         self.step = subprocess.Popen(
             [sys.executable, str(kit / "scripts" / argv[0]), *argv[1:]],
             cwd=self.work,
-            env={**os.environ, "PYTHONUTF8": "1"},
+            # Advice comes back in Make's words, and is put into the user's as it is relayed.
+            env={**os.environ, "PYTHONUTF8": "1", "EDGEPROOF_TYPED": "make"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

@@ -36,6 +36,15 @@ class Command:
         report, mirror = self._files.report, self._mirror
         return mirror.home(mirror.there(Path(report))) if report else None
 
+    @property
+    def root(self) -> Path:
+        return Path(self._files.root)
+
+    @property
+    def report_on_the_host(self) -> Path | None:
+        """The place that the step was given for its report."""
+        return Path(self._files.report) if self._files.report else None
+
     def job(self, also_send: Sequence[Path]) -> Job:
         files = self._files
         if files.error:

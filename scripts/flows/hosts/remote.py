@@ -2,6 +2,7 @@
 
 import platform
 import posixpath
+import re
 import shutil
 import zipfile
 from collections.abc import Sequence
@@ -10,11 +11,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from edgeproof.advice import in_the_users_words
 from edgeproof.console import for_programs, say
 from edgeproof.errors import StepError
 from edgeproof.kit import pack_code
 from edgeproof.steps.files import Files
-from edgeproof.steps.report import EXIT_CODES
+from edgeproof.steps.report import EXIT_CODES, LOCATED
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import (
@@ -67,10 +69,12 @@ def run_on(step: RemoteStep, host: Host, job: Job, scripts: Path) -> None:
         verdict, _, message = text.partition(": ")
         if stream == "out":
             printed.append(for_programs(text + "\n"))
-        elif verdict in EXIT_CODES:  # kept for the last line
-            verdicts[verdict] = message.removeprefix(f"{step.name}: ").rsplit(" [", 1)[0]
+        elif verdict in (*EXIT_CODES, LOCATED):  # kept for the last line
+            step.word_on_pass = verdict
+            reason = re.sub(r"^\w+: ", "", message)  # the step's title
+            verdicts["pass" if verdict == LOCATED else verdict] = reason.rsplit(" [", 1)[0]
         else:
-            say(text)
+            say(in_the_users_words(text))
 
     temp = step.hold(temporary_folder())
     (temp / "code.zip").write_bytes(pack_code(scripts))

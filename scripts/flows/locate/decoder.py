@@ -26,7 +26,7 @@ _TOKENS = 48
 
 def locate_in_decoder(step: Step, flags: Namespace, threads: int) -> None:
     if not flags.model:
-        raise StepError(f"{flags.graph} has a KV cache. Give its model, as MODEL= (--model).")
+        raise StepError(f"{flags.graph} has a KV cache. Give its model, as MODEL=.")
     decoder, source = read_decoder(flags.graph), sources.resolve(flags.model, step.root)
     graph, layout, proof = decoder.graph, decoder.layout, None
     step.subject["model"] = source.name

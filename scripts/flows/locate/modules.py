@@ -56,12 +56,25 @@ def locate_module(step: Step, flags: Namespace, threads: int) -> None:
     told += name_weights(step, proof)
     step.checks.append(Check("cases_compared", len(work.cases), ">", 0))
     if proof.fault:
-        detail = "no module differs in a traced case: give BASELINE=, or MODEL="
+        detail = f"no module differs in a traced case; try other cases{_or_a_baseline(graph)}"
         step.checks.append(Check("fault_placed", bool(told), "==", True, "" if told else detail))
-    step.message_on_pass = "; ".join(told) or (
-        "nothing diverges: the weights and the computation are the model's. For the layers whose "
-        "rounding costs most, give the float graph as BASELINE="
+    step.message_on_pass = "; ".join(told) or _nothing_diverges(graph, proof)
+
+
+def _nothing_diverges(graph: Graph, proof: Proof) -> str:
+    if proof.has_other_weights:
+        return f"the computation is the model's, but {proof.open}"
+    sentence = "nothing diverges: the weights and the computation are the model's"
+    if graph.format != "onnx" or graph.inferred_precision == "fp32":
+        return sentence
+    return (
+        f"{sentence}. For the layers whose rounding costs most, give the float graph as BASELINE="
     )
+
+
+def _or_a_baseline(graph: Graph) -> str:
+    """Only ONNX graphs can be compared with one."""
+    return "; or give an ONNX graph that passes, as BASELINE=" if graph.format == "onnx" else ""
 
 
 def compare_modules(
@@ -133,9 +146,8 @@ def _tracer(
         given = str(files[0].parent)
     if not given or Path(given).is_file():
         raise StepError(
-            f"{reference.path} says nothing of its model's modules. Give the model, as MODEL= "
-            "(--model); or record it with record_reference; or give an ONNX graph that passes, "
-            "as BASELINE= (--baseline)."
+            f"{reference.path} says nothing of its model's modules. Give the model's folder or "
+            f"function as MODEL=, or record it with record_reference{_or_a_baseline(graph)}."
         )
     model = exporting.open_model(step, given)
 

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from edgeproof.compare.reference import UNLABELLED
 from edgeproof.console import excerpt
 from edgeproof.errors import StepError
 from edgeproof.kit import SCRIPTS
-from flows.models import labels, tasks
+from flows.models import tasks, text_labels
 from flows.models.batches import Sample, batches, filled, groups, split
+from flows.models.classes import Classes
 from flows.models.media_feeds import MediaFeeds
 from flows.models.parts import FEW_TOKENS, Case, Feeds, Lazy, Wanted
 from flows.models.pretrained import Pretrained
@@ -39,6 +41,8 @@ def built_in_texts(task: tasks.Task, mask: str | None, most: int | None = None) 
 
 def _of_texts(model: Pretrained, wanted: Wanted) -> Feeds:
     task, inputs = model.task, wanted.inputs
+    if wanted.fixed:
+        model.use_a_fixed_length()
     longest = min(model.longest, wanted.length or model.longest)
     if inputs:
         texts = read_texts(inputs, pairs=True, column=wanted.column)
@@ -54,9 +58,10 @@ def _of_texts(model: Pretrained, wanted: Wanted) -> Feeds:
             "Name them text and text_pair, query and passage, or question and context."
         )
     has_labels = wanted.labelled and any(text.label not in (None, "") for text in texts)
+    classes = Classes(model.label_names)
     if kind := task.labels if has_labels else None:
-        classes = labels.Classes(model.label_names)
-        texts = [replace(t, label=labels.of_text(kind, t, classes, inputs)) for t in texts]
+        arrays = text_labels.labels_of(kind, texts, classes, inputs)
+        texts = [replace(text, label=label) for text, label in zip(texts, arrays, strict=True)]
     samples = [Sample(text, tuple(model.token_ids(text, longest))) for text in texts]
     sets = split(samples, inputs or SENTENCES)
     repeats = len(texts) - sum(map(len, sets))
@@ -71,9 +76,12 @@ def _of_texts(model: Pretrained, wanted: Wanted) -> Feeds:
         chosen = [sample.text for sample in filled(group, rows)]
         own = chosen[: len(group)]
         known: list[Any] = [text.label for text in own] if kind else []
+        if kind == "transcript":  # the model has not read all that its target tells of
+            are_cut = (len(sample.tokens) >= longest for sample in group)
+            known = [UNLABELLED if cut else x for x, cut in zip(known, are_cut, strict=True)]
         if kind == "tags":
             encodings = model.encoded(own, length).encodings
-            known = list(map(labels.on_tokens, known, own, encodings))
+            known = list(map(text_labels.on_tokens, known, own, encodings))
         return Case(model.tokenized(chosen, length), [excerpt(t.text) for t in own], chosen, known)
 
     def cases(part: list[Sample], prefix: str) -> Lazy[Case]:
@@ -95,6 +103,12 @@ def _of_texts(model: Pretrained, wanted: Wanted) -> Feeds:
         ),
     }
     notes = [f"{count} texts {what}." for what, count in counts.items() if count and inputs]
+    notes += classes.notes
+    if wanted.labelled and task.labels and not has_labels and texts[0].unread:
+        notes.append(
+            f"No labels are scored, and these columns are not read: {', '.join(texts[0].unread)}. "
+            "If one of them holds the labels, rename it to label."
+        )
     if has_labels and not kind:
         notes.append(f"The labels are not used: {task.name} is scored against PyTorch alone.")
     return Feeds(search, held_out, example.feed, len(sets[1]), notes, model.about_labels(kind))

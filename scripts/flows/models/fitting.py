@@ -1,58 +1,28 @@
 """Fit a model to a graph that anybody converted: to its shapes, and to its tensors' names."""
 
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import wraps
-from itertools import islice, permutations
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from edgeproof.compare.metrics import agreement_db
 from edgeproof.compare.reference import OutputOptions, Reference
-from edgeproof.errors import StepError, require
+from edgeproof.errors import require
 from edgeproof.graphs import Graph, Tensor
 from edgeproof.recording import Recorder
-from edgeproof.running.feeds import converted, fits
-from edgeproof.running.runner import Runner, RunRefused
+from edgeproof.running.runner import Runner
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
 from flows.models import exporting, sentences, tasks
 from flows.models.feeds import feeds_for
+from flows.models.partners import HIDDEN, MASK, ModelSide, Pairer, Pairing, Partner
 from flows.models.parts import Case, Feed, Lazy, Part, Wanted, as_module
 from flows.models.pretrained import Pretrained
 
-HIDDEN, MASK = "last_hidden_state", "attention_mask"
 _OWN = "model."  # before the stored names of the model's own inputs
-# What other exporters call them.
-_ALIASES = {
-    sentences.TOKENS: HIDDEN,
-    "encoder_attention_mask": MASK,
-    "input_ids": "decoder_input_ids",
-    "boxes": "pred_boxes",
-}
-_FORMS: dict[str, Callable[[Any], Any]] = {
-    "": lambda x: x,
-    "with its channels last": lambda x: x.permute(0, 2, 3, 1),
-    "without its last axis": lambda x: x.squeeze(-1),
-}
-_MOST_TRIALS = 120
-
-
-@dataclass(frozen=True)
-class Partner:
-    """The model's tensor that a graph's stands for."""
-
-    name: str
-    form: str = ""
-    by_name: bool = True
-
-    def of(self, tensors: Mapping[str, Any]) -> Any:
-        return _FORMS[self.form](tensors[self.name])
 
 
 @dataclass(frozen=True)
@@ -91,11 +61,17 @@ def fit(
     left_out = {name for names in options.excluded(graph.outputs).values() for name in names}
     # The most varied case, as only padding tells a mask from a constant.
     trial = max(islice(cases.values(), 8), key=lambda case: _variety(case.feed))
-    pairing = _Pairing(step, graph, part, trial.feed, options.rename)
-    inputs, outputs = pairing.best([name for name in graph.outputs if name not in left_out])
+    side = _model_side(model, part, trial.feed)
+    with Runner(graph, RunOptions(), step.log("pairing.runtime.log")) as runner:
+        pairing = Pairer(runner, graph, side, options.rename, left_out).pair()
+    inputs = pairing.inputs
+    outputs = {name: partner for name, partner in pairing.outputs.items() if name not in left_out}
     mask = next((name for name, partner in inputs.items() if partner.name == MASK), None)
     paired = {partner.name: name for name, partner in outputs.items()}
-    about: dict[str, Any] = {"notes": [*part.feeds.notes, *_told(inputs, outputs, part, model)]}
+    # We make the padding of a checkpoint's cases. The user's own cases stay as they are.
+    hides_padding = isinstance(model, Pretrained) and MASK in trial.feed and not mask
+    notes = [*part.feeds.notes, *_told(pairing, side, hides_padding), *pairing.notes]
+    about: dict[str, Any] = {"notes": notes}
     if model.task is tasks.EMBEDDING and sentences.OUTPUT not in paired and HIDDEN in paired:
         outputs[sentences.OUTPUT] = Partner(sentences.OUTPUT)
         about["tail"] = {"tokens": paired[HIDDEN], "mask": mask}
@@ -108,9 +84,9 @@ def fit(
 
     def both(case: Case) -> Case:
         feed = dict(case.feed)
-        if MASK in feed and not mask:  # the graph cannot know of padding, so nor may the model
+        if hides_padding:  # the graph cannot know of padding, so nor may the model
             feed[MASK] = feed[MASK].new_ones(feed[MASK].shape)
-        theirs = {name: partner.of(_with_implied(feed)) for name, partner in inputs.items()}
+        theirs = {name: partner.of(feed | _implied(feed)) for name, partner in inputs.items()}
         return replace(case, feed=theirs | {_OWN + name: x for name, x in feed.items()})
 
     def library(case: Case) -> Mapping[str, Any]:
@@ -167,13 +143,25 @@ def _variety(feed: Feed) -> int:
     return sum(min(len(values.unique()), 3) for values in feed.values())
 
 
-def _with_implied(feed: Feed) -> Feed:
-    """With the inputs that the model makes for itself, and that a graph may ask for."""
+def _implied(feed: Feed) -> Feed:
+    """The inputs that the model makes for itself, and that a graph may ask for."""
     if "input_ids" not in feed:
-        return feed
+        return {}
     ids = feed["input_ids"]
     positions = (feed.get(MASK, ids.new_ones(ids.shape)).cumsum(1) - 1).clamp(min=0)
-    return {"position_ids": positions, "token_type_ids": ids.new_zeros(ids.shape), **feed}
+    made = {"token_type_ids": ids.new_zeros(ids.shape), "position_ids": positions}
+    return {name: values for name, values in made.items() if name not in feed}
+
+
+def _model_side(model: exporting.Model, part: Part, feed: Feed) -> ModelSide:
+    torch, outputs = require("torch", "torch"), Recorder(part.module).run(feed)[1]
+    in_order = [name for name in model.parameters if name in feed and not part.name]
+    return ModelSide(
+        inputs={name: feed[name] for name in (*in_order, *feed)},
+        implied=_implied(feed),
+        outputs={name: torch.tensor(values) for name, values in outputs.items()},
+        order_is_known=not isinstance(model, Pretrained),
+    )
 
 
 def _with_inner_outputs(model: exporting.Model, part: Part) -> Part:
@@ -199,107 +187,23 @@ def _with_inner_outputs(model: exporting.Model, part: Part) -> Part:
     return replace(part, module=as_module(forward, part.module), meanings=meanings)
 
 
-def _forms(name: str, values: Any, by_name: bool) -> Iterator[tuple[Partner, Any]]:
-    for form, change in _FORMS.items():
-        with suppress(RuntimeError, IndexError):
-            yield Partner(name, form, by_name), change(values)
-
-
-class _Pairing:
-    """By name; or else, of the tensors that fit by shape, by the values on one case."""
-
-    def __init__(
-        self, step: Step, graph: Graph, part: Part, feed: Feed, stated: Mapping[str, str]
-    ) -> None:
-        self._step, self._graph, self._stated = step, graph, stated
-        self._feed, self._own_inputs = _with_implied(feed), list(feed)
-        outputs, torch = Recorder(part.module).run(feed)[1], require("torch", "torch")
-        self._outputs = {name: torch.tensor(values) for name, values in outputs.items()}
-
-    def _named(self, name: str, tensors: Mapping[str, Any]) -> str | None:
-        names = self._stated.get(name), name, _ALIASES.get(name)
-        return next((known for known in names if known in tensors), None)
-
-    def _input_choices(self) -> Iterator[dict[str, Partner]]:
-        tensors, named, unnamed = self._graph.inputs, {}, []
-        for name, tensor in tensors.items():
-            if known := self._named(name, self._feed):
-                named[name] = self._fitting(known, tensor, True) or Partner(known)
-            elif not tensor.optional:
-                unnamed.append(name)
-        free = [*self._own_inputs, *(name for name in self._feed if name not in self._own_inputs)]
-        free = [name for name in free if name not in {partner.name for partner in named.values()}]
-        for chosen in islice(permutations(free, len(unnamed)), _MOST_TRIALS):
-            pairs = zip(unnamed, chosen, strict=True)
-            partners = {name: self._fitting(own, tensors[name], False) for name, own in pairs}
-            if all(partners.values()):
-                yield {**named, **partners}  # type: ignore[dict-item]
-
-    def _fitting(self, name: str, tensor: Tensor, by_name: bool) -> Partner | None:
-        forms = _forms(name, self._feed[name], by_name)
-        return next((partner for partner, x in forms if fits(tuple(x.shape), tensor)), None)
-
-    def best(self, wanted: list[str]) -> tuple[dict[str, Partner], dict[str, Partner]]:
-        graph, trials, refusal = self._graph, [], ""
-        with Runner(graph, RunOptions(), self._step.log("pairing.runtime.log")) as runner:
-            for inputs in self._input_choices():
-                try:
-                    found = runner.run(self._as_feed(inputs)).outputs
-                except (RunRefused, StepError) as error:
-                    refusal = f" ({error})"
-                    continue
-                paired = {name: self._partner(name, found[name]) for name in wanted}
-                agreement = sum(np.clip(snr, -99, 99) for snr, _ in paired.values())
-                trials.append((agreement, inputs, {name: p for name, (_, p) in paired.items()}))
-        if not trials:
-            raise StepError(
-                f"{graph.path} takes {_listed(graph.inputs)}, and the model's inputs, "
-                f"{_listed({name: self._feed[name] for name in self._own_inputs})}, do not fit "
-                f"those{refusal}. Check MODEL=, or give a REFERENCE= that you record."
-            )
-        return max(trials, key=lambda trial: trial[0])[1:]
-
-    def _as_feed(self, inputs: Mapping[str, Partner]) -> Arrays:
-        tensors = self._graph.inputs
-        return {
-            name: converted(partner.of(self._feed).numpy(), tensors[name], f"the input {name}")
-            for name, partner in inputs.items()
-        }
-
-    def _partner(self, name: str, found: np.ndarray) -> tuple[float, Partner]:
-        if quantization := self._graph.outputs[name].quantization:
-            found = (found.astype(np.float32) - quantization[1]) * quantization[0]
-        known = self._named(name, self._outputs)
-        scored = [
-            (agreement_db(values.numpy(), found), partner)
-            for own in ([known] if known else self._outputs)
-            for partner, values in _forms(own, self._outputs[own], bool(known))
-            if tuple(values.shape) == found.shape
-        ]
-        if not (scored or known):
-            raise StepError(
-                f"{self._graph.path} gives {name} {list(found.shape)}, and no output of the model "
-                f"has that name or shape (it gives {_listed(self._outputs)}). Check MODEL=, or "
-                f"leave that output out with --exclude {name}."
-            )
-        return max(scored, key=lambda pair: pair[0], default=(-np.inf, Partner(known or "")))
-
-
-def _listed(tensors: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name} {list(x.shape or ())}" for name, x in tensors.items())
-
-
-def _told(
-    inputs: Mapping[str, Partner], outputs: Mapping[str, Partner], part: Part, model: Any
-) -> Iterator[str]:
-    for by_name, how in ((True, "name"), (False, "shape and value")):
+def _told(pairing: Pairing, model: ModelSide, hides_padding: bool) -> Iterator[str]:
+    for by_name, how in ((True, "name"), (False, "shape and position")):
         pairs = [
             name if (name, "") == (p.name, p.form) else f"{name} = {p.name} {p.form}".strip()
-            for name, p in {**inputs, **outputs}.items()
+            for name, p in {**pairing.inputs, **pairing.outputs}.items()
             if p.by_name == by_name
         ]
         if pairs:
             yield f"Paired by {how}: {', '.join(pairs)}."
-    own = Recorder(part.module).run(part.feeds.example)[1]
-    if lacking := [name for name in own if name not in {p.name for p in outputs.values()}]:
-        yield f"The graph does not give these outputs of the model: {', '.join(lacking)}."
+    if lacking := _unpaired(model.inputs, pairing.inputs):
+        yield f"The graph does not take these inputs of the model: {lacking}."
+    if hides_padding:
+        yield "With no attention mask, it is compared as if no token were padding."
+    if lacking := _unpaired(model.outputs, pairing.outputs):
+        yield f"The graph does not give these outputs of the model: {lacking}."
+
+
+def _unpaired(tensors: Feed, partners: Mapping[str, Partner]) -> str:
+    paired = {partner.name for partner in partners.values()}
+    return ", ".join(name for name in tensors if name not in paired)

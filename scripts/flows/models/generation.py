@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from edgeproof.compare.reference import is_unlabelled
 from edgeproof.console import progress
 from edgeproof.errors import StepError, require
 from edgeproof.storage import strict_json
@@ -23,8 +24,8 @@ from flows.models.pretrained import Pretrained
 
 HIDDEN, MASK = "last_hidden_state", "encoder_attention_mask"
 _KINDS = ("key", "value")
-_SHORT, _LONG = 32, 200  # new tokens: on built-in inputs or fixed shapes, and on the user's
-_FIXED_TOKENS = _SHORT + 8  # with room for a prompt, such as Whisper's of four
+_SHORT, _LONG = 32, 200  # new tokens that are checked: on built-in inputs, and on the user's
+_PROMPT_ROOM = 8  # Whisper's has four tokens
 _CASES_OF_A_PART = 8  # each is large; the whole is judged on every input
 _GREEDY = {
     "do_sample": False, "num_beams": 1, "num_return_sequences": 1, "repetition_penalty": 1.0,
@@ -45,8 +46,12 @@ class Generation:
         text = self._model.config.get_text_config(decoder=True)
         stated = ("max_target_positions", "max_position_embeddings")
         self.positions = next(filter(None, (getattr(text, key, None) for key in stated)), 512)
-        new_tokens = _LONG if wanted.inputs and self.has_cache else _SHORT
-        self._new_tokens = max(min(new_tokens, self.positions - 8), 2)
+        # The most tokens that the decoder's graph takes.
+        self._width = self.positions
+        if wanted.fixed:
+            self._width = min(max(wanted.length or 0, _SHORT + _PROMPT_ROOM), self.positions)
+        new_tokens = _LONG if wanted.inputs and wanted.together else _SHORT
+        self._new_tokens = max(min(new_tokens, self._width - _PROMPT_ROOM), 2)
         self._form: Any = None  # of the encoder's output
         self.rules: dict[str, Any] = {}
         self.encoder = as_module(self._encode, self._model)
@@ -131,7 +136,7 @@ class Generation:
                 ids = torch.arange(1, tokens + 1).repeat(count, 1)
             else:
                 rows = [self._generated(row, _SHORT)[0] for row in _rows(feed, count)]
-                width = _FIXED_TOKENS if self._wanted.fixed else max(*map(len, rows), 4) - 1
+                width = self._width if self._wanted.fixed else max(*map(len, rows), 4) - 1
                 ids = torch.tensor([[*row[:-1], *[row[-1]] * width][:width] for row in rows])
             if not self.has_cache:
                 own = {"decoder_input_ids": ids, "encoder_hidden_states": encoded[HIDDEN]}
@@ -181,7 +186,7 @@ class Generation:
                         yield from (
                             (f"{len(samples)}_{name}", x.numpy()) for name, x in feed.items()
                         )
-                        label = str(case.labels[row]) if case.labels else None
+                        label = self._label(case, row, ids)
                         samples.append({"name": case.names[row], "ids": ids, "label": label})
                     advance(1)
             about = {"rules": self.rules, "samples": samples, "positions": self.positions}
@@ -192,6 +197,20 @@ class Generation:
                 yield "tokenizer", np.frombuffer(tokenizer.to_str().encode(), np.uint8)
 
         write_arrays(path, arrays())
+
+    def _label(self, case: Case, row: int, ids: list[int]) -> str | None:
+        """An output that our limit on its tokens cut short is no answer to a whole label."""
+        was_cut = ids[-1] not in self.rules["stop"]
+        if not case.labels or is_unlabelled(case.labels[row]) or was_cut:
+            return None
+        return str(case.labels[row])
+
+    @property
+    def rules_for_an_app(self) -> dict[str, Any]:
+        """The check stops early, to save time. An application goes on as far as the graph can."""
+        stated = self._model.generation_config.max_new_tokens
+        room = self._width - len(self.rules["start"])
+        return {**self.rules, "max_new_tokens": min(stated or room, room)}
 
     def _learn_rules(self, ids: list[int], ruled_out: list[np.ndarray]) -> None:
         """How `generate` picks, as seen in what it did: all that an application must do too."""

@@ -1,101 +1,25 @@
-"""Users' labels, as they store them, turned into arrays that the model's outputs are scored on."""
+"""The labels in a folder of pictures or sounds, as arrays that the outputs are scored on."""
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from edgeproof.console import excerpt
-from edgeproof.errors import StepError, first_line, nearest, require
+from edgeproof.errors import StepError, first_line, require
 from edgeproof.storage import strict_json
+from flows.models.classes import Classes, as_number, as_text
 from flows.models.media import EXTRA, MediaFolder
-from flows.models.tables import folded
-from flows.models.texts import Text
 
 _IGNORED_PIXEL = 255
 _MASK_FOLDERS = ("mask", "masks", "annotation", "annotations", "label", "labels")
 _MASK_ENDING = re.compile(r"[._-](mask|seg|labels?)$", re.IGNORECASE)
+_DATED = re.compile(r"(19|20)\d\d([-_. ]\d\d?)*|\d\d?")
+_ORIENTATION = 0x0112  # EXIF's tag
 # A line of LibriSpeech's or Kaldi's lists, and one of Sphinx's.
 _LISTED = (r"(?P<id>\S+)\s+(?P<words>.*)", r"(<s>)?(?P<words>.*?)(</s>)?\s*\((?P<id>\S+)\)")
-
-
-class Classes:
-    """A model's labels, found by name, in any letter case, or by number."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self.names = list(names)
-        # ImageNet's are lists of synonyms. A whole name comes before a part of another.
-        numbered = list(enumerate(names))[::-1]
-        self._numbers = {folded(part): n for n, name in numbered for part in name.split(",")}
-        self._numbers |= {folded(name): number for number, name in numbered}
-
-    def find(self, label: Any) -> int | None:
-        is_negative = str(label).strip().startswith("-")  # folding would drop its sign
-        if (known := self._numbers.get(folded(str(label)))) is not None and not is_negative:
-            return known
-        with suppress(ValueError, TypeError, OverflowError):
-            if float(label) == int(float(label)) and 0 <= float(label) < len(self.names):
-                return int(float(label))
-        return None
-
-    def number(self, label: Any, where: object) -> int:
-        if (found := self.find(label)) is None:
-            listed = ", ".join(self.names[:8]) + ", ..." * (len(self.names) > 8)
-            raise StepError(
-                f"{where}: the model has no label {label!r}.{nearest(str(label), self.names)} "
-                f"Give one of {listed}, or its number from 0 to {len(self.names) - 1}."
-            )
-        return found
-
-    def several(self, labels: Any, where: object) -> np.ndarray:
-        """Names or numbers; or a 0 or 1 for each of the model's labels."""
-        if not isinstance(labels, list):
-            whole = self.find(labels) is not None
-            labels = (
-                [labels] if whole else re.findall(r"[^\s,;|'\"\[\]][^,;|'\"\[\]]*", str(labels))
-            )
-        marks = [str(label).strip().lower().removesuffix(".0") for label in labels]
-        is_marked = len(marks) == len(self.names) and {*marks} <= {"0", "1", "true", "false"}
-        if is_marked:
-            return np.isin(marks, ("1", "true"))
-        return np.isin(range(len(self.names)), [self.number(label, where) for label in labels])
-
-
-def of_text(kind: str, text: Text, classes: Classes, path: object) -> np.ndarray:
-    """Of tags, one for each word."""
-    where, label = f"{path}, {excerpt(text.text)!r}", text.label
-    if kind == "classes" and label is not None:
-        return classes.several(label, where)
-    if label is None or label == "":
-        raise StepError(f"{where} has no label, and other texts have one. Add it, or remove it.")
-    if kind == "class" and len(classes.names) == 1:  # a lone logit is a yes or no
-        return np.array(Classes(["false", "true"]).number(label, where))
-    if kind == "class":
-        return np.array(classes.number(label, where))
-    if kind == "number":
-        with suppress(ValueError, TypeError):
-            if np.isfinite(number := float(str(label).replace(",", "."))):
-                return np.array(number)
-        raise StepError(f"{where}: the label {label!r} is no number. Fix it.")
-    if kind == "transcript":
-        return np.array(str(label))
-    tags = label if isinstance(label, list) else str(label).split()
-    if len(tags) != len(text.text.split()):
-        raise StepError(f"{where} has {len(tags)} tags. Give one for each word.")
-    return np.array([classes.number(tag, where) for tag in tags])
-
-
-def on_tokens(tags: np.ndarray, text: Text, encoding: Any) -> np.ndarray:
-    """Each word's tag at its first token, and -1 at all others."""
-    placed = np.full(len(encoding.ids), -1)
-    for tag, word in zip(tags, re.finditer(r"\S+", text.text), strict=True):
-        if (token := encoding.char_to_token(word.start())) is not None:
-            placed[token] = tag
-    return placed
 
 
 Reader = Callable[[Path], np.ndarray]
@@ -122,14 +46,27 @@ def _whole(folder: MediaFolder, found: Any, what: str) -> bool:
 
 def _by_folder(folder: MediaFolder, classes: Classes) -> Reader | None:
     within = {path: path.parent for path in folder.files if path.parent != folder.path}
-    # A number counts only among numbers: "2024/03" is a date.
-    if all(classes.find(parent.name) is None for parent in within.values()):
-        if within:
-            folder.remark("In folders that name no label of the model, so not scored", [*within])
+    parents = sorted(set(within.values()))
+    if not any(classes.knows(parent.name) for parent in parents):
+        folder.remark("In folders that name no label of the model, so not scored", within)
+        return None
+    if _are_dates_or_batches(parents, classes):
+        folder.remark("In folders whose numbers may be dates or batches, so not scored", within)
         return None
     _whole(folder, within, "folder that names its class")
-    numbers = {path: classes.number(parent.name, parent) for path, parent in within.items()}
-    return lambda path: np.array(numbers[path])
+    class_of = classes.read((parent.name, parent) for parent in parents)
+    return lambda path: np.array(class_of(within[path].name))
+
+
+def _are_dates_or_batches(parents: list[Path], classes: Classes) -> bool:
+    """Classes are numbered from 0, and do not lie in a folder for a year or a month."""
+    numbers = [as_number(as_text(parent.name)) for parent in parents]
+    if None in numbers:
+        return False
+    if any(_DATED.fullmatch(parent.absolute().parent.name) for parent in parents):
+        return True
+    are_names = all(classes.by_name(as_text(parent.name)) is not None for parent in parents)
+    return not are_names and 0 not in numbers
 
 
 def transcripts(folder: MediaFolder) -> Reader | None:
@@ -171,14 +108,16 @@ def _masks(folder: MediaFolder, count: int, reduced: bool) -> Reader | None:
     if not _whole(folder, found, "mask"):
         return None
 
+    # Where no mask holds anything else, 255 is the white of a drawing, and is not ignored.
+    is_a_drawing = count <= 2 and all(
+        np.isin(_pixels(mask), (0, 255)).all() for mask in found.values()
+    )
+
     def read(path: Path) -> np.ndarray:
-        try:
-            with require("PIL.Image", EXTRA).open(found[path]) as stored:
-                pixels = np.atleast_3d(np.asarray(stored)).astype(np.int32)[..., :3]
-        except OSError as error:
-            raise StepError(f"{found[path]} is no picture ({first_line(error)}).") from None
+        pixels = _pixels(found[path])
         classes = pixels[..., 0]
-        if count <= 2 and set(np.unique(classes)) <= {0, 255}:  # a drawing in black and white
+        _refuse_other_proportions(found[path], classes.shape[::-1], path)
+        if is_a_drawing:
             return (classes > 0).astype(np.int16)
         classes = np.where(classes == _IGNORED_PIXEL, -1, classes - reduced)
         if np.ptp(pixels, axis=2).any() or classes.max() >= max(count, 2):
@@ -189,6 +128,27 @@ def _masks(folder: MediaFolder, count: int, reduced: bool) -> Reader | None:
         return classes.astype(np.int16)
 
     return read
+
+
+def _pixels(mask: Path) -> np.ndarray:
+    try:
+        with require("PIL.Image", EXTRA).open(mask) as stored:
+            return np.atleast_3d(np.asarray(stored)).astype(np.int32)[..., :3]
+    except OSError as error:
+        raise StepError(f"{mask} is no picture ({first_line(error)}).") from None
+
+
+def _refuse_other_proportions(label: Path, size: Sequence[float], picture: Path) -> None:
+    """A label that was drawn on another view of the picture would be scored in the wrong places."""
+    with require("PIL.Image", EXTRA).open(picture) as stored:
+        is_on_its_side = stored.getexif().get(_ORIENTATION, 1) > 4
+        width, height = stored.size[::-1] if is_on_its_side else stored.size
+    if abs(size[0] / width - size[1] / height) > 1 / min(width, height) + 0.02 * size[0] / width:
+        turned = ", once it is turned as its EXIF says" if is_on_its_side else ""
+        raise StepError(
+            f"{label} labels a picture of {size[0]:g} x {size[1]:g}, but {picture} is {width} x "
+            f"{height}{turned}. Label the picture as it is shown."
+        )
 
 
 def _boxes(folder: MediaFolder, classes: Classes) -> Reader | None:
@@ -210,12 +170,17 @@ def _boxes(folder: MediaFolder, classes: Classes) -> Reader | None:
                 alike = by_name.get(name.rpartition("/")[2], [])
                 for file in alike if len(alike) < 2 else [path.parent / name]:
                     pictures[entry["id"]] = found.setdefault(file, []), entry, file
-            for box in (box for box in coco["annotations"] if box["image_id"] in pictures):
+            annotations = [box for box in coco["annotations"] if box["image_id"] in pictures]
+            kinds = [names.get(box["category_id"], box["category_id"]) for box in annotations]
+            class_of = classes.read((kind, path) for kind in kinds)
+            for _, entry, file in pictures.values():
+                if entry.get("width") and entry.get("height") and file.is_file():
+                    _refuse_other_proportions(path, (entry["width"], entry["height"]), file)
+            for box, kind in zip(annotations, map(class_of, kinds), strict=True):
                 boxes, entry, file = pictures[box["image_id"]]
                 width, height = entry.get("width"), entry.get("height")
                 width, height = (width, height) if width and height else folder.read(file).size
                 left, top, across, down = map(float, box["bbox"])
-                kind = classes.number(names.get(box["category_id"], box["category_id"]), path)
                 corners = left / width, top / height, (left + across) / width, (top + down) / height
                 boxes.append([kind, bool(box.get("iscrowd")), *corners])
         except (LookupError, TypeError, ValueError, AttributeError) as error:

@@ -12,7 +12,7 @@ import numpy as np
 from edgeproof.errors import StepError, first_line, require
 
 EXTRA = "qualify"
-_LONGEST_CLIP_S = 30
+LONGEST_CLIP_S = 30
 _NAMED = 5  # files in a note
 # Of which the system's table of types may know nothing.
 _ALSO = {"image": (".heic", ".dcm", ".jxl"), "audio": (".aif", ".m4a", ".aac", ".oga", ".opus")}
@@ -110,13 +110,17 @@ class MediaFolder:
 
     def _sound(self, path: Path) -> np.ndarray:
         with require("soundfile", EXTRA).SoundFile(path) as clip:
-            channels = clip.read(_LONGEST_CLIP_S * clip.samplerate, "float32", always_2d=True)
+            channels = clip.read(LONGEST_CLIP_S * clip.samplerate, "float32", always_2d=True)
             if clip.frames > len(channels):
-                self._remarks[f"Cut at {_LONGEST_CLIP_S} s"].append(path)
+                self._remarks[f"Cut at {LONGEST_CLIP_S} s"].append(path)
         if len(channels) < clip.samplerate // 10:
             raise ValueError("it lasts under 0.1 s")
         resample = require("scipy.signal", EXTRA).resample_poly
         return np.asarray(resample(channels.mean(1), self._rate, clip.samplerate))
+
+
+def seconds_of(sound: Path) -> float:
+    return float(require("soundfile", EXTRA).info(sound).duration)
 
 
 def built_in_media(medium: str, rate: int) -> Iterator[Any]:

@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from edgeproof.compare.reference import UNLABELLED
 from edgeproof.errors import StepError, require
 from edgeproof.storage.keys import content_key
 from flows.models import labels, media, tasks
 from flows.models.batches import filled, groups
+from flows.models.classes import Classes
+from flows.models.framing import Frame
 from flows.models.parts import Case, Feed, Feeds, Lazy, Wanted
 from flows.models.pretrained import Pretrained
 from flows.models.texts import Text
@@ -26,15 +29,16 @@ class MediaFeeds:
         self._model, self._wanted, self._captions = model, wanted, captions
         self._medium = medium = model.medium or ""
         self.folder, self.label_of = None, None
+        self._classes = Classes(model.label_names)
         if not wanted.inputs:
             made = enumerate(media.built_in_media(medium, model.sampling_rate))
             self._built_in = {Path(f"built-in {medium} {number}"): item for number, item in made}
             return
         self.folder = media.MediaFolder(wanted.inputs, medium, model.sampling_rate)
         if wanted.labelled:
-            classes = labels.Classes(model.label_names)
-            reduced = bool(getattr(model.processor, "do_reduce_labels", False))
-            self.label_of = labels.in_folder(model.task.labels, self.folder, classes, reduced)
+            # Older checkpoints have the second key, which transformers no longer renames.
+            reduced = any(map(model.processor_settings.get, ("do_reduce_labels", "reduce_labels")))
+            self.label_of = labels.in_folder(model.task.labels, self.folder, self._classes, reduced)
 
     def _read(self, path: Path) -> Any:
         return self.folder.read(path) if self.folder else self._built_in[path]
@@ -51,7 +55,10 @@ class MediaFeeds:
 
     def feeds(self) -> Feeds:
         paths, wanted, first = self._paths, self._wanted, self._read(self._paths[0])
-        notes = self.folder.notes if self.folder else []
+        if self.folder and self.label_of and self._model.task.labels == "transcript":
+            cut_short = filter(self._is_cut, paths)
+            self.folder.remark("Not heard whole, so not scored on their transcripts", cut_short)
+        notes = [*self.folder.notes, *self._classes.notes] if self.folder else []
         if self.folder and (repeats := len(self.folder.files) - len(paths)):
             notes.append(f"{repeats} files are the same as another, and count once.")
         # Of another size, so that each size that the processor lets vary is seen to.
@@ -79,10 +86,33 @@ class MediaFeeds:
             if name in mirrored:
                 items.append(items[0][::-1].copy() if spoken else items[0].transpose(0))
             names = list(map(self.folder.name if self.folder else str, made[name]))
-            known = list(map(self.label_of, made[name])) if self.label_of else []
+            known = list(map(self._label, made[name], items)) if self.label_of else []
             return Case(self.feed(items), names, labels=known)
 
         return Lazy(made, case)
+
+    def _label(self, path: Path, item: Any) -> np.ndarray:
+        """Of as much of the file as the model is given."""
+        assert self.label_of
+        kind, label = self._model.task.labels, self.label_of(path)
+        if kind == "transcript" and self._is_cut(path):
+            return UNLABELLED
+        if kind not in ("mask", "boxes"):
+            return label
+        frame = Frame.of(self._model.processor, item.resize(self.fixed_size or item.size))
+        return frame.mask(label) if kind == "mask" else frame.boxes(label)
+
+    def _is_cut(self, path: Path) -> bool:
+        if self._medium != "audio":
+            return False
+        seconds, rate = media.seconds_of(path), self._model.sampling_rate
+        most = getattr(self._model.processor, "n_samples", None) or self._fixed_samples
+        return seconds > media.LONGEST_CLIP_S or bool(most and round(seconds * rate) > most)
+
+    @property
+    def _fixed_samples(self) -> int:
+        """0 if the graph takes sounds of any length."""
+        return self._wanted.sound or self._wanted.fixed * FIXED_CLIP_S * self._model.sampling_rate
 
     def feed(self, items: list[Any]) -> Feed:
         model = self._model
@@ -114,6 +144,8 @@ class MediaFeeds:
     def _pictures(self, group: list[Any]) -> Feed:
         """A processor may keep each picture's proportions, so those of a batch get the same."""
         size = self.fixed_size
+        if self._wanted.picture and self._model.task in tasks.BY_PLACE and group[1:]:
+            size = group[0].size  # the padding of a batch would be resized as if it were picture
         try:
             given = self._processed([image.resize(size) for image in group] if size else group)
         except (ValueError, RuntimeError):
@@ -129,6 +161,6 @@ class MediaFeeds:
         processor, rate = self._model.processor, self._model.sampling_rate
         if hasattr(processor, "chunk_length") or hasattr(processor, "max_length"):  # it pads itself
             return dict(processor(group, sampling_rate=rate, return_tensors="pt"))
-        if size := self._wanted.sound or self._wanted.fixed * FIXED_CLIP_S * rate:
+        if size := self._fixed_samples:
             group = [np.pad(clip[:size], (0, max(size - len(clip), 0))) for clip in group]
         return dict(processor(group, sampling_rate=rate, return_tensors="pt", padding=True))

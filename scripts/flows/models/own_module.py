@@ -4,21 +4,34 @@ import inspect
 import runpy
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from edgeproof.compare.metrics import agreement_db
 from edgeproof.console import chatter_to
 from edgeproof.errors import StepError, first_line, require
 from edgeproof.proof.model_file import write_model_file
+from edgeproof.recording import Recorder
+from edgeproof.running import example
 from edgeproof.steps.step import Step
+from edgeproof.storage import strict_json
 from edgeproof.storage.files import existing_file
 from edgeproof.storage.folders import Origin
 from edgeproof.storage.keys import content_key
+from edgeproof.storage.sealed import kept_folder
 from flows.models import tasks
 from flows.models.earlier import put_older_aside
+from flows.models.files_read import FilesRead
 from flows.models.parts import Case, Feed, Feeds, Part, Wanted, as_module
+
+_SAMPLED_VALUES = 16
+_SAME_ANSWERS_DB = 50  # another processor's sums round otherwise
 
 
 def is_own(model: str) -> bool:
@@ -35,21 +48,29 @@ class OwnModule:
         self.given, self.log, self.source, self._root = given, log, self, root
         self._file = existing_file(Path(file).expanduser())
         self.name = f"{self._file.name}:{self._function}"
+        self._files_read = FilesRead()
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        try:
+            with chatter_to(self.log), self._files_read.watching():
+                yield
+        except StepError:
+            raise
+        except (Exception, SystemExit) as error:  # the user's code may raise anything
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            raise StepError(f"{self.given} did not run ({cause}). Fix it there.") from error
 
     @cached_property
     def _built(self) -> tuple[Any, dict[str, Any]]:
         torch = require("torch", "torch")
         sys.path.insert(0, str(self._file.parent.resolve()))  # as `python <file>` would
-        try:
-            with chatter_to(self.log):
-                function = runpy.run_path(str(self._file), run_name="edgeproof_model")
-                if not callable(function := function.get(self._function)):  # type: ignore[assignment]
-                    raise LookupError("the file has no such function")
-                torch.manual_seed(0)  # each step must get the same model from it
-                built = function()
-        except (Exception, SystemExit) as error:  # the user's code may raise anything
-            cause = f"{type(error).__name__}: {first_line(error)}"
-            raise StepError(f"{self.given} did not run ({cause}). Fix it there.") from error
+        with self._running():
+            names = runpy.run_path(str(self._file), run_name="edgeproof_model")
+            if not callable(function := names.get(self._function)):
+                raise LookupError("the file has no such function")
+            torch.manual_seed(0)  # each step must get the same model from it
+            built = function()
         whole = isinstance(built, tuple | list) and len(built) == 2
         if not (whole and isinstance(built[0], torch.nn.Module) and len(built[1])):
             raise StepError(f"{self.given} must return a torch.nn.Module and a list of its cases.")
@@ -61,9 +82,12 @@ class OwnModule:
         return self._built[0]
 
     @cached_property
+    def parameters(self) -> list[str]:
+        return list(inspect.signature(self.model.forward).parameters)
+
+    @cached_property
     def _feeds(self) -> dict[str, Feed]:
-        parameters = list(inspect.signature(self.model.forward).parameters)
-        feeds = {}
+        parameters, feeds = self.parameters, {}
         for name, case in self._built[1].items():
             values = case if isinstance(case, Mapping | tuple | list) else (case,)
             feed = values if isinstance(values, Mapping) else zip(parameters, values, strict=False)
@@ -81,32 +105,81 @@ class OwnModule:
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        folder = self._root / "cache" / "merged" / self._weights_key[:20]
-        if not (path := folder / "model.safetensors").is_file():
-            write_model_file(self.model, path, {})
-        return [path]
+        name, folder = "model.safetensors", self._root / "cache" / "merged" / self._weights_key[:20]
+        kept_folder(folder, lambda empty: write_model_file(self.model, empty / name, {}))
+        return [folder / name]
 
     def hashes(self, step: Step) -> dict[str, Any]:
-        """The code may lie in the modules that the file imports, too."""
+        """Code may depend on anything, so only running it shows that its outputs are the same.
+        Its files count too, as an export also holds the branches that no case takes."""
+        with self._running():
+            recorder = Recorder(self.module)
+            outputs = [
+                content_key(of=recorder.run(_cloned(feed))[1]) for feed in self._feeds.values()
+            ]
         classes = {type(part).__module__ for part in self.model.modules()}
         files = {getattr(sys.modules.get(name), "__file__", None) for name in classes}
-        code = sorted(Path(file) for file in files if file and Path(file).is_file())
         return {
-            "code": [step.input(self._file), *code],
+            "read": [step.input(file) for file in (self._file, *self._files_read.files())],
+            "classes": sorted(Path(file) for file in files if file and Path(file).is_file()),
             "layers": repr(self.model),
             "weights": self._weights_key,
             "cases": [(name, _digests(feed)) for name, feed in self._feeds.items()],
+            "outputs": outputs,
         }
 
     def identity(self, step: Step) -> dict[str, Any]:
         shown = Origin.of_model(self.given, step.root).shown
-        return {"model": shown, "revision": None, "weights_sha256": self._weights_key}
+        weights = {"weights_sha256": self._weights_key}
+        return {"model": shown, "revision": None, **weights, "answers": self._own_answers}
+
+    @cached_property
+    def _own_answers(self) -> dict[str, Any] | None:
+        """A sample of its outputs for a made-up input, by which other code with the same weights
+        is told apart on any machine."""
+        recorder = Recorder(self.module)
+        with self._running():
+            feeds = [recorder.run(_cloned(feed))[0] for feed in islice(self._feeds.values(), 8)]
+        for _, described in example.attempts(feeds):
+            if outputs := self._answers_to(described["inputs"]):
+                return dict(strict_json.plain({"inputs": described["inputs"], "outputs": outputs}))
+        return None
+
+    def _answers_to(self, ranges: example.Ranges) -> dict[str, Any]:
+        """Empty if the model does not take that input."""
+        torch, types = require("torch", "torch"), next(iter(self._feeds.values()))
+        with suppress(StepError), self._running():
+            made_up = example.made_up(ranges).items()
+            feed = {name: torch.tensor(values).to(types[name].dtype) for name, values in made_up}
+            outputs = Recorder(self.module).run(feed)[1]
+            return {
+                name: np.nan_to_num(example.sample_of(values, _SAMPLED_VALUES), posinf=0, neginf=0)
+                for name, values in outputs.items()
+            }
+        return {}
+
+    def differs_from(self, step: Step, source: Mapping[str, Any]) -> str:
+        """What tells it from the model of that identity; or nothing."""
+        if source.get("weights_sha256") != self._weights_key:
+            return "other weights"
+        if not isinstance(answers := source.get("answers"), dict):
+            return ""
+        now = self._answers_to(strict_json.field(answers, "inputs", dict, "the model's answers"))
+        for name, then in strict_json.field(
+            answers, "outputs", dict, "the model's answers"
+        ).items():
+            if not agreement_db(np.array(then), now.get(name)) >= _SAME_ANSWERS_DB:
+                return "the same weights, but gives other outputs"
+        return ""
 
     def subject(self, step: Step, **more: Any) -> dict[str, Any]:
         return {"model": self.name, "source": Origin.of_model(self.given, step.root).id, **more}
 
     def take_folder(self, step: Step) -> None:
-        put_older_aside(step, self.given, {self._weights_key})
+        def has_changed(mark: Mapping[str, Any]) -> bool:
+            return bool(mark.get("identity") and self.differs_from(step, mark["identity"]))
+
+        put_older_aside(step, self.given, {self._weights_key}, has_changed, self.identity(step))
 
     @cached_property
     def module(self) -> Any:
@@ -140,6 +213,10 @@ class OwnModule:
 
 def _is_tensor(value: Any) -> bool:
     return bool(require("torch", "torch").is_tensor(value))
+
+
+def _cloned(feed: Feed) -> Feed:
+    return {name: values.clone() for name, values in feed.items()}
 
 
 def _digests(tensors: Mapping[str, Any]) -> dict[str, str]:

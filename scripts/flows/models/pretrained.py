@@ -9,6 +9,7 @@ from typing import Any
 
 from edgeproof.console import chatter_to
 from edgeproof.errors import StepError, first_line, require
+from edgeproof.storage import strict_json
 from flows.models import tasks
 from flows.models.loading import SAFELY, load_model, load_tokenizer
 from flows.models.parts import Case, as_module
@@ -84,6 +85,12 @@ class Pretrained:
             ) from error
 
     @cached_property
+    def processor_settings(self) -> dict[str, Any]:
+        """With the keys of its file that the processor's class has dropped."""
+        path = self.source.folder / "preprocessor_config.json"
+        return {**vars(self.processor), **(strict_json.read(path) if path.is_file() else {})}
+
+    @cached_property
     def longest(self) -> int:
         positions = (
             getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or -1
@@ -94,6 +101,9 @@ class Pretrained:
         positions -= 0 if reserved is None else reserved + 1
         most = positions if positions > 0 else _LENGTH_IF_UNSTATED
         return int(min(most, self.tokenizer.model_max_length, LONGEST_TEXT))
+
+    def use_a_fixed_length(self) -> None:
+        """Called where our own export will pad every text to one length."""
 
     def token_ids(self, text: Text, longest: int) -> list[int]:
         given = self.tokenizer(text.text, text.second, truncation=True, max_length=longest)
@@ -140,7 +150,10 @@ class Pretrained:
         names = self.label_names
         if kind == "tags" and all(name == "O" or name[:2] in ("B-", "I-") for name in names):
             kind = "entities"
-        return {key: value for key, value in (("kind", kind), ("names", names)) if value}
+        about: dict[str, Any] = {key: x for key, x in (("kind", kind), ("names", names)) if x}
+        if self.task is tasks.MASKED_WORDS:
+            about["mask_token"] = self.tokenizer.mask_token_id
+        return about
 
     @property
     def meanings(self) -> dict[str, str]:

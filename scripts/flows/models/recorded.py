@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.compare.reference import OutputOptions, Reference, Tail, about_file
+from edgeproof.compare.reference import Cases, OutputOptions, Reference, Tail, about_file
 from edgeproof.errors import StepError, require
 from edgeproof.graphs import SUFFIXES, Graph, read_graph
 from edgeproof.proof.proving import send_restored
@@ -22,6 +22,7 @@ from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.files import exclusive, existing_file
 from edgeproof.storage.folders import Origin
 from edgeproof.storage.keys import content_key
+from edgeproof.storage.recipes import RecipeRecord
 from flows.models import exporting, fitting, sentences
 from flows.models.parts import FEW_SAMPLES
 
@@ -29,12 +30,12 @@ from flows.models.parts import FEW_SAMPLES
 def record_for(step: Step, graph: Graph, flags: Namespace) -> Path:
     if not flags.model:
         raise StepError(
-            f"nothing says what {graph.path} should compute. Give its model, as MODEL= (--model), "
-            "or recorded outputs, as REFERENCE= (--reference)."
+            f"nothing says what {graph.path} should compute. Give its model, as MODEL=, "
+            "or recorded outputs, as REFERENCE=."
         )
     model, options = exporting.open_model(step, flags.model), OutputOptions.from_flags(flags)
     wanted = fitting.wanted_by(graph, flags.inputs, flags.text_column)
-    # Tensors may be paired by their values, so the graph is part of the key.
+    # The cases have the graph's names and shapes, so it is part of the key.
     made_for = [[step.input(file) for file in graph.files], options.exclude, options.rename]
     has_a_processor = "provider" in flags  # locate always runs on this CPU
     if has_a_processor and (
@@ -58,14 +59,23 @@ def record_for(step: Step, graph: Graph, flags: Namespace) -> Path:
     return path
 
 
-def weight_files(step: Step, model: str | None) -> list[Path]:
+def weight_files(step: Step, model: str | None, beside: Cases | None = None) -> list[Path]:
     """Beside a reference, MODEL= gives only these, and may be a .safetensors file or a graph."""
     if not model:
         return []
     path = Path(model).expanduser()
     if path.suffix.lower() in (".safetensors", *SUFFIXES) and not path.is_dir():
         return [existing_file(path)]
-    return exporting.open_model(step, model).source.weight_files
+    source = exporting.open_model(step, model).source
+    recorded = beside.about.get("source") if beside else None
+    if beside and isinstance(recorded, dict):
+        is_named_alike = recorded.get("model") == source.identity(step)["model"]
+        if is_named_alike and (change := source.differs_from(step, recorded)):
+            raise StepError(
+                f"{beside.path} was recorded from {model} as it was before: it now has {change}. "
+                "Leave REFERENCE= out, or record it again."
+            )
+    return source.weight_files
 
 
 def send_proof(
@@ -76,13 +86,20 @@ def send_proof(
             recorded, given = about_file(reference), weight_files(step, model)
             opened = read_graph(graph, getattr(flags, "signature", None))
             send_restored(declared, opened, Weights.of(reference, recorded, given))
+            send_recipe(step, declared, opened)
+
+
+def send_recipe(step: Step, declared: Files, graph: Graph) -> None:
+    hashes = [step.input(file).sha256 for file in graph.files]
+    if (record := RecipeRecord.path(step.root, hashes)).exists():
+        declared.reads.append(record)
 
 
 def open_for(
     step: Step, graph: Graph, flags: Namespace, options: OutputOptions
 ) -> tuple[Reference, OutputOptions]:
     reference, options = _open(step, graph, flags, options)
-    reference.weight_files = weight_files(step, flags.model)
+    reference.weight_files = weight_files(step, flags.model, reference if flags.reference else None)
     return reference, options
 
 

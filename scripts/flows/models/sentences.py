@@ -136,8 +136,15 @@ class SentenceModel(Pretrained):
 
     def library(self, case: Case) -> dict[str, Any]:
         length = case.feed["input_ids"].shape[1]  # a graph of fixed size cuts a text there
-        texts, cut = [text.text for text in case.texts], {"text": {"max_length": length}}
-        return {OUTPUT: self.whole.encode(texts, show_progress_bar=False, processing_kwargs=cut)}
+        texts, settings = [text.text for text in case.texts], {"max_length": length}
+        if self.tokenizer.padding_side == "left":  # it moves the tokens, and so may change them
+            settings["padding"] = "max_length"
+        options = {"show_progress_bar": False, "processing_kwargs": {"text": settings}}
+        return {OUTPUT: self.whole.encode(texts, **options)}
+
+    def use_a_fixed_length(self) -> None:
+        """Padding on the right leaves each text's embedding as it is for that text alone."""
+        self.tokenizer.padding_side = "right"
 
     def pooled(self, tokens: Any, mask: Any) -> Any:
         """What the modules after the transformer make of its output."""

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,12 +10,12 @@ from typing import Any
 
 from edgeproof import machine
 from edgeproof.console import chatter_to, say
-from edgeproof.errors import StepError
+from edgeproof.errors import StepError, require
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
-from edgeproof.storage.files import atomic_folder, exclusive
 from edgeproof.storage.folders import Origin
 from edgeproof.storage.keys import content_key, digest_of, named
+from edgeproof.storage.sealed import kept_folder
 from flows.models import adapters, hub
 from flows.models.earlier import put_older_aside
 from flows.models.families import Config
@@ -56,15 +56,40 @@ class Source:
             "model": self.name if self.revision else Origin.of_model(self.given, step.root).shown,
             "revision": self.revision,
             "weights_sha256": digest_of(self.hashes(step, self.weight_files)),
+            "config_sha256": self._config_key,
         }
+
+    @cached_property
+    def _defining_files(self) -> list[Path]:
+        return sorted(path for pattern in _DEFINING for path in self.folder.glob(pattern))
+
+    @cached_property
+    def _config_key(self) -> str:
+        """The same for a checkpoint that was only saved again."""
+        settings = [
+            strict_json.parse(path.read_bytes(), path, allow_nan=True)
+            for path in self._defining_files
+        ]
+        for config in (config for config in settings if isinstance(config, dict)):
+            for key in ("transformers_version", "_name_or_path"):
+                config.pop(key, None)
+        return content_key(settings=settings)
+
+    def differs_from(self, step: Step, source: Mapping[str, Any]) -> str:
+        """What tells it from the model of that identity; or nothing."""
+        now = self.identity(step)
+        if source.get("weights_sha256") != now["weights_sha256"]:
+            return "other weights"
+        if source.get("config_sha256", self._config_key) != self._config_key:
+            return "the same weights, but another config"
+        return ""
 
     def subject(self, step: Step, **more: Any) -> dict[str, Any]:
         return {"model": self.name, "source": Origin.of_model(self.given, step.root).id, **more}
 
     def take_folder(self, step: Step) -> None:
         """Put aside what other weights of this source left in the folder of the step's report."""
-        defining = [path for pattern in _DEFINING for path in self.folder.glob(pattern)]
-        hashes = self.hashes(step, [*self.weight_files, *defining])
+        hashes = self.hashes(step, [*self.weight_files, *self._defining_files])
         put_older_aside(step, self.given, set(hashes.values()))
 
     def licence(self) -> tuple[str | None, list[Path]]:
@@ -72,14 +97,10 @@ class Source:
         if self.revision:
             hub.fetch_licence(self.name, self.revision)
         folder = find(self.given).folder  # of an adapter, not the merged copy
-        card = (
-            path.read_text("utf-8", "replace") if (path := folder / "README.md").is_file() else ""
-        )
-        named = re.match(r"---\s.*?^licen[cs]e:\s*['\"]?([\w.+-]+)", card, re.S | re.M)
         files = [
             p for p in sorted(folder.iterdir()) if hub.LICENCE.fullmatch(p.name) and p.is_file()
         ]
-        return named and named[1], files
+        return _licence_in(folder / "README.md"), files
 
     def refuse_own_code(self, file: str = "config.json") -> None:
         """transformers would run a class of its own in that code's place, and say nothing."""
@@ -91,6 +112,16 @@ class Source:
                 "never run. Load it in a function of yours, and give MODEL=<file>.py:<function>; "
                 "or, if transformers' own class is what you run, remove auto_map."
             )
+
+
+def _licence_in(card: Path) -> str | None:
+    read_header = require("huggingface_hub.repocard", "torch").metadata_load
+    try:
+        header = read_header(card) or {}
+    except Exception:  # it has no card, or no header that YAML reads; the hub shows none either
+        return None
+    named = header.get("license_name") or header.get("license") or header.get("licence")
+    return ", ".join(map(str, named)) if isinstance(named, list) else named and str(named)
 
 
 def find(model: str, weights: bool = True) -> Source:
@@ -135,13 +166,14 @@ def _merged(adapter: Source, root: Path) -> Source:
     parts = [{p.relative_to(s.folder).as_posix(): p for p in s.files()} for s in (base, adapter)]
     versions = [machine.package_version(name) for name in ("peft", "transformers")]
     folder = root / "cache" / "merged" / content_key(files=parts, by=versions)[:20]
-    with exclusive(folder):
-        if not folder.is_dir():
-            say(f"merging the adapter {adapter.name} into its base")
-            with chatter_to(root / "logs" / "merge_adapter.log"), atomic_folder(folder) as partial:
-                for name, path in (parts[0] | parts[1]).items():
-                    if "/" in name or not re.search(r"\.safetensors|^adapter_config", name):
-                        (partial / name).parent.mkdir(parents=True, exist_ok=True)
-                        shutil.copyfile(path, partial / name)
-                adapters.merge(base.folder, adapter.folder, partial)
-    return replace(adapter, folder=folder)
+
+    def merge_into(empty: Path) -> None:
+        say(f"merging the adapter {adapter.name} into its base")
+        for name, path in (parts[0] | parts[1]).items():
+            if "/" in name or not re.search(r"\.safetensors|^adapter_config", name):
+                (empty / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, empty / name)
+        with chatter_to(root / "logs" / "merge_adapter.log"):
+            adapters.merge(base.folder, adapter.folder, empty)
+
+    return replace(adapter, folder=kept_folder(folder, merge_into))

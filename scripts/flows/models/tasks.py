@@ -145,6 +145,14 @@ SEGMENTATION = Task(
 DEPTH = Task("depth", "ForDepthEstimation", {"predicted_depth": "depth"})
 BY_PLACE = (DETECTION, SEGMENTATION, DEPTH)  # their answers say where in the picture
 TWO_TOWERS = Task("image and text embeddings", "Model", applies=_has_two_towers, samples=48)
+MASKED_WORDS = Task(
+    "masked words",
+    "ForMaskedLM|(Flaubert|XLM)WithLMHeadModel",
+    _LOGITS,
+    texts=_masked,
+    samples=18,
+    longest=64,
+)
 CAUSAL = Task("causal language model", "ForCausalLM|LMHeadModel", _LOGITS, samples=18, longest=64)
 VALUES = Task("plain values", "", samples=48)
 # The first that fits is the model's.
@@ -185,14 +193,7 @@ TASKS = (
         samples=96,
         needs_pairs=True,
     ),
-    Task(
-        "masked words",
-        "ForMaskedLM|(Flaubert|XLM)WithLMHeadModel",
-        _LOGITS,
-        texts=_masked,
-        samples=18,
-        longest=64,
-    ),
+    MASKED_WORDS,
     CAUSAL,
     Task(
         "features",

@@ -30,7 +30,7 @@ Messages = list[dict[str, str]]
 _BY_SUFFIX = {".csv": ",;\t|", ".tsv": "\t,;|", ".json": "", ".jsonl": "", ".ndjson": ""}
 _JSON = re.compile(r'[\[{][\s\[{]*".*[\]}]', re.DOTALL)
 _CELL = '(?:"[^"]*(?:""[^"]*)*"|[^"\n]*)'
-_NAME_IT = "TEXT_COLUMN= (--text-column)"
+_NAME_IT = "TEXT_COLUMN="
 _FENCED = re.compile(r"(\s*)```\w*[ \t]*\n(.*\n)```\s*", re.DOTALL)
 _TOTAL = re.compile(r"(grand |sub)?(total|sum)s?:?", re.IGNORECASE)
 _USUAL_HEADINGS = {"id", "label", "labels", "class", "target", "score", "index"}
@@ -43,6 +43,7 @@ class Text:
     messages: Messages | None = None  # of a chat, whose text is then its contents
     second: str | None = None  # of a pair
     label: Any = None  # as it is stored
+    unread: tuple[str, ...] = ()  # the headings of its record's other fields
 
 
 @dataclass(frozen=True)
@@ -135,6 +136,7 @@ def _record(record: Any, where: str, wanted: _Wanted) -> Text:
     if isinstance(words, list) and {*map(type, words)} == {str}:  # as tagged sentences are stored
         fields = fields if wanted.among(fields) else {**fields, "text": " ".join(words)}
     keys = wanted.among(fields)
+    _refuse_repeated_keys(record, (*keys, *LABEL_KEYS), where)
     text, name, messages = fields[keys[0]] if keys else None, fields.get("id"), None
     name = None if name != name else name  # NaN, as pandas writes a missing one
     chat_keys = (*CHAT_KEYS, "prompt") if wanted.keys is TEXT_KEYS else wanted.keys
@@ -155,13 +157,24 @@ def _record(record: Any, where: str, wanted: _Wanted) -> Text:
     if any("\ud800" <= character <= "\udfff" for character in f"{name}{text}{other}"):
         raise StepError(f"{where} holds half of a surrogate pair. Fix or remove that character.")
     name = "" if name is None else str(name).strip()
-    return Text(name, text, messages, other or None, _label(fields, keys))
+    return Text(name, text, messages, other or None, _label(fields, keys), _unread(fields, keys))
 
 
 def _label(fields: dict[str, Any], of_the_text: Container[str]) -> Any:
     key = next((key for key in LABEL_KEYS if key in fields and key not in of_the_text), None)
     label = fields.get(key or "")
     return None if label != label else label  # NaN, as pandas writes a missing one
+
+
+def _unread(fields: Iterable[str], of_the_text: Sequence[str]) -> tuple[str, ...]:
+    known = ("", "id", "index", "tokens", "words", *of_the_text, *LABEL_KEYS)
+    return tuple(name[:40] for name in fields if name not in known)[:12]
+
+
+def _refuse_repeated_keys(record: Any, used: Iterable[str], where: str) -> None:
+    keys = list(map(folded, record)) if isinstance(record, dict) else []
+    if twice := [key for key in used if keys.count(key) > 1]:
+        raise StepError(f"{where}: two keys are {twice[0]!r}, letter case aside. Rename one.")
 
 
 def _fields(record: Any) -> dict[str, Any]:
@@ -200,14 +213,15 @@ def _table(content: str, path: Path, wanted: _Wanted, separators: str) -> Iterat
         )
     columns, body = wanted.among(header.names), lines.read()
     quoted = header.separator != "\t" or not _has_bare_quotes(body, len(header.names))
-    records = list(header.rows(io.StringIO(body), path, (*columns, "id"), quoted))
+    records = list(header.rows(io.StringIO(body), path, (*columns, "id", *LABEL_KEYS), quoted))
     if len(records) > 1 and _is_a_total(records[-1][1]):
         say(f"note: {records.pop()[0]} is a total, and is not read as a text")
     for where, cells in records:
         if empty := [column for column in columns if not cells[column]]:
             raise StepError(f"{where}: the {empty[0]} cell is empty. Fix or remove that row.")
         second = cells[columns[1]] if columns[1:] else None
-        yield Text(cells.get("id", ""), cells[columns[0]], None, second, _label(cells, columns))
+        label, unread = _label(cells, columns), _unread(cells, columns)
+        yield Text(cells.get("id", ""), cells[columns[0]], None, second, label, unread)
 
 
 def _is_a_total(cells: dict[str, str]) -> bool:

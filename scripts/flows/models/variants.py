@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from edgeproof.compare import scores
+from edgeproof.compare import budget
 from edgeproof.steps.report import number
 
 Entry = Mapping[str, Any]
@@ -29,9 +29,16 @@ def precision_of(variant: str) -> str:
     return "int8" if variant == "a16w8" else variant
 
 
+def what_to_try(max_drop: float | None) -> str:
+    """Where no quantized graph held."""
+    if max_drop:
+        return "Allow a larger drop, give more inputs, or ship a finer precision"
+    return "Say what may be lost, with MAX_DROP=<points>, or ship a finer precision"
+
+
 def scores_of(report: Mapping[str, Any]) -> dict[str, Any]:
     found = report.get("scores") or {}
-    return {key: found[key] for key in (*scores.KEYS, "labelled") if key in found}
+    return {key: found[key] for key in (*budget.KEYS, "labelled") if key in found}
 
 
 def measures(report: Mapping[str, Any]) -> dict[str, Any]:

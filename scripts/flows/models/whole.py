@@ -2,17 +2,21 @@
 
 from dataclasses import asdict
 
-from edgeproof.compare import scores
+from edgeproof.compare import budget
 from edgeproof.compare.precision import Limits
 from edgeproof.steps.step import Step
 
 
-def conclude(step: Step, limits: Limits, told: str, score: scores.Scores | None) -> None:
+def conclude(step: Step, limits: Limits, told: str, score: budget.Scores | None) -> None:
     step.fields["gates"] = asdict(limits)
     if score:
-        step.fields["scores"], told = score, f"{told}; {scores.told(score)}"
-    if all(check.passed for check in step.checks):
+        step.fields["scores"], told = score, f"{told}; {budget.told(score)}"
+    failed = [check.name for check in step.checks if not check.passed]
+    if not failed:
         step.finding, step.conclusion = "same", f"Together, the graphs hold: {told}"
+    elif score and failed == [budget.DROP_BOUND]:
+        step.finding = "too_few_samples"
+        step.conclusion = f"{budget.too_few_in_words(score)}; {told}"
     elif limits.precision == "fp32":
         step.finding, step.conclusion = "bug", f"A bug: {told}"
     else:

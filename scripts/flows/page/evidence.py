@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.compare import scores
+from edgeproof.compare import budget
 from edgeproof.steps.report import number
 from flows.models import variants
 from flows.models.token_figures import told
@@ -217,7 +217,7 @@ def facts(run: Run) -> Iterator[tuple[str, str]]:
     if hardware := run.document.get("hardware"):
         yield "Hardware", str(hardware)
     with suppress(KeyError, TypeError, ValueError):
-        yield "Score", scores.told(run.document["scores"])
+        yield "Score", budget.told(run.document["scores"])
     yield from _decoding(run) if run.step in ("check_decode", "check_whole") else _latency(run)
     if env := mapping(block.get("env")):
         packages = [f"{name} {version}" for name, version in mapping(env.get("packages")).items()]

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -49,7 +49,7 @@ def html(runs: Sequence[Run], table: Table) -> str:
         table=table,
         words=WORDS,
         anchors={run.name: f"run-{number}" for number, run in enumerate(runs)},
-        made=datetime.now(timezone.utc).strftime("%Y-%m-%d %H:%M UTC"),
+        made=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
     )
 
 

@@ -3,11 +3,12 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from edgeproof.advice import in_the_users_words
 from edgeproof.compare.gates import Check, Control
 from edgeproof.errors import StepError
 from edgeproof.steps import unreal
@@ -19,13 +20,14 @@ from flows.models.earlier import is_bundle
 Hasher = Callable[[Path], str] | None
 _PART = "check_row_part"
 _EARLIER = "earlier"
+_EXPORTS = ("export_model", "export_decode", "export_row", "export_head", "export_classifier")
 # Worst first. `located` is a proven fault; `done`, a step that went well and judges no graph.
 STATES = ("fail", "located", "error", "unreadable", "stale", "incomplete", "pass", "done")
 
 
 @dataclass(frozen=True)
 class File(ListedFile):
-    problem: str  # "missing", "changed", or empty
+    problem: str  # what is wrong with it, in words that follow "is"; or empty
 
 
 @dataclass
@@ -69,7 +71,7 @@ class Run:
     def conclusion(self) -> str:
         """The report's sentence on the graph, for as long as its verdict stands."""
         stands = self.state == self.block.get("verdict")
-        return str(self.block.get("conclusion") or "") if stands else ""
+        return in_the_users_words(str(self.block.get("conclusion") or "")) if stands else ""
 
     @property
     def label(self) -> str:
@@ -100,6 +102,7 @@ def read_runs(results: Path, by_size: bool = False) -> list[Run]:
     runs = [run for path in newest_first if (run := _read_run(path, results, hashed))]
     _tell_namesakes_apart(runs)
     _mark_superseded(runs)
+    _mark_outdated_exports(runs)
     runs = [run if run.state == "unreadable" else _judged(run) for run in runs]
     merged = {
         (run.host, str(run.block.get("key")))
@@ -139,6 +142,19 @@ def _mark_superseded(runs: list[Run]) -> None:
         newest = (subject := (str(place), run.model, run.precision)) not in seen
         run.superseded = moved and not (gave_way and newest and run.step in JUDGING_STEPS)
         seen.add(subject)
+
+
+def _mark_outdated_exports(runs: list[Run]) -> None:
+    """A check reads a graph and a reference, and only their export knows of the model's files."""
+    outdated: dict[str, str] = {}
+    for run in runs:
+        read = run.files[: len(listing(run.block.get("inputs")))]
+        changed = [file.path for file in read if file.problem == "changed"]
+        if changed and run.step in _EXPORTS and not run.superseded:
+            written = (file["sha256"] for file in run.block["outputs"])
+            outdated |= dict.fromkeys(written, f"made from {changed[0]}, which has changed")
+    for run in runs:
+        run.files = [replace(f, problem=f.problem or outdated.get(f.sha256, "")) for f in run.files]
 
 
 def _json_files(results: Path) -> Iterator[Path]:

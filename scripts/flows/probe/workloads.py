@@ -104,7 +104,13 @@ class ReferenceCases:
     cpu_session: Mapping[str, str] = {}
 
     def __init__(
-        self, step: Step, graph: Graph, path: Path, precision: str | None, options: OutputOptions
+        self,
+        step: Step,
+        graph: Graph,
+        path: Path,
+        precision: str | None,
+        options: OutputOptions,
+        tuned: bool,
     ) -> None:
         self._step, self._graph = step, graph
         reference = open_cases(step, path, graph, options)
@@ -118,7 +124,7 @@ class ReferenceCases:
             limits = replace(ENCODER_ON_DEVICE, precision=limits.precision)
             options = replace(options, logits=[])
         self.work = Workload(graph, reference)
-        self.judge = Judge(graph.outputs, reference, limits, options)
+        self.judge = Judge(graph.outputs, reference, replace(limits, tuned=tuned), options)
         begin(step, self.judge, self.work)
 
     def begin(self, facts: dict[str, Any]) -> None:

@@ -70,7 +70,7 @@ def _build(step: Step, model: exporting.Model, wanted: Wanted, folder: Folder) -
             generation = Generation(model, wanted)
             parts = generation.parts(feeds_for(model, wanted))
             generation.record_whole(folder.whole)
-            written, rules = [folder.whole], generation.rules
+            written, rules = [folder.whole], generation.rules_for_an_app
         else:
             parts = exporting.parts_of(model, wanted)
         for part in parts:

@@ -18,6 +18,14 @@ class Folder:
     def own(self) -> Path:
         return self.model / self._named("qualify", self.runtime, self.place)
 
+    @property
+    def summary(self) -> Path:
+        return self.model / "qualify.json"
+
+    @property
+    def card(self) -> Path:
+        return self.model / "qualify.md"
+
     def _named(self, *words: str) -> str:
         return "_".join(filter(None, words))
 

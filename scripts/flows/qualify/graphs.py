@@ -1,16 +1,18 @@
 """The variants of any model but a language model: make, check and bundle each of its graphs."""
 
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from edgeproof.compare import scores
-from edgeproof.compare.precision import PRECISIONS
+from edgeproof.compare import budget
+from edgeproof.compare.precision import PRECISIONS, Limits
 from edgeproof.compare.reference import OutputOptions
 from edgeproof.console import chatter_to
 from edgeproof.graphs import read_graph
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.keys import content_key
+from edgeproof.storage.recipes import RecipeRecord
 from flows.models import litert_export, variants
 from flows.models.cost import GOALS
 from flows.models.fp16 import write_fp16
@@ -44,7 +46,9 @@ class GraphRun(Run):
         words += ["--fixed"] * place.is_npu + ["--few"] * bool(place.unreal)
         report = self.folder.report("export")
         exported = self.steps.must("recording and exporting", "export_model", report, *words)
-        scores.refuse_too_few(exported["samples"], flags.max_drop)
+        first_limits = Limits.from_flags("int8", flags).for_candidate(1)
+        budget.refuse_too_few(exported["samples"], first_limits, is_a_search=True)
+        self._samples: int = exported["samples"]
         self.step.subject["model"] = exported["edgeproof"]["subject"]["model"]
         self.step.notes += exported["edgeproof"]["notes"]
         self.public_notes += exported["public_notes"]
@@ -64,18 +68,20 @@ class GraphRun(Run):
         if name == "int8" and self._parts[0] == "encoder" and by_kernels and not self.place.is_npu:
             recipes = recipes or _OF_AN_ENCODER_DECODER
         graphs = {part: self._checked(part, name, recipes) for part in self._parts}
-        while True:
+        for attempt in count(1):
             if name == "fp32":
                 self._in_fp32 = graphs
             # A part that did not pass ships in fp32, so the others are tried beside that.
             shipped = [g if g.passed else self._in_fp32[part] for part, g in graphs.items()]
-            whole = self._check_whole(name, shipped, [g for g in graphs.values() if g.passed])
+            passed = [graph for graph in graphs.values() if graph.passed]
+            whole = self._check_whole(name, shipped, passed, attempt)
             again = {part: g for part, g in graphs.items() if g.later_recipes and not g.passed}
-            if not again:
+            if not again or not self._has_samples_for(attempt + 1):
                 break
             for part, earlier in again.items():
-                graphs[part] = self._checked(part, name, earlier.later_recipes)
-                graphs[part].entry["tried"] += earlier.entry["tried"]
+                tried = earlier.entry["tried"]
+                graphs[part] = self._checked(part, name, earlier.later_recipes, tried)
+                graphs[part].entry["tried"] += tried
         entries = [graph.entry for graph in graphs.values()]
         for entry in entries:  # only now, as an earlier try's graph is written over
             if entry["graph"]:
@@ -87,20 +93,26 @@ class GraphRun(Run):
         self.bundle(entries, self._place_of(name), *words)
         return entries
 
+    def _has_samples_for(self, candidate: int) -> bool:
+        limits = Limits.from_flags("int8", self.flags).for_candidate(candidate)
+        return not limits.max_drop or self._samples >= budget.fewest_samples(limits)
+
     def _running(self, variant: str) -> list[str]:
         words = [f"--precision={variants.precision_of(variant)}", f"--threads={self.threads}"]
         return words + self.limits(variant)
 
     def _outputs(self) -> list[str]:
-        return OutputOptions.from_flags(self.flags).as_flags()
+        words = OutputOptions.from_flags(self.flags).as_flags()
+        return [*words, "--one-of-a-pair"] if self._parts[0] == "encoder" else words
 
-    def _checked(self, part: str, variant: str, recipes: tuple[str, ...]) -> _Graph:
+    def _checked(self, part: str, variant: str, recipes: tuple[str, ...], tried: int = 0) -> _Graph:
+        """`tried` is the number of candidates that the held-out inputs have judged already."""
         folder, place = self.folder, self._place_of(variant)
         path, report = folder.graph(part, variant), folder.report(part, variant)
         label, made = variants.label({"part": part, "precision": variant}), dict[str, Any]()
         search: Entry = {}
         if PRECISIONS[variants.precision_of(variant)].quantizes:
-            search = self._quantized(part, variant, recipes, label)
+            search = self._quantized(part, variant, recipes, label, tried + 1)
             made = _of_the_search(search, with_cost=place == place.for_search)
             if search["edgeproof"]["verdict"] != "pass":
                 entry = self.entry(part, variant, search, None) | made
@@ -109,6 +121,7 @@ class GraphRun(Run):
             made = self._halved(part, path)
         words = [f"--graph={path}", f"--reference={folder.reference(part)}", f"--report={report}"]
         words += [*self._running(variant), *["--fp16-on-cpu"] * self.flags.fp16_on_cpu]
+        words += [f"--candidate={tried + search['tried']}"] if search else []
         words += [*["--measure-cost"] * ("latency_ms" not in made), *self._outputs()]
         document = self.steps.run(f"{label}: checking", "check_graph", report, *words, place=place)
         is_a_bug = document.get("proof", {}).get("computation") == "differs"
@@ -119,7 +132,9 @@ class GraphRun(Run):
             () if is_a_bug else tuple(search.get("later_recipes", ())),
         )
 
-    def _quantized(self, part: str, variant: str, recipes: tuple[str, ...], label: str) -> Entry:
+    def _quantized(
+        self, part: str, variant: str, recipes: tuple[str, ...], label: str, candidate: int
+    ) -> Entry:
         folder, place = self.folder, self.place.for_search
         for stale in (folder.graph(part, variant), folder.report(part, variant)):
             stale.unlink(missing_ok=True)
@@ -128,6 +143,7 @@ class GraphRun(Run):
         words += [f"--search={folder.search(part)}", f"--held-out={folder.reference(part)}"]
         words += [f"--report={report}", f"--goal={self.flags.goal}", *self._running(variant)]
         words += [f"--precision={variant}", *["--for-npu"] * self.place.is_npu]
+        words.append(f"--candidate={candidate}")
         if place == self._place_of("fp32") == self.place:  # so that one graph has one figure
             words.append(f"--fp32-report={self._in_fp32[part].report}")
         words += [*(["--recipe", *recipes] if recipes else []), *self._outputs()]
@@ -148,9 +164,13 @@ class GraphRun(Run):
 
         made_from = [step.input(file) for file in (*read_graph(source).files, *ranged)]
         kept = step.cached(content_key(source=made_from, name=str(path)), halve)
+        hashes = [step.output(file).sha256 for file in read_graph(path).files]
+        RecipeRecord("fp16", kept).write(step.root, hashes)
         return {"recipe": f"{len(kept)} nodes in fp32" if kept else None}
 
-    def _check_whole(self, variant: str, shipped: list[_Graph], own: list[_Graph]) -> Path | None:
+    def _check_whole(
+        self, variant: str, shipped: list[_Graph], own: list[_Graph], attempt: int
+    ) -> Path | None:
         """Of a model of two graphs. Its verdict is that of each of them."""
         if len(shipped) < 2 or not own or not all(graph.passed for graph in shipped):
             for graph in own if len(shipped) > 1 else ():
@@ -164,7 +184,7 @@ class GraphRun(Run):
         else:
             words += [f"--reference={folder.reference('image')}"]
             words += [f"--second-reference={folder.reference('text')}"]
-        words += [f"--report={report}", *self._running(variant)]
+        words += [f"--report={report}", f"--candidate={attempt}", *self._running(variant)]
         doing = f"{variant}: checking both graphs together"
         document = self.steps.run(doing, "check_whole", report, *words, place=place)
         block = document["edgeproof"]
@@ -178,7 +198,7 @@ class GraphRun(Run):
 
 
 def _of_the_search(search: Entry, with_cost: bool) -> Entry:
-    recipe, count = search.get("recipe"), len(search.get("float_layers", ()))
-    made = {"recipe": f"{recipe}, {count} in float" if count else recipe}
+    recipe, in_float = search.get("recipe"), len(search.get("float_layers", ()))
+    made = {"recipe": f"{recipe}, {in_float} in float" if in_float else recipe}
     cost = {key: search.get(key) for key in GOALS.values()} if with_cost else {}
     return {**made, **cost, "tried": search.get("tried", 0)}

@@ -4,7 +4,8 @@ from argparse import Namespace
 
 import numpy as np
 
-from edgeproof.compare import measures, metrics, scores
+from edgeproof.compare import budget, measures, metrics
+from edgeproof.compare.class_counts import ClassCounts
 from edgeproof.compare.gates import Check, Control
 from edgeproof.compare.precision import Limits
 from edgeproof.compare.reference import Reference
@@ -34,23 +35,33 @@ def check_picks(
     names = [name for case in pictures.cases for name in pictures.samples(case)]
     labels = [label for case in pictures.cases for label in pictures.labels(case)]
 
-    def judged(picked: np.ndarray, labelled: bool = False) -> tuple[Check, scores.Scores]:
+    def scored(picked: np.ndarray, labelled: bool) -> budget.Scores:
         metric = measures.ACCURACY if labelled else measures.AGREEMENT
         truths = labels if labelled else right.argmax(1)
-        notes = (list(map(metric.note, truths, side)) for side in (right.argmax(1), picked))
-        score = {**scores.paired(metric, *notes), "labelled": labelled}
+        theirs, ours = (list(map(metric.note, truths, side)) for side in (right.argmax(1), picked))
+        score = budget.paired(metric, theirs, ours, limits, labelled)
+        if labelled:
+            learned = ClassCounts()
+            learned.add_labels(np.array(labels), right.argmax(1))
+            score["at_chance"] |= learned.is_at_chance(right.shape[1])
+        return score
+
+    def gates(picked: np.ndarray, score: budget.Scores) -> list[Check]:
         if limits.max_drop:
-            return scores.budget_check(score, limits.max_drop), score
+            return budget.checks(score, limits)
         # PyTorch may be all but undecided between two texts.
         gaps = right.max(1) - right[np.arange(len(right)), picked]
         changed = np.flatnonzero(gaps > limits.max_probability_difference * right.max(1))
         first = f"first for {names[changed[0]]!r}" if len(changed) else ""
-        return Check("changed_picks", len(changed), "<=", 0, first), score
+        return [Check("changed_picks", len(changed), "<=", 0, first)]
 
-    check, score = judged(found.argmax(1), bool(labels))
-    same = int((right.argmax(1) == found.argmax(1)).sum())
-    step.checks.append(check)
-    step.controls.append(Control.judged("the least likely texts", judged(right.argmin(1))[:1]))
+    budget.refuse_too_few(len(right), limits)
+    picks, wrong_picks = found.argmax(1), right.argmin(1)
+    score = scored(picks, labelled=bool(labels))
+    same = int((right.argmax(1) == picks).sum())
+    step.checks += gates(picks, score)
+    wrong_gates = gates(wrong_picks, scored(wrong_picks, labelled=False))
+    step.controls.append(Control.judged("the least likely texts", wrong_gates))
     step.count = CaseCount(len(right), len(found))
     step.fields.update(picks=len(right), same_picks=same)
     told = f"{same} of {len(right)} pictures pick the text that they pick in PyTorch"

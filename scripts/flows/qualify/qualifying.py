@@ -6,11 +6,12 @@ from edgeproof.compare.gates import Check
 from edgeproof.compare.precision import BUDGET_FLAGS, Limits
 from edgeproof.errors import StepError
 from edgeproof.steps.step import Step
-from edgeproof.storage.files import discard, write_bytes
 from edgeproof.storage.folders import Origin
 from flows.models import sources, tasks, variants
 from flows.models.cost import GOALS
+from flows.models.earlier import bundles_in, withdraw
 from flows.models.own_module import is_own
+from flows.qualify import tables
 from flows.qualify.decoders import DecoderRun
 from flows.qualify.folder import Folder
 from flows.qualify.graphs import GraphRun
@@ -18,15 +19,10 @@ from flows.qualify.place import Place
 from flows.qualify.run import Entry
 
 VARIANTS = ("fp32", "fp16", "a16w8", "int8", "int4")
-_NO_BUG = ("too_coarse", "no_gain", "no_recipe", "overflow")
-_WHAT_TO_TRY = (
-    "Say what may be lost, with MAX_DROP=<points>; give INPUTS= that are like your data; or try "
-    "GOAL=size, or a finer VARIANT"
-)
+_NO_BUG = ("too_coarse", "no_gain", "no_recipe", "overflow", "too_few_samples")
 
 
 def qualify(step: Step, flags: Namespace, folder: Folder) -> None:
-    discard(card := folder.model / "qualify.md", b"Checked by edgeproof")
     place, source, task = Place.from_flags(flags), None, tasks.VALUES
     step.subject = {"source": Origin.of_model(flags.model, step.root).id}
     if not is_own(flags.model):
@@ -37,16 +33,18 @@ def qualify(step: Step, flags: Namespace, folder: Folder) -> None:
     wanted = [name for name in VARIANTS if name in ("fp32", *named, *(flags.variant or usual))]
     _refuse_unread_flags(flags, place, task)
     run = (DecoderRun if task is tasks.CAUSAL else GraphRun)(step, flags, folder, place, source)
+    step.fields.update(task=task.name, runtime=folder.runtime, goal=flags.goal, place=str(place))
+    step.fields.update(max_drop=flags.max_drop, folder=folder.own.name)
     run.export()
     entries: list[Entry] = step.fields.setdefault("variants", [])
     for name in wanted:
         entries += run.variant(name)
         if any(entry["verdict"] != "pass" for entry in entries if entry["precision"] == "fp32"):
+            for bundle in bundles_in(folder.own):
+                withdraw(bundle, "the export that it was made from has failed its check")
             break
-    step.fields.update(task=task.name, runtime=folder.runtime, goal=flags.goal, place=str(place))
-    step.fields["max_drop"] = flags.max_drop
     step.env |= {place.unreal: flags.emulate or place.target} if place.unreal else {}
-    step.checks += _gates(entries, named)
+    step.checks += _gates(entries, named, flags.max_drop)
 
     notes = _what_does_not_pay(entries, flags.goal) + _how_many_were_tried(entries)
     if place.unreal:
@@ -54,7 +52,7 @@ def qualify(step: Step, flags: Namespace, folder: Folder) -> None:
     step.notes += notes
     step.told += variants.as_text(entries)
     step.told += [f"{variants.label(e)}: {e['message']}" for e in entries if not e["bundle"]]
-    write_bytes(card, variants.as_markdown(step.fields, run.public_notes + notes).encode())
+    tables.write_card(folder, variants.as_markdown(step.fields, run.public_notes + notes))
     bundled = dict.fromkeys(entry["precision"] for entry in entries if entry["bundle"])
     step.message_on_pass = f"bundled in {folder.own}, ready to ship: {', '.join(bundled)}"
     step.advice = f"`make report` shows the details, and {step.log()} all that the steps said."
@@ -71,7 +69,7 @@ def _refuse_unread_flags(flags: Namespace, place: Place, task: tasks.Task) -> No
         raise StepError(f"--{given[0].replace('_', '-')} is for language models. Leave it out.")
 
 
-def _gates(entries: list[Entry], named: set[str]) -> list[Check]:
+def _gates(entries: list[Entry], named: set[str], max_drop: float | None) -> list[Check]:
     def told(failed: list[Entry]) -> str:
         return "; ".join(f"{variants.label(entry)}: {entry['message']}" for entry in failed)
 
@@ -80,8 +78,9 @@ def _gates(entries: list[Entry], named: set[str]) -> list[Check]:
     buggy = [entry for entry in failed if entry["finding"] not in _NO_BUG]
     got = {entry["precision"] for entry in entries} - {entry["precision"] for entry in failed}
     missing = sorted(named - got)
-    advice = f" {_WHAT_TO_TRY}" * any(e["finding"] in ("too_coarse", "no_gain") for e in failed)
-    detail = f"no {', '.join(missing)}.{advice}" if missing else ""
+    detail = f"no {', '.join(missing)}" if missing else ""
+    if missing and any(entry["finding"] == "too_coarse" for entry in failed):
+        detail += f". {variants.what_to_try(max_drop)}"
     return [
         Check("fp32_graphs_that_fail", len(unsound), "==", 0, told(unsound)),
         Check("variants_with_a_bug", len(buggy), "==", 0, told(buggy)),

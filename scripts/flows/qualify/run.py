@@ -17,7 +17,7 @@ from edgeproof.storage.files import relative, write_bytes
 from flows.models import variants
 from flows.models.app import LICENCE_NAME
 from flows.models.cost import NOT_MEASURED
-from flows.models.earlier import free_place, is_bundle
+from flows.models.earlier import free_place, is_bundle, withdraw
 from flows.models.sources import Source
 from flows.qualify.folder import Folder
 from flows.qualify.place import Place
@@ -73,7 +73,7 @@ class Run(ABC):
         bundle = self.folder.bundle(variant)
         if not passed:
             if is_bundle(bundle):
-                self.step.notes.append(f"{bundle} is of an earlier run, and was left as it is.")
+                withdraw(bundle, f"{variant} has not passed this time")
             return
         name = re.sub("[^a-z0-9]+", "_", f"{self.folder.model.name} {variant}".lower())
         words += (

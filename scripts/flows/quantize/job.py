@@ -22,3 +22,4 @@ class Job:
     for_npu: bool = False
     fp32_cost: Mapping[str, Any] | None = None  # where it is measured already
     timed_on: Cases | None = None
+    first_candidate: int = 1  # its number, where an earlier search has used the held-out cases

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edgeproof import machine
-from edgeproof.compare import scores
+from edgeproof.compare import budget, samples, scores
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.precision import Limits
 from edgeproof.compare.reference import OutputOptions, Reference
@@ -27,11 +27,13 @@ from edgeproof.storage import strict_json
 from edgeproof.storage.files import exclusive
 from edgeproof.storage.folders import Origin
 from edgeproof.storage.keys import content_key
-from flows.models import recorded
+from edgeproof.storage.recipes import RecipeRecord
+from edgeproof.storage.sealed import seal
+from flows.models import recorded, variants
 from flows.models.cost import GOALS
-from flows.models.variants import precision_of
 from flows.onnx_tools import files
 from flows.quantize.job import Job
+from flows.quantize.names import unknown_recipe
 from flows.quantize.overlap import refuse_overlap
 
 if TYPE_CHECKING:
@@ -40,10 +42,6 @@ if TYPE_CHECKING:
 # The worst of many unseen samples lies well past the worst of a few seen ones.
 HEADROOM = 2.0
 _CASES_IN_FLOAT = 4
-WHAT_TO_TRY = (
-    "Say what may be lost, with MAX_DROP=<points>; give more inputs that are like your data; or "
-    "keep this graph in fp16 or fp32."
-)
 
 
 def place_of(flags: Namespace, name: str) -> Path:
@@ -57,14 +55,21 @@ def quantize(step: Step, flags: Namespace) -> None:
     step.subject = {"model": _model_name(job.output), "precision": job.limits.precision}
     step.subject["source"] = Origin.of_graph(job.output, step.root).id
     _refuse_bad_files(job, graph)
+    runtime = "onnx" if graph.format == "onnx" else "litert"
+    if mistyped := unknown_recipe(job.recipes, job.variant, runtime):
+        raise StepError(mistyped)
     search_cases, held_out, outputs = _references(step, graph, flags, job.outputs)
-    scores.refuse_too_few(graph_check.count_samples(held_out), job.limits.max_drop)
+    held_out.searched = samples.all_keys(search_cases)
+    final_judge = Judge(graph.outputs, held_out, job.limits, outputs)
+    scores.refuse_unmeasurable_budget(final_judge, is_a_search=not flags.held_out)
     refuse_overlap(graph, search_cases, held_out)
     weights = Weights.of(held_out.path, held_out.about, held_out.weight_files)
     held_out.weight_files = list(weights.files) or [graph.path]
     if not flags.fp32_report:
         _refuse_a_fault_in_float(step, graph, held_out, outputs, job)
-    judge = Judge(graph.outputs, search_cases, job.limits.tightened(HEADROOM), outputs)
+    # A recipe holds in the search only if the held-out samples are enough to show that too.
+    planned = replace(job.limits.tightened(HEADROOM), planned_samples=final_judge.sample_count)
+    judge = Judge(graph.outputs, search_cases, planned, outputs)
     # A quantizer may hide the last operators, from which the meanings were inferred.
     outputs = replace(outputs, meanings={name: str(m) for name, m in judge.meanings.items()})
     job = replace(job, outputs=outputs, timed_on=held_out)
@@ -88,16 +93,19 @@ def _job(flags: Namespace, graph: Graph) -> Job:
     options = RunOptions.from_flags(flags, flags.threads or machine.default_threads(4))
     options = options.fitted_to(graph.format)
     name = f"{graph.path.stem}_{flags.precision}{graph.path.suffix}"
+    limits = Limits.from_flags(variants.precision_of(flags.precision), flags)
+    first_candidate = flags.candidate or 1
     return Job(
         flags.output or place_of(flags, name),
         flags.precision,
-        Limits.from_flags(precision_of(flags.precision), flags),
+        limits.for_candidate(first_candidate),
         options,
         OutputOptions.from_flags(flags),
         flags.goal,
         tuple(flags.recipe),
         flags.for_npu or traits_of(options.target(graph.format)).takes_qdq,
         flags.fp32_report and strict_json.read(flags.fp32_report).get("cost"),
+        first_candidate=first_candidate,
     )
 
 
@@ -139,23 +147,30 @@ def _refuse_a_fault_in_float(
 
 
 def _try_candidates(step: Step, search: "Search", graph: Graph, cases: Reference, job: Job) -> None:
-    notes, tried, chosen = list(step.notes), 0, None
-    judge = Judge(graph.outputs, cases, job.limits, job.outputs)
+    notes, tried, chosen, limits = list(step.notes), 0, None, job.limits
+    judge = Judge(graph.outputs, cases, limits, job.outputs)
     checked: dict[Path, Graph] = {}
 
     def is_the_last(path: Path) -> bool:
         """The whole check, with the proof. A bug is not cured by a more exact recipe."""
         if graph.format == "onnx":
             note_tuned(step.root, read_graph(path), cases.weight_files)
+            seal(path.parent)
         step.checks, step.controls, step.told, step.notes = [], [], [], list(notes)
         step.next_on_failure, step.unchecked = "", []
         checked[path] = own = open_graph(step, path)
-        graph_check.check_graph(step, own, cases, job.limits, job.options, None, job.outputs)
+        graph_check.check_graph(step, own, cases, limits, job.options, None, job.outputs)
         return step.judge()[0] == "pass" or step.fields["proof"]["computation"] == "differs"
 
+    needed_for_another = 0
     for chosen in search.candidates():
+        limits = job.limits.for_candidate(job.first_candidate + tried)
         tried, path = tried + 1, search.built(chosen)
-        if not search.costs_too_much(path, judge) and is_the_last(path):
+        may_hold = not search.costs_too_much(path, judge.for_graph(graph.outputs, limits))
+        if may_hold and is_the_last(path):
+            break
+        needed_for_another = _samples_lacking(judge, job.first_candidate + tried)
+        if needed_for_another:
             break
     if chosen and (path := search.built(chosen)) not in checked:
         is_the_last(path)
@@ -167,12 +182,30 @@ def _try_candidates(step: Step, search: "Search", graph: Graph, cases: Reference
     size, whole = (sum(step.input(file).bytes for file in g.files) for g in (quantized, graph))
     later = search.order[search.order.index(chosen["recipe"]) + 1 :]
     step.fields.update(bytes=size, size_ratio=size / whole, tried=tried)
-    step.fields["later_recipes"] = [] if chosen["float_layers"] else later
+    can_go_on = not (chosen["float_layers"] or _samples_lacking(judge, job.first_candidate + tried))
+    step.fields["later_recipes"] = later if can_go_on else []
     step.notes += _what_it_gains(step.fields, job.goal)
     if step.judge()[0] == "pass":
         _publish(step, quantized, job.output)
+        record = RecipeRecord(
+            chosen["recipe"], chosen["float_layers"], sorted(cases.searched or ())
+        )
+        record.write(step.root, [step.input(file).sha256 for file in quantized.files])
+    elif needed_for_another:
+        step.notes.append(
+            "Nothing is published. Each further candidate must pass with more confidence, and the "
+            f"next would need {needed_for_another} held-out samples. Give more inputs."
+        )
     else:
-        step.notes.append(f"Nothing is published. {WHAT_TO_TRY}")
+        step.notes.append(f"Nothing is published. {variants.what_to_try(job.limits.max_drop)}.")
+
+
+def _samples_lacking(judge: Judge, candidate: int) -> int:
+    """The number of samples that this candidate would need, if there are fewer; or else 0."""
+    if not judge.limits.max_drop or judge.limits.one_of_a_pair:
+        return 0
+    needed = budget.fewest_samples(judge.limits.for_candidate(candidate))
+    return needed if needed > judge.sample_count else 0
 
 
 def _why_none(step: Step, trials: list[dict[str, Any]]) -> str:

@@ -12,6 +12,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from edgeproof.compare.budget import DROP_BOUND
 from edgeproof.compare.gates import Check
 from edgeproof.compare.judge import Judge
 from edgeproof.console import chatter_to, say
@@ -24,8 +25,8 @@ from edgeproof.running.workload import Workload
 from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
-from edgeproof.storage.files import atomic_folder
 from edgeproof.storage.keys import code_key, content_key
+from edgeproof.storage.sealed import kept_folder
 from flows.models import litert_export
 from flows.models.cost import NOT_MEASURED, measure_cost
 from flows.onnx_tools.ranking import rank_nodes
@@ -42,8 +43,8 @@ _MOST_PRUNED = 12
 _MEMORY_NOISE = 8 << 20  # by which the peak of one graph differs between runs
 # No noise can open these gates, so a trial that fails one needs no noise runs.
 _OF_THE_TASK = {
-    "changed_detections", "class_iou", "cosine", "depth_error", "drop", "kl_divergence",
-    "neighbour_loss", "probability_difference", "variation_snr_db",
+    "changed_detections", "class_iou", "cosine", "depth_error", "drop", "drop_bound",
+    "kl_divergence", "neighbour_loss", "probability_difference", "variation_snr_db",
 }  # fmt: skip
 
 Trial = dict[str, Any]
@@ -53,6 +54,16 @@ def _litert_recipe(
     name: str, source: Path, target: Path, in_float: Collection[Layer], _: object
 ) -> None:
     litert_export.quantize(name, source, target, [layer.weight for layer in in_float])
+
+
+def onnx_recipes(variant: str, static: Static) -> dict[str, Recipe]:
+    """All that a user can name."""
+    if variant == "a16w8":
+        return dict(static.for_npu(variant))
+    known: dict[str, Recipe] = dict(kernels.KERNELS[variant])
+    if variant == "int8":
+        known |= {**RECIPES, **static.for_cpu(), **static.for_npu(variant)}
+    return known
 
 
 class Search:
@@ -65,10 +76,6 @@ class Search:
         self._folders: set[Path] = set()
         self.trials: list[Trial] = []
         self._recipes, usual = self._known()
-        if unknown := set(job.recipes) - self._recipes.keys():
-            raise StepError(
-                f"{min(unknown)!r} is no recipe here. Choose of {', '.join(self._recipes)}."
-            )
         self.order = list(job.recipes) or usual
         self.baseline = job.fp32_cost or self._stored("fp32", lambda: self._cost(graph))
 
@@ -77,19 +84,21 @@ class Search:
         variant, operators = self._job.variant, self._graph.operators
         if self._graph.format != "onnx":
             if not (names := litert_export.RECIPES.get(variant)):
-                raise StepError(f"{variant} is made for ONNX graphs only. Use RUNTIME=onnx.")
+                raise StepError(f"{variant} is made for ONNX graphs only. Choose int8 or int4.")
             return {name: partial(_litert_recipe, name) for name in names}, list(names)
         static = Static(self._judge.reference.cases, self._feed)
+        known = onnx_recipes(variant, static)
         if variant == "a16w8" or (self._job.for_npu and variant == "int8"):
-            return (known := static.for_npu(variant)), list(known)
-        known = dict(kernels.KERNELS[variant])
+            return known, list(static.for_npu(variant))
+        usual = list(kernels.KERNELS[variant])
         if variant != "int8":
-            return known, list(known)
-        # `smooth` has the kernel of `dynamic`, and is more exact, but it leaves an LSTM in float.
-        usual = ["dynamic", *known] if "LSTM" in operators else list(known)
+            return known, usual
+        if self._by_size:
+            return known, list(RECIPES)
         if operators.get("Conv", 0) > operators.get("MatMul", 0):
-            usual = list(static.for_cpu())
-        return known | RECIPES | static.for_cpu(), list(RECIPES) if self._by_size else usual
+            return known, list(static.for_cpu())
+        # `smooth` has the kernel of `dynamic`, and is more exact, but it leaves an LSTM in float.
+        return known, ["dynamic", *usual] if "LSTM" in operators else usual
 
     @property
     def _by_size(self) -> bool:
@@ -126,8 +135,9 @@ class Search:
 
     def _refuse_a_wrong_float_graph(self) -> None:
         def failure() -> str:
-            whole = self._examined(self._graph, self._here).whole
-            return next((str(check) for check in whole.checks if not check.passed), "")
+            checks = self._examined(self._graph, self._here).whole.checks
+            failed = (check for check in checks if not check.passed and check.name != DROP_BOUND)
+            return str(next(failed, ""))
 
         if failed := self._stored("fp32 holds", failure):
             raise StepError(
@@ -251,13 +261,16 @@ class Search:
         recipe, names = trial["recipe"], trial["float_layers"]
         key = content_key(search=self._key, recipe=recipe, layers=names, code=code_key())
         folder = self._step.root / "cache" / "quantize" / key[:20]
-        if not folder.is_dir():
+
+        def write_into(empty: Path) -> None:
             is_onnx = self._graph.format == "onnx"
             kept = [self._layers[n] if is_onnx else Layer(n, (n,), 0, None) for n in names]
-            with chatter_to(self._log), atomic_folder(folder) as partial_folder:
-                target = partial_folder / self._job.output.name
+            with chatter_to(self._log):
+                target = empty / self._job.output.name
                 self._recipes[recipe](self._graph.path, target, kept, lambda: self._moments)
-        self._folders.add(folder)
+
+        if folder not in self._folders or not folder.is_dir():
+            self._folders.add(kept_folder(folder, write_into))
         return folder / self._job.output.name
 
     def remove_all_but(self, kept: Collection[Path]) -> None:

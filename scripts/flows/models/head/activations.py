@@ -86,10 +86,6 @@ class HeadWork(Workload):
     corrupts_outputs = False
     is_provable = False  # its gates are those of its format
 
-    def examples(self) -> Iterator[tuple[Arrays, dict[str, Any]]]:
-        """The format of a head's bundle names the first row."""
-        yield self.feed("0"), {"case": "0"}
-
     def __init__(self, graph: Graph, activations: Activations, count: int | None = None) -> None:
         super().__init__(graph, activations, activations.cases[:count])
         self.activations = activations

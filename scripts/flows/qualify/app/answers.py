@@ -73,6 +73,12 @@ answer = np.argmax(maps, axis=0)  # for each pixel, the number of its label
     tasks.DEPTH.name: """answer = outputs["predicted_depth"][0]  # at the size that the graph saw
 """,
 }
+# ZoeDepth's processor adds a mirrored border, which is no part of the picture.
+_DEPTH_WITH_A_BORDER = """across, down = (int(np.sqrt(side / 2) * 3) for side in picture.size)
+with_border = picture.width + 2 * across, picture.height + 2 * down
+depth = Image.fromarray(outputs["predicted_depth"][0]).resize(with_border, Image.Resampling.BICUBIC)
+answer = np.asarray(depth)[down : down + picture.height, across : across + picture.width]
+"""
 _PICKS = """texts = ["a photo of a cat", "a colourful drawing", "a page of text"]
 see, read = load("image.GRAPH"), load("text.GRAPH")
 vectors = np.array([read(read_text(text))["text_embeds"][0] for text in texts])
@@ -93,6 +99,8 @@ for count in range(rules["max_new_tokens"]):
     ids.append(int(logits.argmax()))
     if ids[-1] in rules["stop"]:
         break
+else:
+    print(f"The answer is cut, as it has reached the limit of {{len(ids)}} tokens.")
 answer = decode(ids).strip()
 """
 _WITH_A_CACHE = """for name in [name for name in state if name.startswith("cross.")]:
@@ -135,6 +143,12 @@ def _answer(model: Pretrained, part: Part) -> str:
         return _LABELS + _LOGITS + scores + _DETECTIONS
     if task.labels == "class":
         return _LABELS + _LOGITS + (_SOFTMAX if len(labels) > 1 else _SIGMOID) + _BEST
+    if (
+        task is tasks.DEPTH
+        and "ZoeDepth" in type(model.processor).__name__
+        and model.processor.do_pad
+    ):
+        return _DEPTH_WITH_A_BORDER
     body = _BY_TASK.get(task.name, "answer = outputs\n")
     if "BLANK" in body:
         words = f'{_LABELS}answer = "".join(labels[n] for n in spelled).strip()\n'
