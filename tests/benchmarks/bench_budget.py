@@ -70,7 +70,7 @@ def build():
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(pixels)["logits"], masks).backward()
         optimizer.step()
-    return model.eval(), [batch(1, 64)[0] for _ in range(150)]
+    return model.eval(), [batch(1, 64)[0] for _ in range(450)]
 """
 
 

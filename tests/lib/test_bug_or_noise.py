@@ -68,7 +68,7 @@ def test_rounding_that_drowns_the_outputs_variation_is_too_coarse():
 def test_a_pass_is_only_for_the_claimed_precision(stored, claimed):
     network("model.onnx", stored)
     code, finding, sentence = check(f"--precision={claimed}")
-    assert (code, finding) == (1, "other_precision") and f"PRECISION={stored}" in sentence
+    assert (code, finding) == (1, "other_precision") and f"--precision {stored}" in sentence
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])

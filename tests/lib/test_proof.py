@@ -261,7 +261,7 @@ def test_nothing_is_located_in_a_sound_graph():
 
 def test_with_no_weights_a_pass_is_only_close_and_its_bundle_says_so():
     code, finding, report = check(convert("int4", keep_model=False))
-    assert (code, finding) == (0, "close") and "MODEL=" in report["edgeproof"]["conclusion"]
+    assert (code, finding) == (0, "close") and "as --model" in report["edgeproof"]["conclusion"]
     assert run_make("bundle", "GRAPH=q.onnx", "REFERENCE=ref.npz", "TARGET=cpu").returncode == 0
     metadata = read_report("results/q/bundle/manifest.json")["metadata"]
     assert metadata["claims"]["proven"] is False and "not proven" in metadata["validation"]
@@ -283,24 +283,51 @@ def test_with_no_weights_float_activations_still_lower_the_noise():
     assert check("int8")[1] == "bug"
 
 
-def off_their_grid(*layers):
+def off_their_grid(*layers, by=0.05):
     def move(model):
         for n in layers:
             for weight in (model[n].up.weight, model[n].down.weight):
-                weight.add_(torch.randn_like(weight) * weight.std() * 0.05)
+                weight.add_(torch.randn_like(weight) * weight.std() * by)
 
     return move
 
 
-def test_weights_that_another_tool_tuned_are_close_but_one_tuned_layer_is_a_bug():
-    code, finding, report = check(convert("int4", off_their_grid(0, 1, 2)))
+def test_other_weights_are_close_only_if_claimed_as_tuned_and_one_tuned_layer_is_a_bug():
+    assert check(convert("int4", off_their_grid(0, 1, 2)))[:2] == (1, "other_weights")
+    code, finding, report = check("int4", "--tuned")
     assert (code, finding) == (0, "close")
     assert (report["proof"]["weights"], report["proof"]["computation"]) == ("tuned", "same")
-    _, finding, report = check(convert("int4", off_their_grid(1)))
+    _, finding, report = check(convert("int4", off_their_grid(1)), "--tuned")
     assert (finding, sorted(report["weights_at_fault"])) == (
         "bug",
         ["1.down.weight", "1.up.weight"],
     )
+
+
+def test_tuned_weights_may_move_the_outputs_past_the_noise_but_not_past_the_tasks_gates():
+    assert check(convert("dynamic", off_their_grid(0, 1, 2, by=0.15)))[1] == "other_weights"
+    assert check("int8", "--tuned")[:2] == (0, "close")
+    assert check("int8", "--tuned", "--min-variation-snr-db=60")[0] == 1
+
+
+def test_a_softmax_of_an_older_opset_joins_its_axes():
+    def build():
+        class Joined(nn.Sequential):
+            def forward(self, x):
+                return super().forward(x).flatten(1).softmax(1).reshape(2, 4, 3, 3)
+
+        torch.manual_seed(0)
+        return Joined(nn.Conv2d(8, 4, 1)).eval(), [torch.randn(2, 8, 3, 3) for _ in range(6)]
+
+    convert("operators", build=build)
+    plain = nn.Sequential(build()[0][0], nn.Softmax(1))
+    torch.onnx.export(plain, (build()[1][0],), "fp32.onnx", dynamo=False, **NAMES)
+    FORMS["operators"][1](build()[1])
+    model = onnx.load("q.onnx")
+    (softmax,) = (node for node in model.graph.node if node.op_type == "QLinearSoftmax")
+    next(a for a in softmax.attribute if a.name == "opset").i = 12
+    onnx.save(model, "q.onnx")
+    assert check("int8")[2]["proof"]["proven"]
 
 
 def test_a_dequantizer_with_another_scale_than_its_quantizer_is_a_bug():

@@ -7,7 +7,7 @@ import onnxruntime
 import pytest
 from onnx import helper
 
-from edgeproof.compare import measures, scores
+from edgeproof.compare import measures
 from edgeproof.compare.detections import Queries
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.precision import Limits
@@ -16,23 +16,6 @@ from edgeproof.graphs import Tensor
 from edgeproof.storage.arrays import ArrayFile, write_arrays
 from support.graphs import random_values, save_graph, value
 from support.steps import failed_checks, last_line, read_report, run_script
-
-
-def test_no_change_in_32_samples_leaves_a_drop_of_9_points_open():
-    found = scores.paired(measures.ACCURACY, [(1, 1)] * 32, [(1, 1)] * 32)
-    assert found["drop"] == 0 and found["drop_interval"][1] == pytest.approx(8.9, abs=0.1)
-
-
-def test_the_interval_holds_the_true_drop_in_95_of_100_trials():
-    random, held = np.random.default_rng(0), 0
-    for _ in range(60):
-        theirs = random.random(80) < 0.8
-        ours = theirs ^ (random.random(80) < 0.15)  # 68 + 3 of 100 stay or become right
-        notes = (np.column_stack([side, np.ones(80)]) for side in (theirs, ours))
-        low, high = scores.paired(measures.ACCURACY, *notes)["drop_interval"]
-        held += low <= 9 <= high and high - low < 30
-    assert held >= 55
-
 
 BOX = [[0, 0, 0.1, 0.1, 0.5, 0.5]]
 FOUND = Queries(np.array([[5.0, 0], [0, 5]]), np.array([[0.3, 0.3, 0.4, 0.4], [0.8] * 4]), -1)
@@ -84,13 +67,18 @@ def test_a_budget_replaces_the_tasks_gates_and_is_a_gate_itself():
     assert (drop := theirs - ours) > 0.5
 
     result = check_classifier(f"--max-drop={drop}")[0]
+    assert result.returncode == 1 and failed_checks("r.json") == ["drop_bound"]
+    assert read_report("r.json")["edgeproof"]["finding"] == "too_few_samples"
+    assert f"about {read_report('r.json')['scores']['samples_needed']} would" in result.stderr
+
+    result = check_classifier(f"--max-drop={(drop := 2 * drop)}")[0]
     assert result.returncode == 0 and "95% interval" in result.stderr
     flags = "--graph=g.onnx", "--validation-report=r.json", "--provider=cpu", "--output-dir=b"
     assert run_script("bundle_head.py", *flags).returncode == 0
     claims = read_report("b/manifest.json")["metadata"]["claims"]
     assert claims["max_drop"] == drop and claims["drop_interval"] == found["drop_interval"]
 
-    assert check_classifier("--max-drop=0.5")[0].returncode == 1
+    assert check_classifier("--max-drop=1")[0].returncode == 1
     assert failed_checks("r.json") == ["drop"]
 
 
@@ -106,8 +94,8 @@ def test_a_case_with_an_empty_output_does_not_lift_the_budget():
 
 
 def test_too_few_samples_for_a_budget_are_refused_with_the_number_needed():
-    result = check_classifier("--max-drop=2", count=49)[0]
-    assert result.returncode == 2 and "it needs 50" in last_line(result)
+    result = check_classifier("--max-drop=2", count=74)[0]
+    assert result.returncode == 2 and "it needs 75" in last_line(result)
 
 
 def failures(expected, got, precision, **meanings):
@@ -135,6 +123,12 @@ def test_a_detection_that_moves_or_fades_is_lost(change):
     meanings = {"logits": "detections,boxes=pred_boxes", "pred_boxes": "intermediate"}
     assert not failures(DETECTOR, DETECTOR, "int8", **meanings)
     assert "changed_detections" in failures(DETECTOR, DETECTOR | change, "int8", **meanings)
+
+
+def test_coco_counts_a_hundred_detections_for_each_class():
+    logits = np.where(np.arange(2) == np.arange(250)[:, None] // 150, 5.0, -9)
+    classes = Queries(logits, np.full((250, 4), 0.5), None).detections()[:, 0]
+    assert np.bincount(classes.astype(int)).tolist() == [100, 100]
 
 
 def test_a_small_class_that_loses_its_pixels_fails():

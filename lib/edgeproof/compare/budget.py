@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from edgeproof.compare import measures
 from edgeproof.compare.bootstrap import Bootstrap
 from edgeproof.compare.gates import Check
 from edgeproof.compare.measures import Metric, Notes
@@ -27,7 +28,11 @@ _NAMED_CLASSES = 5
 def fewest_samples(limits: Limits) -> int:
     """On which a graph that changes nothing at all can pass."""
     assert limits.max_drop
-    return math.ceil(-math.log(limits.drop_risk) * 100 / (2 * limits.max_drop))
+    count = math.ceil(-math.log(limits.drop_risk) * 100 / (2 * limits.max_drop))
+    one_sample = Bootstrap.of(measures.AGREEMENT, [(1, 1)], [(1, 1)])
+    while one_sample.highest_drop(limits.drop_risk, count) > 2 * limits.max_drop:
+        count = math.ceil(1.002 * count)  # the formula may miss the bootstrap's bound by a hair
+    return count
 
 
 def refuse_too_few(samples: int, limits: Limits, is_a_search: bool = False) -> None:

@@ -26,7 +26,7 @@ def read_trace(path: Path, format: str, count_tokens: Callable[[str, Row], int])
     if format not in fitting:
         raise StepError(
             f"{path.name} is in the {fitting[0]} format, not {format}. Give FORMAT={fitting[0]} "
-            f'(--format {fitting[0]}, or "format" in a windows file).'
+            '(or "format" in a windows file).'
         )
     if format == "tau-bench":
         return _tau_bench(path, count_tokens)

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -43,7 +43,7 @@ class Text:
     messages: Messages | None = None  # of a chat, whose text is then its contents
     second: str | None = None  # of a pair
     label: Any = None  # as it is stored
-    unread: tuple[str, ...] = ()  # the headings of its record's other fields
+    unread: tuple[str, ...] = field(default=(), compare=False)  # its record's other headings
 
 
 @dataclass(frozen=True)

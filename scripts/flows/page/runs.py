@@ -8,7 +8,6 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from edgeproof.advice import in_the_users_words
 from edgeproof.compare.gates import Check, Control
 from edgeproof.errors import StepError
 from edgeproof.steps import unreal
@@ -71,7 +70,7 @@ class Run:
     def conclusion(self) -> str:
         """The report's sentence on the graph, for as long as its verdict stands."""
         stands = self.state == self.block.get("verdict")
-        return in_the_users_words(str(self.block.get("conclusion") or "")) if stands else ""
+        return str(self.block.get("conclusion") or "") if stands else ""
 
     @property
     def label(self) -> str:

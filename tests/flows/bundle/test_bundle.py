@@ -46,7 +46,9 @@ def test_the_five_flags_give_the_bundle_that_the_graph_stage_loads(lab):
     assert metadata["layout"] == "[1,1,32] pre-final-norm input -> [1,700] logits"
     with np.load("bundle/inputs.npz") as inputs:
         assert list(inputs) == ["x"]
-        np.testing.assert_array_equal(inputs["x"], np.load(lab.activations)["x"][0], strict=True)
+        rows = np.load(lab.activations)["x"]
+        assert (inputs["x"].shape, inputs["x"].dtype) == (rows[0].shape, rows.dtype)
+        assert not np.isin(inputs["x"], rows).any()
     assert run_script("verify_bundle.py", "bundle", "--run").returncode == 0
 
 

@@ -52,7 +52,7 @@ def banded(site):
 def test_a_wrong_format_is_refused_with_the_name_of_the_right_one(site, actual):
     write_trace(site, actual)
     for declared in set(FORMATS) - {actual}:
-        site.refuses(site.plan("--format", declared), f"FORMAT={actual} ")
+        site.refuses(site.plan("--format", declared), f"--format {actual} ")
 
 
 def test_mooncake_times_are_milliseconds_and_an_id_covers_32_blocks(site):
@@ -82,7 +82,7 @@ def test_a_bailian_session_is_the_root_of_its_chain_in_any_row_order(site):
 
 def test_each_tau_bench_reply_answers_a_request(site, tokenizer):
     write_trace(site, "tau-bench")
-    site.refuses(site.plan("--format=tau-bench"), "line 1", "TOKENIZER=")
+    site.refuses(site.plan("--format=tau-bench"), "line 1", "--tokenizer")
     assert site.plan("--format=tau-bench", "--tokenizer", tokenizer, *EVERY_ROW).returncode == 0
     rows = banded(site)
     assert [(r["timestamp"], len(r["messages"])) for r in rows[:3]] == [(0, 1), (30, 1), (50, 3)]

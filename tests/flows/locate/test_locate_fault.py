@@ -100,7 +100,7 @@ def test_bad_input_is_one_error_and_replaces_the_old_answer(planted, corrupt, sa
 
 def test_an_onnx_graph_needs_its_model_or_a_reference(planted):
     result = run_script("locate_fault.py", "--graph", "model.onnx")
-    assert result.returncode == 2 and "MODEL=" in last_line(result)
+    assert result.returncode == 2 and "as --model" in last_line(result)
 
 
 def test_the_search_keeps_only_needed_repairs_and_admits_defeat():

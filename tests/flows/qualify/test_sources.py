@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
+from edgeproof.compare.reference import is_unlabelled
 from edgeproof.errors import StepError
 from edgeproof.steps.step import Step
 from flows.models import exporting, hub, media, sources, tasks
@@ -190,3 +191,61 @@ def test_a_graph_that_ends_before_the_pooling_is_checked_against_its_model_alone
     assert run_script("check_graph.py", *flags).returncode == 1
     assert run_script("locate_fault.py", *flags).returncode == 0
     assert read_report("results/g/locate.json")["modules"] == ["embeddings.LayerNorm"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings, cause",
+    [
+        ({"target_modules": ["word_embeddings"]}, "tied to another"),
+        ({"target_modules": ["query"], "layer_replication": [(0, 1), (0, 1)]}, "repeats layers"),
+    ],
+)
+def test_an_adapter_that_a_merge_would_change_is_refused(settings, cause):
+    import peft
+    import torch
+    import transformers
+
+    save("BertForMaskedLM")
+    base = transformers.BertForMaskedLM.from_pretrained(Path("tiny").resolve())
+    adapted = peft.get_peft_model(base, peft.LoraConfig(r=2, **settings))
+    for weight in (weight for weight in adapted.parameters() if weight.requires_grad):
+        torch.nn.init.normal_(weight)
+    adapted.save_pretrained("adapter")
+    with pytest.raises(StepError, match=cause):
+        sources.resolve("adapter")
+
+
+@pytest.mark.parametrize(
+    "header", ["license: mit, cc0", "license: [mit, cc0]", "license:\n- mit\n- cc0"]
+)
+def test_a_licence_may_be_a_list(header):
+    Path("tiny").mkdir()
+    Path("tiny/README.md").write_text(f"---\n{header}\n---\n")
+    assert sources.find("tiny").licence()[0] == "mit, cc0"
+
+
+@pytest.mark.sweep("onnx")
+@pytest.mark.slow
+@pytest.mark.parametrize("runtime", ["onnx", "litert"])
+def test_an_embedder_that_pads_on_the_left_and_weighs_by_position_is_bundled(runtime):
+    save_embedder("weightedmean_tokens")
+    settings = read_report(path := Path("tiny/tokenizer_config.json"))
+    path.write_text(json.dumps(settings | {"padding_side": "left"}))
+    assert run_make("qualify", "MODEL=tiny", "VARIANT=fp32", f"RUNTIME={runtime}").returncode == 0
+
+
+@pytest.mark.slow
+def test_a_sound_that_is_cut_is_not_scored_on_its_transcript():
+    import soundfile
+
+    save("Wav2Vec2ForCTC")
+    Path("in").mkdir()
+    for seconds in (1, 2, 3):
+        soundfile.write(f"in/{seconds}.wav", np.sin(np.arange(16000 * seconds)), 16000)
+        Path(f"in/{seconds}.txt").write_text("words")
+    model = exporting.open_model(Step("test", None), "tiny")
+    (part,) = exporting.parts_of(model, Wanted(Path("in"), batch=1, sound=32000))
+    cases = [*part.feeds.search.values(), *part.feeds.held_out.values()]
+    assert [case.names for case in cases if is_unlabelled(case.labels[0])] == [["3.wav"]]
+    assert "3.wav" in part.feeds.notes[0]

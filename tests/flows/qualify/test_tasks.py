@@ -148,13 +148,15 @@ def test_whisper_ships_with_a_cache_and_gives_the_transcripts_of_generate():
     heard = processor(
         soundfile.read(bundle / "sample.wav")[0], sampling_rate=16000, return_tensors="pt"
     )
-    ids = model.generate(**heard, max_new_tokens=16)[0]
+    ids = model.generate(**heard, max_length=24)[0]
     assert readme_answer(bundle) == library("AutoTokenizer")[1].decode(
         ids, skip_special_tokens=True
     )
 
     part = f"--graph={OWN}/tiny_encoder_fp32.onnx", f"--reference={OWN}/encoder_reference.npz"
-    assert run_script("check_graph.py", *part, "--max-drop=50").returncode == 0  # the whole's gate
+    assert (
+        run_script("check_graph.py", *part, "--max-drop=50").returncode == 2
+    )  # only the whole has a score
 
     finding_with(lambda x: -x if x.ndim == 3 else x, part="encoder_")
     files = "--graph=changed.onnx", f"--second-graph={OWN}/tiny_decoder_fp32.onnx"
@@ -162,7 +164,7 @@ def test_whisper_ships_with_a_cache_and_gives_the_transcripts_of_generate():
     for flags, gate in (
         ((), "changed_transcripts"),
         (("--precision=int8",), "word_error_rate"),
-        (("--precision=int8", "--max-drop=25"), "drop"),
+        (("--precision=int8", "--max-drop=40"), "drop"),
     ):
         assert run_script("check_whole.py", *files, *flags).returncode == 1
         assert failed_checks("r.json") == [gate]

@@ -113,7 +113,7 @@ def test_a_graph_that_needs_more_memory_than_fp32_is_not_chosen_for_speed():
 
 def test_make_quantizes_a_graph_with_one_reference():
     write_job(chain(1))
-    result = run_make("quantize", "GRAPH=float.onnx", "REFERENCE=held_out.npz", "MAX_DROP=20")
+    result = run_make("quantize", "GRAPH=float.onnx", "REFERENCE=held_out.npz", "MAX_DROP=25")
     report = read_report("results/float/quantize_int8.json")
     assert result.returncode == 0 and report["proof"]["proven"] and report["scores"]["samples"] == 8
     assert read_graph(Path("results/float/float_int8.onnx")).precision == "int8"

@@ -28,7 +28,7 @@ REFUSED = {
     "data_row.csv": (b"question,kind\nWho?,name\nWhat is it?,text\nWhy?,why", "question, kind"),
     "data_row.tsv": (b"\tquestion\tkind\n\n0\tWhat?\ttext\n1\tWhy?\twhy", "question, kind"),
     "one_column.csv": (b"word\ncat\ntext\ndog\n", "its headings: word"),
-    "table.txt": (b"question\tkind\nWho?\tname\n", "question, kind.*--text-column"),
+    "table.txt": (b"question\tkind\nWho?\tname\n", "question, kind.*TEXT_COLUMN="),
     "no_text.jsonl": (b'{"text": "x"}\n{"id": 2, "text": " "}', "line 2: the text is empty"),
     "nan.jsonl": (b'{"text": NaN}', "has no text"),
     "joined.tsv": (b'text\tlabel\n"Never\t0\nshort\nagain"\t1\n', "joins several rows"),
