@@ -179,7 +179,9 @@ def test_a_graph_that_ends_before_the_pooling_is_checked_against_its_model_alone
     torch.onnx.export(
         Tokens().eval(), example, "g.onnx", input_names=["a", "b"], external_data=False
     )
-    assert run_make("check", "GRAPH=g.onnx", "MODEL=tiny").returncode == 0
+    renames = "--rename a=attention_mask --rename b=input_ids"
+    assert renames in run_make("check", "GRAPH=g.onnx", "MODEL=tiny").stderr
+    assert run_make("check", "GRAPH=g.onnx", "MODEL=tiny", f"ARGS={renames}").returncode == 0
     report = read_report("results/g/check_fp32.json")
     assert "sentence_embedding" in report["meanings"]
     model = onnx.load("g.onnx")
@@ -187,7 +189,7 @@ def test_a_graph_that_ends_before_the_pooling_is_checked_against_its_model_alone
     del norm.attribute[:]
     norm.attribute.append(helper.make_attribute("epsilon", 1e-2))
     onnx.save(model, "g.onnx")
-    flags = "--graph=g.onnx", "--model=tiny"
+    flags = "--graph=g.onnx", "--model=tiny", *renames.split()
     assert run_script("check_graph.py", *flags).returncode == 1
     assert run_script("locate_fault.py", *flags).returncode == 0
     assert read_report("results/g/locate.json")["modules"] == ["embeddings.LayerNorm"]
