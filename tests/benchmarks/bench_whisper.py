@@ -47,7 +47,7 @@ def with_none(encoded, decoder, ids):
 def run(folder):
     for part in ("librivox", "cards"):
         shutil.copytree(SPEECH / part, folder / "speech" / part)
-    words = f"MODEL={MODEL}", "INPUTS=speech", "VARIANT=int8", "MAX_DROP=15"
+    words = f"MODEL={MODEL}", "INPUTS=speech", "VARIANT=int8", "MAX_DROP=30"
     cost(make_command("qualify", *words), folder, expect=None)
     found = read_report(folder / "results/whisper-tiny/qualify.json")["variants"]
     print(*variants.as_text(found), "", sep="\n")

@@ -198,3 +198,38 @@ def test_a_sample_with_no_label_is_left_out_of_the_score_on_labels():
         logits, logits, "logits", labels=labels, about={"kind": "class"}, limits=no_budget
     )
     assert (found["samples"], found["score"]) == (2, 100)
+
+
+def test_a_constant_answer_loses_all_of_a_wide_vectors_score():
+    expected = random_values(200, 40) + np.linspace(20, 200, 40, dtype="f4")
+    constant = np.broadcast_to(expected.mean(0), expected.shape)
+    assert scored(expected, constant, "values")["drop"] > 90
+
+
+def test_a_budget_hides_no_lost_column_of_an_output_that_is_only_guessed_to_be_logits():
+    expected = random_values(200, 3) * np.float32([5, 5, 0.05])
+    judge = judge_of(expected, {})
+    pool = judge.pool()
+    pool.add(judge.compare("a", {"y": expected * np.float32([1, 1, 0])}))
+    assert judge.meanings["y"].kind == "logits"
+    assert "channel_snr_db" in [check.name for check in pool.result().checks if not check.passed]
+
+
+def test_one_picture_of_a_rare_class_does_not_vouch_for_that_class():
+    common, rare = np.array([[100, 0], [100, 0]]), np.array([[50, 50], [50, 50]])
+    notes = [common] * 999 + [rare]
+    assert not passes(budget.paired(measures.MEAN_IOU, notes, notes, ONE_POINT))
+
+
+def test_masks_that_fit_no_picture_are_at_chance():
+    logits = random_values(20, 2, 8, 8)
+    masks = np.random.default_rng(1).integers(0, 2, (20, 8, 8))
+    more = {"labels": masks, "about": {"kind": "mask"}}
+    with pytest.raises(StepError, match="no better than chance"):
+        scored(logits, logits, "segmentation,axis=1", **more)
+
+
+def test_ids_that_may_be_the_users_own_are_never_listed_as_lost_classes():
+    ids = np.repeat([73019955, 12], 100)
+    found = scored(ids, np.full(200, 12), "ids")
+    assert found["drop"] == 50 and not found["lost_classes"]

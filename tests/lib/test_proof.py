@@ -12,6 +12,7 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from torch import nn
 
 from edgeproof import record_reference
+from edgeproof.proof.answers import Proof
 from support.steps import read_report, run_make, run_script
 
 NAMES = {"input_names": ["x"], "output_names": ["y"]}
@@ -302,6 +303,12 @@ def test_other_weights_are_close_only_if_claimed_as_tuned_and_one_tuned_layer_is
         "bug",
         ["1.down.weight", "1.up.weight"],
     )
+
+
+def test_tuned_weights_stay_other_weights_where_the_computation_is_left_open():
+    proof = Proof("tuned", open="2 matrices lie off their grid")
+    proof.leave_open("a table has no original")
+    assert proof.fails_on_other_weights(is_claimed_tuned=True)
 
 
 def test_tuned_weights_may_move_the_outputs_past_the_noise_but_not_past_the_tasks_gates():

@@ -116,7 +116,7 @@ def test_a_changed_model_outdates_its_page_its_reference_and_its_bundles():
     result = run_script("verify_bundle.py", own / "bundle_fp16", MODEL)
     assert result.returncode == 1 and "gives other outputs" in last_line(result)
     stored = f"--graph={own}/model_fp32.onnx", f"--reference={own}/reference.npz"
-    assert "as it was before" in last_line(run_script("check_graph.py", *stored, MODEL))
+    assert "as it is now" in last_line(run_script("check_graph.py", *stored, MODEL))
     assert not run_make("qualify", "MODEL=model.py:build", "VARIANT=fp32").returncode
     assert [path.name for path in own.glob("bundle_*/")] == ["bundle_fp32"]
 
@@ -146,13 +146,13 @@ def test_a_bundle_scores_only_the_samples_that_chose_nothing_and_names_its_recip
     save_graph("g.onnx", [helper.make_node("MatMul", ["x", "w"], ["logits"])], *ends, {"w": FIRST})
     cases = {f"c{n}_x": x for n, x in enumerate(random_values(9, 50, 16))}
     np.savez("r.npz", **cases, **{f"{name[:-1]}logits": x @ FIRST for name, x in cases.items()})
-    assert not run_make("quantize", *GIVEN, "MAX_DROP=10", "INT8_RECIPE=qdq8").returncode
+    assert not run_make("quantize", *GIVEN, "MAX_DROP=10", "INT8_RECIPE=qdq7").returncode
     Path("results/g/g_int8.onnx").rename("renamed.onnx")
     words = "GRAPH=renamed.onnx", "REFERENCE=r.npz", "PRECISION=int8", "MAX_DROP=10"
     assert not run_make("bundle", *words).returncode
     metadata = read_report("results/renamed/bundle/manifest.json")["metadata"]
     assert "300 held-out samples" in metadata["validation"]
-    assert (metadata["recipe"], metadata["float_layers"]) == ("qdq8", [])
+    assert (metadata["recipe"], metadata["float_layers"]) == ("qdq7", [])
 
 
 @pytest.mark.slow
@@ -177,3 +177,26 @@ def test_the_code_of_a_bundle_quantizes_inputs_and_dequantizes_outputs():
     assert not run_make("verify", "GRAPH=g.tflite", "ARGS=--run").returncode
     np.savez(BUNDLE / "inputs.npz", args_0=cases[0].numpy())
     assert np.allclose(readme_answer(BUNDLE)["output_0"], model(cases[0]).detach(), atol=0.1)
+
+
+@pytest.mark.slow
+def test_a_reference_of_the_users_own_is_refused_beside_a_model_that_gives_other_outputs():
+    write_model("x @ first")
+    write_graph([("MatMul", ["x", "first"], "y")])
+    x = random_values(4, 16)
+    np.savez("r.npz", a_x=x, a_y=x @ FIRST)
+    assert check("--reference=r.npz")[0].returncode == 0
+    write_model("-3 * x @ first")
+    result, _ = check("--reference=r.npz")
+    assert result.returncode == 2 and "other values in y" in last_line(result)
+
+
+@pytest.mark.slow
+def test_a_model_that_now_treats_padding_otherwise_is_not_the_bundled_one():
+    cases = "zip(torch.randn(6, 4, 16), (torch.rand(6, 4, 16) > 0.3).float())"
+    write_model("(x * mask) @ first", "x, mask", cases)
+    write_graph([("Mul", ["x", "mask"], "h"), ("MatMul", ["h", "first"], "y")], ["x", "mask"])
+    given = "GRAPH=g.onnx", "MODEL=model.py:build"
+    assert run_make("bundle", *given).returncode == run_make("verify", *given).returncode == 0
+    write_model("(x * mask) @ first / mask.mean()", "x, mask", cases)
+    assert "gives other outputs" in run_make("verify", *given).stderr

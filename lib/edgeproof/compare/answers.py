@@ -14,6 +14,7 @@ from edgeproof.compare.meaning import LABEL_KINDS, Meaning
 from edgeproof.storage.arrays import Arrays
 
 NO_ANSWER = -1  # at a position that is padding
+_SMALLEST_VOCABULARY = 1000
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,16 @@ class AnswerReader:
     @property
     def meaning(self) -> Meaning:
         return self.judge.meanings[self.name]
+
+    @property
+    def may_repeat_inputs(self) -> bool:
+        """Whether its answers can be the user's own ids or words, which no report may list."""
+        reference = self.judge.reference
+        if self.meaning.kind == "ids":
+            return self.judge.tensors[self.name].made_by not in ("ArgMax", "ArgMin", "TopK")
+        shape = reference.output(reference.cases[0], self.name).shape
+        has_a_vocabulary = len(shape) == 3 and shape[-1] >= _SMALLEST_VOCABULARY
+        return has_a_vocabulary or "mask_token" in reference.about_labels
 
     def read(self, case: str, outputs: Arrays) -> list[Any]:
         """One for each row of the output."""

@@ -33,6 +33,7 @@ class Totals:
     channels: dict[tuple[int, int], np.ndarray]  # by axis and size: see `channel_sums`
     embeddings: tuple[np.ndarray, np.ndarray] | None = None
     overlaps: np.ndarray | None = None  # see `tasks.overlaps`
+    may_be_quantities: bool = False  # though it is scored as logits, by its largest value alone
 
     @property
     def excess(self) -> float:
@@ -178,7 +179,8 @@ class Pool:
                 worst, place = float(excess.max()), f"channel {full[excess.argmax()]}"
                 check = Check("channel_excess", worst, "<=", limit, place)
                 whole.add(where, check, bug=True, doubt=worst / limit)
-            gated = limits.task_gate("min_channel_snr_db") and signal.any()
+            escapes_the_score = self._totals[name][0].may_be_quantities
+            gated = (limits.task_gate("min_channel_snr_db") or escapes_the_score) and signal.any()
             if limits.min_channel_snr_db is not None and gated:
                 snr = metrics.decibels(signal, error)[full]
                 least, place = limits.min_channel_snr_db, f"channel {full[snr.argmin()]}"

@@ -32,6 +32,11 @@ class Meaning:
     # Other readings that nothing rules out. Their gates must hold too.
     rivals: tuple["Meaning", ...] = field(default=(), compare=False)
 
+    @property
+    def may_be_values(self) -> bool:
+        """Whether it is only guessed to hold logits."""
+        return Meaning("values") in self.rivals
+
     @classmethod
     def parse(cls, stated: Any, source: object) -> dict[str, Any]:
         """The fields that `logits,axis=1,valid=attention_mask`, or a dict like it, states."""

@@ -11,7 +11,7 @@ from edgeproof.compare.detections import Queries
 from edgeproof.errors import require
 
 EXTRA = "scores"
-_MOST_QUANTITIES = 32  # a longer vector is taken to hold one quantity, such as a spectrum
+MOST_QUANTITIES = 32  # a longer vector is taken to hold one quantity, such as a spectrum
 _NEIGHBOURS_AT_ONCE = 1024
 _NEARLY_AS_NEAR = 1.01  # of two distances
 
@@ -142,15 +142,20 @@ def _squares(truth: np.ndarray, answer: np.ndarray) -> np.ndarray:
     return np.stack([np.square(right - found), np.square(right), right, real]).sum(1)
 
 
-def relative_error(sample_shapes: set[tuple[int, ...]]) -> SummedMetric:
+def relative_error(sample_shapes: set[tuple[int, ...]], mean_sample: Any = 0.0) -> SummedMetric:
     """Of an output whose samples have these shapes. Where each is a short vector, or a list of
-    such, its values may be in different units. The worst column then gives the score."""
+    such, its values may be in different units. The worst column then gives the score.
+
+    Where positions are pooled, the differences within `mean_sample` are taken out first: a constant
+    answer has those too.
+    """
     widths = {shape[-1] if shape else 1 for shape in sample_shapes}
     is_a_table = len(widths) == 1 and all(len(shape) <= 2 for shape in sample_shapes)
-    columns = min(widths) if is_a_table and 0 < min(widths) <= _MOST_QUANTITIES else 1
+    columns = min(widths) if is_a_table and 0 < min(widths) <= MOST_QUANTITIES else 1
+    offsets = mean_sample - np.mean(mean_sample) if columns == 1 else 0.0
 
     def note(truth: np.ndarray, answer: np.ndarray) -> np.ndarray:
-        return _squares(np.reshape(truth, (-1, columns)), np.reshape(answer, (-1, columns)))
+        return _squares(*(np.reshape(x - offsets, (-1, columns)) for x in (truth, answer)))
 
     return _summed("relative error", note, _relative_error, _exact_and_far_off, is_error=True)
 
@@ -198,8 +203,12 @@ def _resized(scores: np.ndarray, size: Sequence[int]) -> np.ndarray:
     return scores
 
 
+def classes_at_size(scores: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    return tasks.top_classes(_resized(scores, size))
+
+
 def _class_overlaps(truth: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    found, known = tasks.top_classes(_resized(scores, truth.shape)), truth >= 0
+    found, known = classes_at_size(scores, truth.shape), truth >= 0
     return tasks.overlaps(truth[known], found[known], max(scores.shape[-1], 2))
 
 
@@ -209,7 +218,8 @@ def _mean_iou(sums: np.ndarray) -> np.ndarray:
 
 
 def _all_pixels_and_none(notes: np.ndarray) -> Extremes:
-    union = notes[:, 1].mean(0)
+    """A picture that holds every class, each at its usual size where it occurs."""
+    union = notes[:, 1].sum(0) / np.maximum(np.count_nonzero(notes[:, 1], 0), 1)
     return np.stack([union, union]), np.stack([0 * union, union])
 
 

@@ -188,6 +188,13 @@ class Reference(Cases):
             return stacked([self._arrays[item] for item in self._items[stored]])
         return self._arrays[stored]
 
+    def as_stored(self, case: str) -> tuple[Arrays, Arrays]:
+        """The inputs and the outputs under their stored names, in the order of their recording."""
+        inputs = {self._inputs[name]: x for name, x in self.inputs(case).items()}
+        outputs = {self._outputs[name]: x for name, x in self.outputs(case).items()}
+        order = [name for name in self.about.get("inputs") or () if name in inputs]
+        return {name: inputs[name] for name in (*order, *inputs)}, outputs
+
     def stored_input(self, name: str) -> str:
         return self._inputs[name]
 

@@ -25,6 +25,7 @@ class Scorer:
         self._theirs: list[Any] = []
         self._ours: list[Any] = []
         self._kept = ClassCounts()  # of PyTorch's answers, by the graph
+        self._learned = ClassCounts()  # of the labels, by PyTorch
 
     def add(self, label: Any, theirs: Any, ours: Any) -> None:
         """`label` is None, unless the scorer is `labelled`."""
@@ -53,16 +54,15 @@ class Scorer:
             return None
         scores = budget.paired(self.metric, theirs, ours, self.reader.judge.limits, self.labelled)
         scores["output"] = self.reader.name
-        scores["lost_classes"] = self._kept.lost(self.class_names)
+        lost_classes = self._kept.lost(self.class_names)
+        scores["lost_classes"] = [] if self.reader.may_repeat_inputs else lost_classes
+        if self.labelled:
+            scores["at_chance"] |= self._learned.is_at_chance(len(self.class_names))
         return scores
 
 
 class LabelScorer(Scorer):
     """For one label for each sample, or for each of its tokens, frames or pixels."""
-
-    def __init__(self, reader: AnswerReader, metric: Metric, labelled: bool = False) -> None:
-        super().__init__(reader, metric, labelled)
-        self._learned = ClassCounts()  # of the labels, by PyTorch
 
     def add(self, label: Any, theirs: Any, ours: Any) -> None:
         truth = theirs if label is None else label
@@ -76,12 +76,6 @@ class LabelScorer(Scorer):
 
     def _count(self, counts: ClassCounts, wanted: np.ndarray, given: np.ndarray) -> None:
         counts.add_labels(wanted, given)
-
-    def scores(self) -> budget.Scores | None:
-        scores = super().scores()
-        if scores and self.labelled:
-            scores["at_chance"] |= self._learned.is_at_chance(len(self.class_names))
-        return scores
 
 
 class MultiLabelScorer(LabelScorer):
@@ -107,6 +101,9 @@ class SegmentationScorer(Scorer):
         their_classes = tasks.top_classes(theirs)
         self._kept.add_labels(their_classes, tasks.top_classes(ours))
         self._note(their_classes if label is None else label, theirs, ours)
+        if label is not None:
+            answers = measures.classes_at_size(theirs, label.shape)
+            self._learned.add_labels(label[label >= 0], answers[label >= 0])
 
 
 class DetectionScorer(Scorer):
@@ -170,7 +167,7 @@ def against_pytorch(reader: AnswerReader) -> list[Scorer]:
         case "logits" | "probabilities" | "ids":
             return [LabelScorer(reader, _without_a_background(reader) or measures.AGREEMENT)]
         case "values" | "scores":
-            return [Scorer(reader, measures.relative_error(_sample_shapes(reader)))]
+            return [Scorer(reader, _relative_error(reader))]
         case "embedding":
             return [Scorer(reader, measures.COSINE), NeighbourScorer(reader, measures.NEIGHBOURS)]
         case "segmentation":
@@ -197,6 +194,14 @@ def _some_answers(reader: AnswerReader) -> Iterator[Any]:
 def _sample_shapes(reader: AnswerReader) -> set[tuple[int, ...]]:
     reference = reader.judge.reference
     return {reference.output(case, reader.name).shape[1:] for case in reference.cases}
+
+
+def _relative_error(reader: AnswerReader) -> Metric:
+    shapes = _sample_shapes(reader)
+    total, count = np.zeros(()), 0
+    for answer in _some_answers(reader) if len(shapes) == 1 else ():
+        total, count = total + np.where(np.isfinite(answer), answer, 0), count + 1
+    return measures.relative_error(shapes, total / count if count > 1 else 0.0)
 
 
 def _is_multi_label(reader: AnswerReader) -> bool:

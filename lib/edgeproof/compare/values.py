@@ -19,6 +19,7 @@ from edgeproof.compare.comparison import (
 )
 from edgeproof.compare.gates import Check
 from edgeproof.compare.meaning import LABEL_KINDS, Meaning
+from edgeproof.compare.measures import MOST_QUANTITIES
 from edgeproof.compare.noise import Noise
 from edgeproof.compare.precision import PRECISIONS, Limits
 from edgeproof.compare.sizes import Scale, Sizes, as_rows, mean_of
@@ -122,7 +123,8 @@ class Values:
             sides = self.expected, self.got
             overlaps = tasks.class_overlaps(self.meaning, *sides, self.limits.tie_margin)
         # The size of a channel says something only of plain values.
-        squares *= self.meaning.kind == "values"
+        may_be_quantities = self.meaning.may_be_values and squares.shape[-1] <= MOST_QUANTITIES
+        squares *= self.meaning.kind == "values" or may_be_quantities
         channels = channel_sums(
             self.counted, self.expected != 0, squares, power, of_values * self.counted
         )
@@ -139,6 +141,7 @@ class Values:
             channels,
             embeddings,
             overlaps,
+            may_be_quantities,
         )
 
     def _allowed(

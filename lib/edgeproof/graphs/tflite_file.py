@@ -185,7 +185,9 @@ class _File:
         elif name == "TRANSPOSE":
             span = self._spans[tensors[inputs[1]].Buffer()][:256]
             permutation = np.frombuffer(self._data[span.start : span.stop], "<i4").tolist()
-        return Node(_AS_IN_ONNX.get(name, name.title()), inputs, outputs, step, permutation)
+        return Node(
+            _AS_IN_ONNX.get(name, name.title().replace("_", "")), inputs, outputs, step, permutation
+        )
 
     def _constants(self) -> Iterator[Constant]:
         """Of every subgraph, as one may call another. An integer with no scale is exact."""

@@ -30,6 +30,17 @@ class Proof:
         """Whether the weights are no rounding of the model's, with no fault to be seen in it."""
         return self.weights == "tuned" and not self.fault
 
+    def fails_on_other_weights(self, is_claimed_tuned: bool) -> bool:
+        """TUNED=1 vouches for the weights alone, so it needs a proven computation."""
+        is_excused = is_claimed_tuned and self.computation == "same"
+        return self.has_other_weights and not is_excused
+
+    def leave_open(self, cause: str) -> None:
+        """What was found against the weights still stands."""
+        self.open = f"{self.open}, and {cause}" if self.weights == "tuned" else cause
+        if self.weights == "rounded":
+            self.weights = "open"
+
     @property
     def fault(self) -> str:
         if self.at_fault:

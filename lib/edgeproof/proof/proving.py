@@ -77,7 +77,7 @@ def prove(
             found.proof = Prover(step, judge, work, options, schedule).prove()
         except Incomplete as stop:
             found.unfinished = str(stop)
-    if found.proof and found.proof.has_other_weights and not judge.limits.tuned:
+    if found.proof and found.proof.fails_on_other_weights(judge.limits.tuned):
         found.proof.checks.append(Check("other_weights", True, "==", False, found.proof.open))
     own = work.graph.inferred_precision
     if found.proof and found.proof.fault and not PRECISIONS[own].quantizes:
@@ -170,12 +170,9 @@ class Prover:
             if PRECISIONS[graph.inferred_precision].quantizes:
                 raise NotUnderstood("a part of it is quantized in a way that is not known")
             return self._judged(proof, graph, restored)
-        except NotUnderstood as error:  # a weight at fault stays so
-            return (
-                replace(proof, open=error.with_remedy)
-                if proof.at_fault
-                else Proof(open=error.with_remedy)
-            )
+        except NotUnderstood as error:
+            proof.leave_open(error.with_remedy)
+            return proof
 
     def _judged(self, proof: Proof, graph: Graph, restored: Restored | None) -> Proof:
         work, unpaired = self._work.on(graph), restored.facts["unpaired"] if restored else {}
@@ -211,10 +208,11 @@ class Prover:
             proof.computation, proof.failing = "differs", found.failing()
         if unpaired and not is_exact and restored:
             cause = f"{len(unpaired)} quantized tensors have no original in the checkpoint"
-            proof.open = f"{cause}; {_GIVE_THE_FLOAT_GRAPH}" if self._may_ask_for_floats else cause
             if not restored.facts["has_originals"]:
-                proof.open = self._no_weights
-            proof.weights = "at fault" if proof.at_fault else "open"
+                cause = self._no_weights
+            elif self._may_ask_for_floats:
+                cause += f"; {_GIVE_THE_FLOAT_GRAPH}"
+            proof.leave_open(cause)
         return proof
 
     def _examine(

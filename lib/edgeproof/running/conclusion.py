@@ -92,6 +92,11 @@ def _with_proof(finding: tuple[str, str], proof: Proof, is_claimed_tuned: bool) 
             f"Other weights than the model's: {proof.open}. If the graph is of another "
             "checkpoint, convert this one; if a tool tuned them, as GPTQ does, say so with TUNED=1"
         )
+    if proof.fails_on_other_weights(is_claimed_tuned):
+        return "other_weights", (
+            f"Other weights than the model's: {proof.open}. TUNED=1 accepts those only where "
+            "the computation is proven"
+        )
     if proof.proven and word == "same":
         return word, f"Proven to be t{sentence[1:].partition(', and a fault of')[0]}"
     if proof.proven and word == "saturation":

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from edgeproof.compare.metrics import agreement_db
+from edgeproof.compare.reference import Reference
 from edgeproof.console import chatter_to
 from edgeproof.errors import StepError, first_line, require
 from edgeproof.proof.model_file import write_model_file
@@ -21,6 +22,7 @@ from edgeproof.recording import Recorder
 from edgeproof.running import example
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
+from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.files import existing_file
 from edgeproof.storage.folders import Origin
 from edgeproof.storage.keys import content_key
@@ -31,6 +33,8 @@ from flows.models.files_read import FilesRead
 from flows.models.parts import Case, Feed, Feeds, Part, Wanted, as_module
 
 _SAMPLED_VALUES = 16
+_CASES_RUN_AGAIN = 8
+_SAME_HALVES_DB = 25
 _SAME_ANSWERS_DB = 50  # another processor's sums round otherwise
 
 
@@ -141,22 +145,26 @@ class OwnModule:
         with self._running():
             feeds = [recorder.run(_cloned(feed))[0] for feed in islice(self._feeds.values(), 8)]
         for _, described in example.attempts(feeds):
-            if outputs := self._answers_to(described["inputs"]):
-                return dict(strict_json.plain({"inputs": described["inputs"], "outputs": outputs}))
+            ranges = described["inputs"]
+            if outputs := self._answers_to(example.made_up(ranges)):
+                padded = self._answers_to(_with_padding(example.made_up(ranges)))
+                answers = {"inputs": ranges, "outputs": outputs, "outputs_with_padding": padded}
+                return dict(strict_json.plain(answers))
         return None
 
-    def _answers_to(self, ranges: example.Ranges) -> dict[str, Any]:
+    def _outputs_for(self, feed: Arrays) -> Arrays:
         """Empty if the model does not take that input."""
         torch, types = require("torch", "torch"), next(iter(self._feeds.values()))
         with suppress(StepError), self._running():
-            made_up = example.made_up(ranges).items()
-            feed = {name: torch.tensor(values).to(types[name].dtype) for name, values in made_up}
-            outputs = Recorder(self.module).run(feed)[1]
-            return {
-                name: np.nan_to_num(example.sample_of(values, _SAMPLED_VALUES), posinf=0, neginf=0)
-                for name, values in outputs.items()
-            }
+            tensors = {name: torch.tensor(x).to(types[name].dtype) for name, x in feed.items()}
+            return Recorder(self.module).run(tensors)[1]
         return {}
+
+    def _answers_to(self, feed: Arrays) -> Arrays:
+        return {
+            name: np.nan_to_num(example.sample_of(values, _SAMPLED_VALUES), posinf=0, neginf=0)
+            for name, values in self._outputs_for(feed).items()
+        }
 
     def differs_from(self, step: Step, source: Mapping[str, Any]) -> str:
         """What tells it from the model of that identity; or nothing."""
@@ -164,12 +172,29 @@ class OwnModule:
             return "other weights"
         if not isinstance(answers := source.get("answers"), dict):
             return ""
-        now = self._answers_to(strict_json.field(answers, "inputs", dict, "the model's answers"))
-        for name, then in strict_json.field(
-            answers, "outputs", dict, "the model's answers"
-        ).items():
-            if not agreement_db(np.array(then), now.get(name)) >= _SAME_ANSWERS_DB:
-                return "the same weights, but gives other outputs"
+        plain = example.made_up(strict_json.field(answers, "inputs", dict, "the model's answers"))
+        for key, feed in (("outputs", plain), ("outputs_with_padding", _with_padding(plain))):
+            now = self._answers_to(feed)
+            for name, then in dict(answers.get(key) or {}).items():
+                if not agreement_db(np.array(then), now.get(name)) >= _SAME_ANSWERS_DB:
+                    return "the same weights, but gives other outputs"
+        return ""
+
+    def differs_on(self, reference: Reference) -> str:
+        """The same question, asked of a reference's own inputs. It may be of a part of the model,
+        so only an output that the model gives in the same shape is compared."""
+        own_names = list(next(iter(self._feeds.values())))
+        for case in reference.cases[:: -(-len(reference.cases) // _CASES_RUN_AGAIN)]:
+            inputs, recorded = reference.as_stored(case)
+            if inputs.keys() != set(own_names):
+                if len(inputs) != len(own_names) or "inputs" not in reference.about:
+                    return ""
+                inputs = dict(zip(own_names, inputs.values(), strict=True))
+            outputs = self._outputs_for(inputs).values()
+            for name, then in recorded.items():
+                alike = [now for now in outputs if now.shape == then.shape and now.size]
+                if alike and not any(_is_the_same_output(then, now) for now in alike):
+                    return f"other values in {name} for the case {case}"
         return ""
 
     def subject(self, step: Step, **more: Any) -> dict[str, Any]:
@@ -209,6 +234,23 @@ class OwnModule:
         samples = sum(max(batch, default=1) for batch in rows)
         feeds = Feeds(next(sets), next(sets), largest.feed, samples, notes)
         return Part("", self.module, feeds, None)
+
+
+def _with_padding(feed: Arrays) -> Arrays:
+    """With the second half of each mask turned over, as code may treat padding otherwise."""
+    padded = {name: values.copy() for name, values in feed.items()}
+    for name, values in padded.items():
+        is_constant = values.ndim > 1 and values.size > 0 and (values == values.flat[0]).all()
+        if is_constant and (values.flat[0] == 1 or "mask" in name.lower()):
+            values[..., (values.shape[-1] + 1) // 2 :] = not values.flat[0]
+    return padded
+
+
+def _is_the_same_output(recorded: np.ndarray, now: np.ndarray) -> bool:
+    if recorded.dtype.kind != now.dtype.kind:
+        return True  # a reference may hold a quantized output, which says nothing here
+    least = _SAME_ANSWERS_DB if recorded.itemsize > 2 else _SAME_HALVES_DB
+    return agreement_db(recorded, now) >= least
 
 
 def _is_tensor(value: Any) -> bool:

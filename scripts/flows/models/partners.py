@@ -200,11 +200,20 @@ class Pairer:
                 results[name] = (results[name].astype(np.float32) - zero_point) * scale
         return results
 
+    @property
+    def _counts_outputs_from_one(self) -> bool:
+        """The model's outputs are then only numbered, from 0, and a like name is no partner."""
+        count = len(self._model.outputs)
+        own, graphs = ({f"output_{n + first}" for n in range(count)} for first in (0, 1))
+        return set(self._model.outputs) == own and set(self._graph.outputs) == graphs
+
     def _pair_outputs(self, inputs: Partners, results: Arrays) -> Partners:
         """With those that are left out, as they too take a position."""
         channels_last = any(partner.form == _CHANNELS_LAST for partner in inputs.values())
         partners = Partners()
         for name in self._graph.outputs:
+            if self._counts_outputs_from_one and name not in self._stated:
+                continue
             if known := self._named(name, self._model.outputs):
                 fitting = self._output_partners(results[name], [known], channels_last, True)
                 partners[name] = next(fitting, Partner(known))

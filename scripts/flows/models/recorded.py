@@ -24,7 +24,9 @@ from edgeproof.storage.folders import Origin
 from edgeproof.storage.keys import content_key
 from edgeproof.storage.recipes import RecipeRecord
 from flows.models import exporting, fitting, sentences
+from flows.models.own_module import OwnModule
 from flows.models.parts import FEW_SAMPLES
+from flows.models.sources import Source
 
 
 def record_for(step: Step, graph: Graph, flags: Namespace) -> Path:
@@ -67,15 +69,24 @@ def weight_files(step: Step, model: str | None, beside: Cases | None = None) -> 
     if path.suffix.lower() in (".safetensors", *SUFFIXES) and not path.is_dir():
         return [existing_file(path)]
     source = exporting.open_model(step, model).source
-    recorded = beside.about.get("source") if beside else None
-    if beside and isinstance(recorded, dict):
-        is_named_alike = recorded.get("model") == source.identity(step)["model"]
-        if is_named_alike and (change := source.differs_from(step, recorded)):
-            raise StepError(
-                f"{beside.path} was recorded from {model} as it was before: it now has {change}. "
-                "Leave REFERENCE= out, or record it again."
-            )
+    if beside and (change := _change_since(step, source, beside)):
+        raise StepError(
+            f"{beside.path} is not of {model} as it is now, which has {change}. "
+            "Leave REFERENCE= out, or record it again."
+        )
     return source.weight_files
+
+
+def _change_since(step: Step, source: Source | OwnModule, reference: Cases) -> str:
+    recorded = reference.about.get("source")
+    is_named_alike = isinstance(recorded, dict) and (
+        recorded.get("model") == source.identity(step)["model"]
+    )
+    if is_named_alike and (change := source.differs_from(step, reference.about["source"])):
+        return change
+    if isinstance(source, OwnModule) and isinstance(reference, Reference):
+        return source.differs_on(reference)
+    return ""
 
 
 def send_proof(

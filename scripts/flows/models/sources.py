@@ -22,6 +22,10 @@ from flows.models.families import Config
 from flows.models.weights import shards
 
 _DEFINING = ("config.json", "modules.json", "[0-9]*_*/config.json")
+_PROCESSING = (
+    "*processor_config.json", "tokenizer_config.json", "generation_config.json",
+    "sentence_bert_config.json", "config_sentence_transformers.json",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class Source:
             "revision": self.revision,
             "weights_sha256": digest_of(self.hashes(step, self.weight_files)),
             "config_sha256": self._config_key,
+            "processors_sha256": self._settings_key(_PROCESSING),
         }
 
     @cached_property
@@ -65,13 +70,14 @@ class Source:
 
     @cached_property
     def _config_key(self) -> str:
+        return self._settings_key(_DEFINING)
+
+    def _settings_key(self, patterns: Sequence[str]) -> str:
         """The same for a checkpoint that was only saved again."""
-        settings = [
-            strict_json.parse(path.read_bytes(), path, allow_nan=True)
-            for path in self._defining_files
-        ]
+        paths = sorted(path for pattern in patterns for path in self.folder.glob(pattern))
+        settings = [strict_json.parse(path.read_bytes(), path, allow_nan=True) for path in paths]
         for config in (config for config in settings if isinstance(config, dict)):
-            for key in ("transformers_version", "_name_or_path"):
+            for key in ("transformers_version", "_name_or_path", "__version__", "is_local"):
                 config.pop(key, None)
         return content_key(settings=settings)
 
@@ -82,6 +88,8 @@ class Source:
             return "other weights"
         if source.get("config_sha256", self._config_key) != self._config_key:
             return "the same weights, but another config"
+        if source.get("processors_sha256", now["processors_sha256"]) != now["processors_sha256"]:
+            return "the same weights, but other settings for its tokenizer, processor or generation"
         return ""
 
     def subject(self, step: Step, **more: Any) -> dict[str, Any]:

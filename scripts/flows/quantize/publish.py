@@ -71,7 +71,7 @@ def quantize(step: Step, flags: Namespace) -> None:
     planned = replace(job.limits.tightened(HEADROOM), planned_samples=final_judge.sample_count)
     judge = Judge(graph.outputs, search_cases, planned, outputs)
     # A quantizer may hide the last operators, from which the meanings were inferred.
-    outputs = replace(outputs, meanings={name: str(m) for name, m in judge.meanings.items()})
+    outputs = replace(outputs, meanings=_settled_meanings(judge))
     job = replace(job, outputs=outputs, timed_on=held_out)
     key = content_key(
         files=[step.input(path) for path in (*graph.files, search_cases.path)],
@@ -87,6 +87,15 @@ def quantize(step: Step, flags: Namespace) -> None:
     step.fields.update(search_gates=asdict(judge.limits), goal=job.goal, fp32=search.baseline)
     step.fields["trials"] = search.trials
     _try_candidates(step, search, graph, held_out, job)
+
+
+def _settled_meanings(judge: Judge) -> dict[str, str]:
+    """A guess from the reference's values is left to be made again, so that it stays a guess."""
+    return {
+        name: str(meaning)
+        for name, meaning in judge.meanings.items()
+        if not meaning.may_be_values or judge.tensors[name].made_by == "LogSoftmax"
+    }
 
 
 def _job(flags: Namespace, graph: Graph) -> Job:

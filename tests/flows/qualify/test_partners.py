@@ -89,3 +89,10 @@ def test_a_mask_that_is_inverted_or_ignored_is_a_bug(mask_nodes, finding):
         inputs.append(value("args_1", "?", ["n", 8]))
     write_graph(nodes, inputs, ["y" if mask_nodes else "h"])
     assert check()[1]["finding"] == finding
+
+
+@pytest.mark.slow
+def test_outputs_that_are_numbered_from_one_are_paired_by_their_order():
+    write_model("x @ first, x @ second")
+    write_graph(products("x", "x", "output_1", "output_2"), outputs=["output_1", "output_2"])
+    assert check()[1]["finding"] == "same"
