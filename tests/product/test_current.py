@@ -146,13 +146,13 @@ def test_a_bundle_scores_only_the_samples_that_chose_nothing_and_names_its_recip
     save_graph("g.onnx", [helper.make_node("MatMul", ["x", "w"], ["logits"])], *ends, {"w": FIRST})
     cases = {f"c{n}_x": x for n, x in enumerate(random_values(9, 50, 16))}
     np.savez("r.npz", **cases, **{f"{name[:-1]}logits": x @ FIRST for name, x in cases.items()})
-    assert not run_make("quantize", *GIVEN, "MAX_DROP=10", "INT8_RECIPE=qdq7").returncode
+    assert not run_make("quantize", *GIVEN, "MAX_DROP=10", "INT8_RECIPE=static").returncode
     Path("results/g/g_int8.onnx").rename("renamed.onnx")
     words = "GRAPH=renamed.onnx", "REFERENCE=r.npz", "PRECISION=int8", "MAX_DROP=10"
     assert not run_make("bundle", *words).returncode
     metadata = read_report("results/renamed/bundle/manifest.json")["metadata"]
     assert "300 held-out samples" in metadata["validation"]
-    assert (metadata["recipe"], metadata["float_layers"]) == ("qdq7", [])
+    assert (metadata["recipe"], metadata["float_layers"]) == ("static", [])
 
 
 @pytest.mark.slow
