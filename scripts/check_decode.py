@@ -13,7 +13,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
-from edgeproof.compare.precision import BUDGET_FLAGS, FLAGS
+from edgeproof.compare.limits import BUDGET_FLAGS, FLAGS
 from edgeproof.graphs.kv_cache import read_decoder
 from edgeproof.proof.proving import send_restored
 from edgeproof.proof.restoring import Weights

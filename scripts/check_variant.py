@@ -12,8 +12,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
+from edgeproof.backends.options import RunOptions
 from edgeproof.running.workers import Schedule
-from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.files import Files
 from edgeproof.steps.step import Step
 from flows.classifier.check import THREADS, check_variant

@@ -13,9 +13,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags, machine
-from edgeproof.compare.precision import Limits
+from edgeproof.backends.options import RunOptions
+from edgeproof.compare.limits import Limits
 from edgeproof.running.loop import open_graph
-from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from edgeproof.storage.folders import Origin

@@ -10,7 +10,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
-from edgeproof.compare.gates import Check
+from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
 from flows.hosts.inspection import inspect, show
 from flows.hosts.mirror import Mirror

@@ -12,12 +12,12 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags, machine
+from edgeproof.backends.onnx.profiles import NPU
+from edgeproof.backends.options import RunOptions
 from edgeproof.compare.reference import OutputOptions
 from edgeproof.errors import StepError
 from edgeproof.running.loop import open_graph
 from edgeproof.running.workers import Schedule
-from edgeproof.runtimes.onnx_profile import NPU
-from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from flows.bundle.withdrawing import withdraw_disproved

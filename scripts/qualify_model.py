@@ -11,7 +11,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
-from edgeproof.compare.precision import BUDGET_FLAGS
+from edgeproof.compare.limits import BUDGET_FLAGS
 from edgeproof.errors import StepError
 from edgeproof.steps import files
 from edgeproof.steps.step import Step

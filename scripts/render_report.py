@@ -11,9 +11,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
-from edgeproof.compare.gates import Check
 from edgeproof.console import chatter_to
 from edgeproof.errors import StepError, require
+from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
 from edgeproof.storage.files import discard, write_bytes
 from flows.page.runs import read_runs

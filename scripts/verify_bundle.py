@@ -10,7 +10,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags, machine
-from edgeproof.runtimes.options import RunOptions
+from edgeproof.backends.options import RunOptions
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from edgeproof.storage.folders import Origin

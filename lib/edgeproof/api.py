@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from edgeproof import machine
-from edgeproof.compare.precision import FLAGS, Limits
+from edgeproof.backends.onnx.profiles import short_name
+from edgeproof.backends.options import CPU_PROVIDER, RunOptions
+from edgeproof.check.graph_check import check_graph
+from edgeproof.compare.limits import FLAGS, Limits
 from edgeproof.compare.reference import OutputOptions
 from edgeproof.errors import nearest
-from edgeproof.recording import FLOAT64_CASES, Recorder
-from edgeproof.running.graph_check import check_graph
+from edgeproof.recording.recorder import FLOAT64_CASES, Recorder
 from edgeproof.running.loop import open_graph
 from edgeproof.running.references import open_reference
-from edgeproof.runtimes.onnx_profile import short_name
-from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.folders import Origin, report_in

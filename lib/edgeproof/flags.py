@@ -6,11 +6,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from edgeproof.compare import precision
-from edgeproof.runtimes.options import CPU_PROVIDER
+from edgeproof.backends.options import CPU_PROVIDER
+from edgeproof.compare import limits
 from edgeproof.steps.files import Parser, model, read, written
 
-PRECISIONS = tuple(precision.PRECISIONS)
+PRECISIONS = tuple(limits.PRECISIONS)
 DEVICE_TYPES = ("NPU", "GPU", "CPU")  # in order of preference
 GOALS = ("speed", "memory", "size")
 
@@ -140,7 +140,7 @@ def add_limits(to: argparse.ArgumentParser, meanings: dict[str, str]) -> None:
 
 def add_task_limits(to: argparse.ArgumentParser) -> None:
     """The flags of `Limits.from_flags`. Only `qualify` gives the hidden ones, to its steps."""
-    add_limits(to, precision.FLAGS)
+    add_limits(to, limits.FLAGS)
     to.add_argument("--candidate", type=positive, help=argparse.SUPPRESS)
     to.add_argument("--one-of-a-pair", action="store_true", help=argparse.SUPPRESS)
 

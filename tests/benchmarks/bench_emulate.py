@@ -5,7 +5,7 @@ import sys
 
 from measure import Result, cost
 
-from edgeproof.hosts import emulator
+from edgeproof.running import emulator
 from flows.models.feeds import SENTENCES
 from support.steps import REPO, command
 

@@ -8,10 +8,10 @@ import torch
 import transformers
 from measure import LAST_RELEASE, Result, cost, released_make
 
-from edgeproof.compare import tokens
+from edgeproof.backends import tokens
+from edgeproof.backends.options import RunOptions
 from edgeproof.graphs.kv_cache import read_decoder
 from edgeproof.running.runner import Runner
-from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.arrays import ArrayFile
 from flows.decode.answers import prompt_feed
 from flows.decode.exporting import GRAPH_NAMES

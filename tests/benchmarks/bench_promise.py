@@ -10,7 +10,7 @@ import numpy as np
 from measure import Result
 
 from edgeproof.compare import budget, measures
-from edgeproof.compare.precision import Limits
+from edgeproof.compare.limits import Limits
 
 LIMITS = Limits.of("int8", max_drop=1)
 TRIALS, CANDIDATES = 2000, 8

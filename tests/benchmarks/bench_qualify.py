@@ -4,9 +4,9 @@ import onnx
 from measure import LAST_RELEASE, Result, cost, released_make
 from onnxruntime.quantization import quantize_dynamic
 
+from edgeproof.backends.options import RunOptions
 from edgeproof.graphs import read_graph
 from edgeproof.running.references import open_reference
-from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
 from flows.models import variants
 from flows.models.cost import measure_cost

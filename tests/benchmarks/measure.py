@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from edgeproof.compare.gates import Check
+from edgeproof.steps.gates import Check
 from support.steps import REPO, make_command
 
 LAST_RELEASE = "dc56f86"

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from edgeproof.hosts import emulator
-from edgeproof.runtimes.provider_traits import device_of, is_simulated
+from edgeproof.backends.processors import device_of, is_simulated
+from edgeproof.running import emulator
 from support.steps import REPO, last_line, read_report, run_make, run_script
 
 NET = """

@@ -9,8 +9,9 @@ import onnx
 import pytest
 from onnx.helper import make_node as node
 
-from edgeproof.graphs import fp16_copy, read_graph
-from edgeproof.runtimes.options import RunOptions
+from edgeproof.backends.onnx import fp16_copy
+from edgeproof.backends.options import RunOptions
+from edgeproof.graphs import read_graph
 from edgeproof.steps.step import Step
 from flows.models.fp16 import write_fp16
 from flows.models.onnx_export import halved

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from edgeproof.backends.litert.accelerator_options import on_accelerator
+from edgeproof.backends.litert.delegation import accelerated_share, parse_log
 from edgeproof.errors import StepError
-from edgeproof.runtimes.litert_log import accelerated_share, parse_log
-from edgeproof.runtimes.litert_options import on_accelerator
 from support.graphs import random_values
 from support.row_rig import Tflite
 from support.steps import failed_checks, read_report, run_make, run_script

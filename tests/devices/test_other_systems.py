@@ -61,7 +61,7 @@ def test_a_vendors_build_is_named_from_its_files_and_never_installed_over():
         (packages / name).parent.mkdir(parents=True, exist_ok=True)
         (packages / name).write_text(text)
     code = (
-        "from edgeproof import errors; from edgeproof.runtimes.identity import *\n"
+        "from edgeproof import errors; from edgeproof.running.identity import *\n"
         "print(runtime_identity('onnx'), errors.missing_extra('onnx', 'onnx-tools'))"
     )
     said = subprocess.check_output(

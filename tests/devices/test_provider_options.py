@@ -9,15 +9,15 @@ import onnx
 import pytest
 
 from edgeproof import flags
-from edgeproof.compare.gates import Check
+from edgeproof.backends.onnx import provider_log
+from edgeproof.backends.onnx.profiles import placement_checks
+from edgeproof.backends.options import RunOptions
+from edgeproof.backends.processors import with_own_cache
+from edgeproof.check.conclusion import conclude
 from edgeproof.errors import StepError
 from edgeproof.graphs import read_graph
-from edgeproof.running.conclusion import conclude
-from edgeproof.runtimes import onnx_log
-from edgeproof.runtimes.identity import runtime_identity
-from edgeproof.runtimes.onnx_profile import placement_checks
-from edgeproof.runtimes.options import RunOptions
-from edgeproof.runtimes.provider_traits import with_own_cache
+from edgeproof.running.identity import runtime_identity
+from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
 from support import judging
 from support.graphs import random_values
@@ -106,7 +106,7 @@ def test_two_graphs_never_share_a_providers_cache(provider, given, monkeypatch, 
 def test_a_providers_own_cpu_nodes_are_no_placement(log, failed):
     busy = {"events": 1, "fused_events": 1, "multiply_adds": 0, "weights": 0, "microseconds": 9}
     busy |= {"wait_microseconds": 0, "operators": {}, "heavy_nodes": {}}
-    said = onnx_log.parse_log(f"I stat.cpp:193] [Vitis AI EP] {log}\r\n")
+    said = provider_log.parse_log(f"I stat.cpp:193] [Vitis AI EP] {log}\r\n")
     profile = {"runs": 1, "weights": 9, "providers": {"vitisai": busy}, "provider_log": said}
     assert said and [c.name for c in placement_checks(profile, "vitisai") if not c.passed] == failed
 

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 from safetensors.numpy import save
 
-from edgeproof.storage.array_formats import open_arrays
+from edgeproof.backends.array_formats import open_arrays
 
 _VALUES = np.ones((2, 3), "f4")
 SEEDS = [

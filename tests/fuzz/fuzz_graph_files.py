@@ -9,7 +9,7 @@ import numpy as np
 from litert_lm_builder import litertlm_builder
 
 from edgeproof.errors import StepError
-from edgeproof.graphs import onnx_file, read_graph, tflite_file  # noqa: F401 - to be instrumented
+from edgeproof.graphs import read_graph
 from edgeproof.graphs.kv_cache import read_decoder
 from edgeproof.storage import strict_json
 from support.graphs import table_graph

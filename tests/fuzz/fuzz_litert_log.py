@@ -1,7 +1,7 @@
 """LiteRT's log, through to the delegation gates: no log passes without XNNPACK in it."""
 
+from edgeproof.backends.litert.delegation import delegation_checks, parse_log
 from edgeproof.running.runner import fatal_line
-from edgeproof.runtimes.litert_log import delegation_checks, parse_log
 
 SEEDS = [
     b"INFO: Created TensorFlow Lite XNNPACK delegate for CPU.\nVERBOSE: Replacing 7 out of 7 "

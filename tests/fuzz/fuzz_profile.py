@@ -1,6 +1,6 @@
 """ONNX Runtime's profiles, through to the placement gates."""
 
-from edgeproof.runtimes.onnx_profile import placement_checks, summarize_profile
+from edgeproof.backends.onnx.profiles import placement_checks, summarize_profile
 from edgeproof.storage import strict_json
 from support.heads import CPU, node_event, profile_events
 

@@ -3,8 +3,9 @@
 import tempfile
 from pathlib import Path
 
-from edgeproof.runtimes import litert_log, onnx_log
-from edgeproof.runtimes.onnx_profile import read_profile, summarize_profile
+from edgeproof.backends.litert import delegation
+from edgeproof.backends.onnx import provider_log
+from edgeproof.backends.onnx.profiles import read_profile, summarize_profile
 from edgeproof.storage import strict_json
 
 SEEDS = [
@@ -18,9 +19,9 @@ SEEDS = [
 
 def one_input(data: bytes) -> None:
     log = data.decode(errors="replace")
-    checks = onnx_log.log_checks(onnx_log.parse_log(log))
+    checks = provider_log.log_checks(provider_log.parse_log(log))
     for target in ("litert_gpu", "litert_npu"):
-        checks += litert_log.accelerator_checks(litert_log.parse_log(log), target)
+        checks += delegation.accelerator_checks(delegation.parse_log(log), target)
     strict_json.encode([check.describe() for check in checks])
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "profile.json")).write_bytes(data)

@@ -1,7 +1,7 @@
 """Validation reports, users' own and ours, through to the gates that bundling applies."""
 
-from edgeproof.compare.gates import Check
-from edgeproof.runtimes.onnx_profile import summarize_profile
+from edgeproof.backends.onnx.profiles import summarize_profile
+from edgeproof.steps.gates import Check
 from edgeproof.storage import strict_json
 from flows.bundle.evidence import read_evidence
 from support.heads import CPU, node_event, profile_events

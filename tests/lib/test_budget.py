@@ -10,7 +10,7 @@ from scipy import stats
 
 from edgeproof.compare import budget, measures, samples, scores
 from edgeproof.compare.judge import Judge
-from edgeproof.compare.precision import Limits
+from edgeproof.compare.limits import Limits
 from edgeproof.compare.reference import LABEL, UNLABELLED, OutputOptions, Reference
 from edgeproof.errors import StepError
 from edgeproof.graphs import Tensor

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from edgeproof.compare.limits import PRECISIONS
 from edgeproof.compare.metrics import softmax
-from edgeproof.compare.precision import PRECISIONS
 from edgeproof.errors import StepError
 from support.graphs import random_values
 from support.judging import changed, judged

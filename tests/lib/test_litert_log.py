@@ -2,9 +2,14 @@ import struct
 
 import pytest
 
-from edgeproof.running import placement
-from edgeproof.runtimes.litert_log import XNNPACK, delegated_share, delegation_checks, parse_log
-from edgeproof.runtimes.litert_verbose import SEVERITY, find_switch, macho_symbols
+from edgeproof.backends.litert.delegation import (
+    XNNPACK,
+    delegated_share,
+    delegation_checks,
+    parse_log,
+)
+from edgeproof.backends.litert.verbose_log import SEVERITY, find_switch, macho_symbols
+from edgeproof.check import placement
 from edgeproof.steps.step import Step
 
 SECOND = XNNPACK, 4, 4, 1, 0, "main"

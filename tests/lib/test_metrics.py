@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from edgeproof.compare import metrics
-from edgeproof.compare.gates import Check, Control, worst_of
+from edgeproof.steps.gates import Check, Control, worst_of
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from edgeproof.compare.limits import PRECISIONS
 from edgeproof.compare.metrics import softmax
 from edgeproof.compare.noise import Rounding
-from edgeproof.compare.precision import PRECISIONS
 from support.graphs import random_values
 from support.judging import changed, judged, rounded
 

@@ -12,7 +12,7 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from torch import nn
 
 from edgeproof import record_reference
-from edgeproof.proof.answers import Proof
+from edgeproof.proof.result import Proof
 from support.steps import read_report, run_make, run_script
 
 NAMES = {"input_names": ["x"], "output_names": ["y"]}

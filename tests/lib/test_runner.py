@@ -5,10 +5,10 @@ import numpy as np
 import psutil
 import pytest
 
+from edgeproof.backends.options import RunOptions
 from edgeproof.errors import StepError
 from edgeproof.graphs import read_graph
 from edgeproof.running.runner import Runner, RunRefused
-from edgeproof.runtimes.options import RunOptions
 from support.row_rig import write_graph
 
 FEED = {name: np.ones((1, 16, 8), "f4") for name in ("embeds", "cos", "sin")}

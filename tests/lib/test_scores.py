@@ -10,7 +10,7 @@ from onnx import helper
 from edgeproof.compare import measures
 from edgeproof.compare.detections import Queries
 from edgeproof.compare.judge import Judge
-from edgeproof.compare.precision import Limits
+from edgeproof.compare.limits import Limits
 from edgeproof.compare.reference import LABEL, OutputOptions, Reference
 from edgeproof.graphs import Tensor
 from edgeproof.storage.arrays import ArrayFile, write_arrays

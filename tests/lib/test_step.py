@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from edgeproof.compare.gates import Check, Control
 from edgeproof.errors import GateFailure, Incomplete, StepError
+from edgeproof.steps.gates import Check, Control
 from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json

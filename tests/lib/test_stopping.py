@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 from edgeproof import assert_graph_matches
-from edgeproof.compare.gates import Check
 from edgeproof.compare.reference import Reference
+from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
 from edgeproof.storage import temporary
 from edgeproof.storage.files import atomic_folder

@@ -6,9 +6,9 @@ import pytest
 from edgeproof.compare import tasks
 from edgeproof.compare.comparison import Comparison, Pool, Totals, excess_of
 from edgeproof.compare.judge import Judge
+from edgeproof.compare.limits import Limits
 from edgeproof.compare.meaning import Meaning
 from edgeproof.compare.noise import Noise, NoiseModel, Rounding, moved_power
-from edgeproof.compare.precision import Limits
 from edgeproof.compare.sizes import Scale
 from edgeproof.compare.values import Values
 from edgeproof.errors import StepError

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from edgeproof.hosts import emulator
+from edgeproof.running import emulator
 from support import row_models
 from support.graphs import random_values, save_graph, value
 from support.steps import REPO, verdict

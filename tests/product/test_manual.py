@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from edgeproof.hosts import emulator
+from edgeproof.running import emulator
 from support.steps import REPO, make_command
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from edgeproof.compare.judge import Judge
-from edgeproof.compare.precision import Limits
+from edgeproof.compare.limits import Limits
 from edgeproof.compare.reference import Cases, OutputOptions
 from edgeproof.graphs import Tensor
 from edgeproof.running.examine import Examination

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from edgeproof.compare.precision import Limits
-from edgeproof.running.graph_check import check_graph
+from edgeproof.backends.options import RunOptions
+from edgeproof.check.graph_check import check_graph
+from edgeproof.compare.limits import Limits
 from edgeproof.running.loop import open_graph
 from edgeproof.running.references import open_reference
-from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
 from support.graphs import random_values, table_graph
 

@@ -12,10 +12,10 @@ import numpy as np
 
 from edgeproof.compare import measures
 from edgeproof.compare.bootstrap import Bootstrap
-from edgeproof.compare.gates import Check
+from edgeproof.compare.limits import Limits
 from edgeproof.compare.measures import Metric, Notes
-from edgeproof.compare.precision import Limits
 from edgeproof.errors import StepError
+from edgeproof.steps.gates import Check
 
 KEYS = ("metric", "score", "reference_score", "drop", "drop_interval")
 DROP, DROP_BOUND = "drop", "drop_bound"  # the names of the two gates

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from edgeproof.compare import metrics, tasks
-from edgeproof.compare.gates import Check, worst_of
-from edgeproof.compare.precision import PRECISIONS, Limits
+from edgeproof.compare.limits import PRECISIONS, Limits
+from edgeproof.steps.gates import Check, worst_of
 
 # A part of an output may exceed its noise by more than the whole may: the fewer its values, the
 # more chance has to do with both. These multiply the limit on the excess.

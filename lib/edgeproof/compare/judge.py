@@ -14,15 +14,15 @@ import numpy as np
 
 from edgeproof.compare import detections, metrics, samples, tasks
 from edgeproof.compare.comparison import Comparison, Pool, place
-from edgeproof.compare.gates import Check
+from edgeproof.compare.limits import PRECISIONS, Limits
 from edgeproof.compare.meaning import LABEL_KINDS, Meaning, infer, masks, names_boxes, names_logits
 from edgeproof.compare.noise import Noise, NoiseModel, Rounding, least_noise, moved_power
-from edgeproof.compare.precision import PRECISIONS, Limits
 from edgeproof.compare.reference import Cases, OutputOptions
 from edgeproof.compare.sizes import Scale, Sizes, as_rows
 from edgeproof.compare.values import Values
 from edgeproof.errors import StepError
 from edgeproof.graphs import Tensor
+from edgeproof.steps.gates import Check
 from edgeproof.storage.arrays import Arrays
 
 # The graph's outputs for a case, and those of each nudged copy that ran it.

@@ -7,11 +7,11 @@ import numpy as np
 
 from edgeproof.compare import budget, scorers
 from edgeproof.compare.answers import AnswerReader
-from edgeproof.compare.gates import Check
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.reference import is_unlabelled
 from edgeproof.compare.scorers import Scorer
 from edgeproof.errors import StepError
+from edgeproof.steps.gates import Check
 from edgeproof.storage.arrays import Arrays
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from edgeproof.compare import metrics
-from edgeproof.compare.gates import Check
+from edgeproof.compare.limits import Limits
 from edgeproof.compare.meaning import Meaning
-from edgeproof.compare.precision import Limits
+from edgeproof.steps.gates import Check
 
 Measures = dict[str, Any]
 Place = Callable[[Sequence[Any]], str]  # words for an index into the output

@@ -17,12 +17,12 @@ from edgeproof.compare.comparison import (
     excess_of,
     place,
 )
-from edgeproof.compare.gates import Check
+from edgeproof.compare.limits import PRECISIONS, Limits
 from edgeproof.compare.meaning import LABEL_KINDS, Meaning
 from edgeproof.compare.measures import MOST_QUANTITIES
 from edgeproof.compare.noise import Noise
-from edgeproof.compare.precision import PRECISIONS, Limits
 from edgeproof.compare.sizes import Scale, Sizes, as_rows, mean_of
+from edgeproof.steps.gates import Check
 
 _BEYOND_REFERENCE_DB = 20  # how much noisier than its reference a graph may plausibly be
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from edgeproof.errors import StepError
-from edgeproof.graphs.info import Graph, Tensor
+from edgeproof.graphs.graph import Graph, Tensor
 from edgeproof.storage.files import existing_file
 
 __all__ = ["LITERT_SUFFIXES", "SUFFIXES", "Graph", "Tensor", "read_graph"]
@@ -15,11 +15,11 @@ def read_graph(path: Path, signature: str | None = None) -> Graph:
     if not existing_file(path).stat().st_size:
         raise StepError(f"{path} is empty. Export or copy it again.")
     if path.suffix.lower() in LITERT_SUFFIXES:
-        from edgeproof.graphs.tflite_file import read_tflite
+        from edgeproof.backends.litert.reading import read_tflite
 
         return read_tflite(path, signature)
     if path.suffix.lower() == ".onnx":
-        from edgeproof.graphs.onnx_file import read_onnx
+        from edgeproof.backends.onnx.reading import read_onnx
 
         return read_onnx(path)
     raise StepError(f"{path} is not named as a graph. Give an .onnx, .tflite or .litertlm file.")

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from edgeproof.graphs.info import Tensor
+from edgeproof.graphs.graph import Tensor
 
 _RESHAPES = {"Flatten", "Reshape", "Squeeze", "Unsqueeze"}
 # These move values or change their type, and leave their meaning as it is.

@@ -185,7 +185,7 @@ def _paired(graph: Graph) -> tuple[str, list[CacheTensor], list[str]]:
 
 
 def _litert(path: Path) -> Decoder:
-    from edgeproof.graphs.tflite_file import read_signatures
+    from edgeproof.backends.litert.reading import read_signatures
 
     signatures = read_signatures(path)
 

@@ -11,22 +11,22 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.compare.gates import Check
+from edgeproof.backends.options import RunOptions
 from edgeproof.compare.judge import Judge
-from edgeproof.compare.precision import PRECISIONS, Limits
+from edgeproof.compare.limits import PRECISIONS, Limits
 from edgeproof.console import say
 from edgeproof.errors import Incomplete, StepError, first_line
 from edgeproof.graphs import SUFFIXES, Graph
 from edgeproof.graphs.quantized import NotUnderstood
-from edgeproof.proof.answers import Proof
 from edgeproof.proof.restoring import Restored, Weights, in_float, restore
+from edgeproof.proof.result import Proof
 from edgeproof.proof.weights import judge_weights, odd_folds
 from edgeproof.running.examine import Examination, examine
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.workers import Schedule
 from edgeproof.running.workload import Workload
-from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.files import Files
+from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.files import sha256_file

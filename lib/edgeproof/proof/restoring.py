@@ -17,8 +17,8 @@ from edgeproof.errors import StepError
 from edgeproof.graphs import SUFFIXES, Graph, read_graph
 from edgeproof.graphs.quantized import InFloat, NotUnderstood, Places, Quantized
 from edgeproof.proof.checkpoint import Checkpoint, float_constants
-from edgeproof.proof.model_file import model_file
 from edgeproof.proof.weights import Measured, Restorer, is_matrix, lost_matrices
+from edgeproof.recording.model_file import model_file
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import HashedFile, atomic_folder, exclusive, relative, sha256_file
 from edgeproof.storage.keys import code_key, content_key
@@ -96,10 +96,10 @@ class Restored:
 def in_float(graph: Graph) -> list[InFloat]:
     """One for each graph file: a decoder may have its prefill in a second."""
     if graph.format != "onnx":
-        from edgeproof.graphs.tflite_float import TfliteInFloat
+        from edgeproof.backends.litert.in_float import TfliteInFloat
 
         return [TfliteInFloat(graph)]
-    from edgeproof.graphs.onnx_float import OnnxInFloat
+    from edgeproof.backends.onnx.in_float import OnnxInFloat
 
     if graph.is_compiled:
         raise NotUnderstood("it is compiled for a provider", "check the graph it was made from")
@@ -192,7 +192,7 @@ def _fingerprints(measured: Sequence[Measured]) -> list[Any]:
 def note_tuned(root: Path, graph: Graph, originals: Sequence[Path]) -> None:
     """Write that note into an ONNX graph, unless it has one. It takes all the work of restoring
     the graph, so that is kept for the proof."""
-    from edgeproof.graphs.onnx_edit import Model, metadata_entry
+    from edgeproof.backends.onnx.editing import Model, metadata_entry
 
     if TUNED in Model(graph.path).metadata:
         return

@@ -3,12 +3,12 @@
 import numpy as np
 
 from edgeproof.compare import scores
-from edgeproof.compare.gates import Check, Control
 from edgeproof.compare.judge import Judge
 from edgeproof.errors import Incomplete
 from edgeproof.running.loop import CheckLoop, StoredCases
 from edgeproof.running.workers import Run
 from edgeproof.running.workload import Workload
+from edgeproof.steps.gates import Check, Control
 from edgeproof.storage.arrays import Arrays
 
 

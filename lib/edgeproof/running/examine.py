@@ -10,16 +10,16 @@ import numpy as np
 
 from edgeproof.compare import budget, metrics, scores
 from edgeproof.compare.comparison import Comparison
-from edgeproof.compare.gates import Check, Control
 from edgeproof.compare.judge import Judge
-from edgeproof.compare.precision import PRECISIONS
+from edgeproof.compare.limits import PRECISIONS
 from edgeproof.errors import Incomplete, StepError
 from edgeproof.graphs.nudge import DITHERS, Nudge, dithered
-from edgeproof.proof.answers import Proof
+from edgeproof.proof.result import Proof
 from edgeproof.running.controls import controls, run_wrong
 from edgeproof.running.loop import StoredCases
 from edgeproof.running.workers import Run
 from edgeproof.running.workload import Workload
+from edgeproof.steps.gates import Check, Control
 from edgeproof.storage.arrays import Arrays
 
 _FIRST_SAMPLE = 4  # cases: the one that looks worst, and cheap ones of several sizes

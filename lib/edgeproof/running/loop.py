@@ -9,16 +9,16 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from edgeproof.backends.onnx.fp16_copy import RoundedCopy
+from edgeproof.backends.options import RunOptions
 from edgeproof.console import progress
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph, read_graph
-from edgeproof.graphs.fp16_copy import RoundedCopy
-from edgeproof.graphs.info import DECODE_ADVICE
+from edgeproof.graphs.graph import DECODE_ADVICE
 from edgeproof.graphs.kv_cache import has_cache
 from edgeproof.graphs.nudge import Nudge
 from edgeproof.running.runner import RunRefused
 from edgeproof.running.workers import LocalWorker, Run, Schedule, Session, Workers
-from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps import unreal
 from edgeproof.steps.step import Step
 from edgeproof.storage.files import HashedFile, exclusive
@@ -132,7 +132,7 @@ class CheckLoop(StoredCases):
     def _start_workers(self) -> Workers:
         if not self.schedule.cluster:
             return LocalWorker(self.graph, self.options, self.schedule, self._step.root / "cache")
-        from edgeproof.hosts.cluster import ClusterWorkers
+        from edgeproof.running.cluster.client import ClusterWorkers
 
         return ClusterWorkers(self.graph, self._files, self.options, self.schedule)
 

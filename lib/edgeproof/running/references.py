@@ -5,12 +5,12 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
+from edgeproof.backends.array_formats import files_of, open_arrays
+from edgeproof.backends.onnx.reading import NO_TENSOR
 from edgeproof.compare.reference import AS_OUTPUT, OutputOptions, Reference, about
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
-from edgeproof.graphs.onnx_file import NO_TENSOR
 from edgeproof.steps.step import Step
-from edgeproof.storage.array_formats import files_of, open_arrays
 from edgeproof.storage.arrays import NamedArrays
 from edgeproof.storage.store import refuse_repeated_ids
 

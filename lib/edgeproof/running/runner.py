@@ -14,11 +14,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from edgeproof.backends.options import RunOptions
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
-from edgeproof.hosts.emulator import Emulator
 from edgeproof.running.children import child_process
-from edgeproof.runtimes.options import RunOptions
+from edgeproof.running.emulator import Emulator
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.temporary import temporary_folder
 
@@ -70,7 +70,7 @@ class Runner:
                 python, env = Emulator(
                     Path(options.emulator), options.emulate, graph.format
                 ).python(env)
-            command = [*python, str(Path(__file__).parents[1] / "runtimes" / "child.py")]
+            command = [*python, str(Path(__file__).with_name("child.py"))]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stream}
             self._child = stack.enter_context(child_process(command, env=env, **pipes))
             threading.Thread(target=self._receive, daemon=True).start()

@@ -1,4 +1,4 @@
-"""Where the check loop's runs are computed: here, or on a cluster (`hosts/cluster.py`)."""
+"""Where the check loop's runs are computed: here, or on a cluster (`cluster/`)."""
 
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from edgeproof.backends.options import CPU_PROVIDER, RunOptions
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
+from edgeproof.running.identity import runtime_identity
 from edgeproof.running.runner import (
     DEFAULT_TIME_LIMIT_S,
     Result,
     Runner,
     RunRefused,
 )
-from edgeproof.runtimes.identity import runtime_identity
-from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.store import CaseKey
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
+from edgeproof.backends.onnx.reading import NO_TENSOR
 from edgeproof.compare.reference import Cases
 from edgeproof.graphs import Graph
 from edgeproof.graphs.nudge import Nudge
-from edgeproof.graphs.onnx_file import NO_TENSOR
 from edgeproof.running import example
 from edgeproof.running.feeds import feed_for, wrong_feeds
 from edgeproof.running.workers import Run

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
-from edgeproof.compare.gates import Check, Comparison, Control
 from edgeproof.errors import StepError
+from edgeproof.steps.gates import Check, Comparison, Control
 from edgeproof.storage import strict_json
 
 SCHEMA = 1

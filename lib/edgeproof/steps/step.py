@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 
 from edgeproof import machine
 from edgeproof.advice import how_to_give_flags, in_the_users_words
-from edgeproof.compare.gates import Check, Control
 from edgeproof.console import for_programs, leave_exit_code, say
 from edgeproof.errors import GateFailure, Incomplete, StepError, first_line
 from edgeproof.graphs import SUFFIXES
 from edgeproof.steps import summary, unreal
+from edgeproof.steps.gates import Check, Control
 from edgeproof.steps.report import EXIT_CODES, SCHEMA, CaseCount, verdict_of
 from edgeproof.steps.signals import Stop
 from edgeproof.storage import strict_json

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from edgeproof.compare.gates import Check, Control
+from edgeproof.steps.gates import Check, Control
 
 _TIGHTEST = 3
 

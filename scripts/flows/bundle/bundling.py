@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.compare.gates import Check
+from edgeproof.backends.array_formats import files_of
+from edgeproof.backends.decoding import as_fed
+from edgeproof.backends.options import target_of
 from edgeproof.compare.reference import OutputOptions
 from edgeproof.errors import StepError
 from edgeproof.graphs import LITERT_SUFFIXES, Graph
 from edgeproof.graphs.kv_cache import read_decoder
 from edgeproof.running import example
 from edgeproof.running.feeds import feed_for
-from edgeproof.runtimes.decoding import as_fed
-from edgeproof.runtimes.options import target_of
+from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
-from edgeproof.storage.array_formats import files_of
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.files import HashedFile, exclusive
 from edgeproof.storage.strict_json import encode

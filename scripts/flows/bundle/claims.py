@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from edgeproof.compare.precision import CLASSIFIER, FLAGS, PRECISIONS, Limits
+from edgeproof.backends.onnx.profiles import CPU, NPU
+from edgeproof.compare.limits import CLASSIFIER, FLAGS, PRECISIONS, Limits
 from edgeproof.graphs import Graph, Tensor
-from edgeproof.runtimes.onnx_profile import CPU, NPU
 from edgeproof.steps import unreal
 from edgeproof.storage import strict_json
 from flows.bundle.evidence import Evidence

@@ -9,13 +9,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from edgeproof.compare.gates import Check
+from edgeproof.backends.litert import delegation
+from edgeproof.backends.onnx import profiles
+from edgeproof.backends.onnx.profiles import CPU, NPU, short_name
 from edgeproof.errors import GateFailure, StepError, first_line
 from edgeproof.graphs import SUFFIXES, Graph, read_graph
 from edgeproof.graphs.kv_cache import read_decoder
-from edgeproof.runtimes import litert_log, onnx_profile
-from edgeproof.runtimes.onnx_profile import CPU, NPU, short_name
 from edgeproof.steps import unreal
+from edgeproof.steps.gates import Check
 from edgeproof.steps.report import JUDGING_STEPS, Report
 from edgeproof.storage import strict_json
 from flows.bundle.private import WITHHELD
@@ -222,9 +223,9 @@ def _placement_checks(
     """From the counts of each provider, not from the shares that the report derived."""
     if (target := placement["target"]).startswith("litert_"):
         logged = {"replacing": placement["delegation"], "partitioned": placement["partitioned"]}
-        return litert_log.accelerator_checks(logged, target)
-    found = onnx_profile.measure_placement(placement, target)
-    checks = onnx_profile.placement_checks(placement, target)
+        return delegation.accelerator_checks(logged, target)
+    found = profiles.measure_placement(placement, target)
+    checks = profiles.placement_checks(placement, target)
     if "npu_rows" in document:
         checks.append(gates.shards_check(found["heavy_nodes_on_cpu"]))
         if short_name(target) == NPU:

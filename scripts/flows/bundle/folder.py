@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgeproof.compare.gates import Check
 from edgeproof.console import say
 from edgeproof.errors import StepError
+from edgeproof.steps.gates import Check
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import HashedFile, atomic_folder, inside, sha256_file, write_bytes
 from edgeproof.storage.strict_json import field

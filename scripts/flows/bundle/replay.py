@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from edgeproof.backends.options import RunOptions
+from edgeproof.check import placement
 from edgeproof.compare import metrics
-from edgeproof.compare.gates import Check
 from edgeproof.compare.reference import ONLY_CASE, Reference
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
-from edgeproof.running import placement
 from edgeproof.running.example import SAMPLE, broken_values, made_up, sample_of
 from edgeproof.running.feeds import feed_for
 from edgeproof.running.runner import Runner
-from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import ArrayFile, Arrays
 from edgeproof.storage.strict_json import field

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from edgeproof.compare.gates import Check
 from edgeproof.errors import StepError, first_line, require
+from edgeproof.steps.gates import Check
 from edgeproof.storage.files import atomic_path, existing_file
 
 PASSWORD = "EDGEPROOF_KEY_PASSWORD"

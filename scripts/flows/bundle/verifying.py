@@ -4,12 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from edgeproof.compare.gates import Check
+from edgeproof.backends.onnx.profiles import NPU, short_name
+from edgeproof.backends.options import RunOptions
 from edgeproof.errors import GateFailure, StepError
 from edgeproof.graphs import SUFFIXES, Graph
 from edgeproof.graphs.kv_cache import read_decoder
-from edgeproof.runtimes.onnx_profile import NPU, short_name
-from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.temporary import temporary_folder

@@ -4,8 +4,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from edgeproof.backends.onnx.profiles import CPU, short_name
 from edgeproof.errors import StepError
-from edgeproof.runtimes.onnx_profile import CPU, short_name
 from edgeproof.steps import unreal
 from edgeproof.steps.report import Report
 from edgeproof.storage import strict_json

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from edgeproof.compare.gates import Check
 from edgeproof.errors import StepError
+from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import exclusive

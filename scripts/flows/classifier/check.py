@@ -5,19 +5,19 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from edgeproof.compare.gates import Check
+from edgeproof.backends.options import RunOptions
+from edgeproof.check import graph_check
+from edgeproof.compare.limits import CLASSIFIER
 from edgeproof.compare.noise import Rounding
-from edgeproof.compare.precision import CLASSIFIER
 from edgeproof.compare.reference import OutputOptions, Reference
 from edgeproof.console import chatter_to
 from edgeproof.errors import GateFailure, StepError, require
 from edgeproof.graphs import Graph
-from edgeproof.recording import Recorder
-from edgeproof.running import graph_check
+from edgeproof.recording.recorder import Recorder
 from edgeproof.running.loop import open_graph
 from edgeproof.running.references import open_reference
 from edgeproof.running.workers import Schedule
-from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.store import refuse_repeated_ids

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from edgeproof import machine
+from edgeproof.backends.options import RunOptions
+from edgeproof.check import graph_check
 from edgeproof.compare import metrics
-from edgeproof.compare.precision import CLASSIFIER
+from edgeproof.compare.limits import CLASSIFIER
 from edgeproof.graphs import read_graph
-from edgeproof.running import graph_check
 from edgeproof.running.loop import open_graph
 from edgeproof.running.references import open_reference
-from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.arrays import ArrayFile

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from edgeproof.backends.decoding import Call, feed_of
 from edgeproof.errors import Incomplete
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.workers import Run
-from edgeproof.runtimes.decoding import Call, feed_of
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.keys import content_key
 from edgeproof.storage.store import CaseKey

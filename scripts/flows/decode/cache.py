@@ -10,16 +10,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from edgeproof.backends.decoding import Call, batch_feed, feed_of
+from edgeproof.backends.tokens import kl_divergence
 from edgeproof.compare import metrics
-from edgeproof.compare.gates import Check, Control, worst_of
-from edgeproof.compare.precision import LEAST_CACHE_RANGE, MOST_CACHE_CLIPPED, OWN_PREFILL
-from edgeproof.compare.tokens import kl_divergence
+from edgeproof.compare.limits import LEAST_CACHE_RANGE, MOST_CACHE_CLIPPED, OWN_PREFILL
 from edgeproof.errors import GateFailure, Incomplete
 from edgeproof.graphs.kv_cache import INTEGER_TYPES, Decoder, Layout
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.runner import RunRefused
 from edgeproof.running.workers import Run
-from edgeproof.runtimes.decoding import Call, batch_feed, feed_of
+from edgeproof.steps.gates import Check, Control, worst_of
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.keys import content_key
 from edgeproof.storage.store import CaseKey

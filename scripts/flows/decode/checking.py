@@ -6,15 +6,15 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from edgeproof import machine
-from edgeproof.compare.precision import BUDGET_FLAGS, Budget, Limits
+from edgeproof.backends.options import RunOptions
+from edgeproof.check import graph_check, placement
+from edgeproof.check.conclusion import name_precision
+from edgeproof.compare.limits import BUDGET_FLAGS, Budget, Limits
 from edgeproof.console import excerpt
 from edgeproof.errors import StepError
 from edgeproof.graphs.kv_cache import Decoder, read_decoder
-from edgeproof.running import graph_check, placement
-from edgeproof.running.conclusion import name_precision
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.workers import Schedule
-from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import ArrayFile
 from flows.decode import answers, recording, weights

@@ -7,13 +7,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from edgeproof import machine
-from edgeproof.compare.gates import Check
 from edgeproof.console import chatter_to, say
 from edgeproof.errors import StepError, first_line, missing_extra
 from edgeproof.graphs import read_graph
 from edgeproof.graphs.kv_cache import read_decoder
 from edgeproof.proof.restoring import note_tuned
 from edgeproof.running.children import child_process
+from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
 from edgeproof.storage.files import atomic_folder, atomic_path, exclusive
 from edgeproof.storage.keys import content_key

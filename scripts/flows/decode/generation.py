@@ -7,21 +7,21 @@ from statistics import median
 
 import numpy as np
 
+from edgeproof.backends.calls import GIVEN
+from edgeproof.backends.decoding import Call, allowed_logits, feed_of, likeliest
+from edgeproof.backends.options import RunOptions
 from edgeproof.compare import budget, measures
-from edgeproof.compare.gates import Check, Control
-from edgeproof.compare.precision import Limits
+from edgeproof.compare.limits import Limits
 from edgeproof.console import excerpt, progress
 from edgeproof.errors import StepError, require
 from edgeproof.graphs import Graph
 from edgeproof.graphs.kv_cache import has_cache, read_decoder
 from edgeproof.running.feeds import converted
+from edgeproof.running.identity import runtime_identity
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.runner import Runner
-from edgeproof.runtimes.calls import GIVEN
-from edgeproof.runtimes.decoding import Call, allowed_logits, feed_of, likeliest
-from edgeproof.runtimes.identity import runtime_identity
-from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps import unreal
+from edgeproof.steps.gates import Check, Control
 from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json

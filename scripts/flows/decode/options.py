@@ -5,10 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from edgeproof import flags
+from edgeproof.backends.options import processor_name
 from edgeproof.errors import StepError
 from edgeproof.graphs import LITERT_SUFFIXES
 from edgeproof.graphs.kv_cache import read_decoder
-from edgeproof.runtimes.options import processor_name
 from edgeproof.steps import files
 from edgeproof.storage.folders import Origin, report_in
 from flows.decode.reference import is_our_export

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from edgeproof import machine
-from edgeproof.compare.gates import Check, worst_of
-from edgeproof.compare.precision import ENGINE_TIE_MARGIN
+from edgeproof.backends.options import RunOptions
+from edgeproof.compare.limits import ENGINE_TIE_MARGIN
 from edgeproof.errors import StepError
 from edgeproof.graphs.kv_cache import GENAI_CONFIG, Decoder
 from edgeproof.running.runner import Runner
-from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.gates import Check, worst_of
 from edgeproof.steps.step import Step
 from flows.decode.answers import Answer
 from flows.decode.reference import DecodeReference

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.compare.tokens import log_probabilities
+from edgeproof.backends.tokens import log_probabilities
 from edgeproof.console import chatter_to, excerpt, progress, say
 from edgeproof.errors import StepError, first_line, require
 from edgeproof.proof.restoring import pointers

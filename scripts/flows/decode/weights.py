@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from edgeproof.backends.decoding import Call, feed_of
+from edgeproof.backends.tokens import kl_divergence
 from edgeproof.compare import budget as drop_budget
 from edgeproof.compare import measures
-from edgeproof.compare.gates import Check
 from edgeproof.compare.judge import Judge
-from edgeproof.compare.precision import Budget, Limits
-from edgeproof.compare.tokens import kl_divergence
+from edgeproof.compare.limits import Budget, Limits
 from edgeproof.graphs import Graph, Tensor
 from edgeproof.running.examine import Examination
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.workers import Run
 from edgeproof.running.workload import Workload
-from edgeproof.runtimes.decoding import Call, feed_of
+from edgeproof.steps.gates import Check
 from edgeproof.storage.arrays import Arrays
 from flows.decode.answers import prompt_feed
 from flows.decode.reference import BANDS, FITTED, LOG_PROBS, DecodeReference

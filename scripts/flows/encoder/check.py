@@ -4,13 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from edgeproof import machine
-from edgeproof.compare.gates import Check
-from edgeproof.compare.precision import ENCODER
+from edgeproof.backends.options import RunOptions
+from edgeproof.check import graph_check
+from edgeproof.compare.limits import ENCODER
 from edgeproof.compare.reference import OutputOptions
 from edgeproof.errors import StepError
-from edgeproof.running import graph_check
 from edgeproof.running.loop import open_graph
-from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
 from edgeproof.storage.folders import Origin
 from edgeproof.storage.keys import content_key

@@ -5,8 +5,8 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from edgeproof.compare.gates import Check
 from edgeproof.errors import StepError
+from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from flows.frontier import LEVELS, ROLES, bands, sample

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from edgeproof.compare.gates import Check, Control
+from edgeproof.steps.gates import Check, Control
 from flows.frontier.fixture import Fixture, blocks_for
 from flows.frontier.selection import HASH_KEYS, evidence
 

@@ -6,16 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from edgeproof import machine
-from edgeproof.compare.precision import Limits
+from edgeproof.backends.options import RunOptions, processor_name
+from edgeproof.check.conclusion import name_precision
+from edgeproof.check.graph_check import check_graph, locate_command
+from edgeproof.compare.limits import Limits
 from edgeproof.compare.reference import OutputOptions
 from edgeproof.errors import StepError
 from edgeproof.graphs import read_graph
 from edgeproof.graphs.kv_cache import has_cache, read_decoder
-from edgeproof.running.conclusion import name_precision
-from edgeproof.running.graph_check import check_graph, locate_command
 from edgeproof.running.loop import open_graph
 from edgeproof.running.workers import Schedule
-from edgeproof.runtimes.options import RunOptions, processor_name
 from edgeproof.steps.files import Files
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import ArrayFile

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from edgeproof import machine
-from edgeproof.compare.gates import Check
 from edgeproof.console import chatter_to, progress, say
 from edgeproof.errors import StepError
+from edgeproof.steps.gates import Check
 from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step
 from edgeproof.storage.keys import content_key

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from edgeproof import machine
-from edgeproof.compare.gates import Check, Control
+from edgeproof.backends.options import RunOptions
 from edgeproof.console import say
 from edgeproof.errors import StepError, require
 from edgeproof.graphs import read_graph
 from edgeproof.running.examine import examine
+from edgeproof.running.identity import runtime_identity
 from edgeproof.running.loop import CheckLoop
-from edgeproof.runtimes.identity import runtime_identity
-from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.gates import Check, Control
 from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step
 from edgeproof.storage.keys import content_key

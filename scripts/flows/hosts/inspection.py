@@ -10,7 +10,7 @@ from typing import Any
 from edgeproof import machine
 from edgeproof.console import say
 from edgeproof.errors import StepError, first_line
-from edgeproof.hosts import emulator
+from edgeproof.running import emulator
 from flows.hosts.agent import pip_command
 
 # Work, the extra that brings it, and the modules that it needs.
@@ -69,9 +69,9 @@ def _is_makes_own() -> bool:
 def _onnx_runtime(ep_dir: str | None) -> dict[str, Any]:
     import onnxruntime as ort
 
-    from edgeproof.runtimes.npu_driver import npu_driver
-    from edgeproof.runtimes.onnx_providers import attach_provider
-    from edgeproof.runtimes.options import RunOptions
+    from edgeproof.backends.onnx.npu_driver import npu_driver
+    from edgeproof.backends.onnx.providers import attach_provider
+    from edgeproof.backends.options import RunOptions
 
     try:
         attach_provider(ort, ort.SessionOptions(), RunOptions(1, "vitisai", ep_dir))

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
+from edgeproof.backends.onnx.fp16_copy import RoundedCopy, has_fp16
 from edgeproof.errors import StepError
 from edgeproof.graphs import LITERT_SUFFIXES, Graph, read_graph
-from edgeproof.graphs.fp16_copy import RoundedCopy, has_fp16
 from edgeproof.steps.files import Files, written
 from edgeproof.storage import strict_json
 from flows.hosts.mirror import Mirror

@@ -4,16 +4,16 @@ from argparse import Namespace
 
 import numpy as np
 
-from edgeproof.compare.gates import Check
-from edgeproof.compare.precision import PRECISIONS
+from edgeproof.backends.calls import Context, inputs_of_a_call
+from edgeproof.compare.limits import PRECISIONS
 from edgeproof.console import chatter_to
 from edgeproof.errors import StepError, require
 from edgeproof.graphs import Graph, read_graph
 from edgeproof.graphs.kv_cache import Decoder, input_roles, read_decoder
 from edgeproof.proof.proving import of_weights
 from edgeproof.proof.restoring import Weights, restore
-from edgeproof.recording import Recorder
-from edgeproof.runtimes.calls import Context, inputs_of_a_call
+from edgeproof.recording.recorder import Recorder
+from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
 from flows.locate.modules import compare_modules, name_weights

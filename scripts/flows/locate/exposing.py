@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from edgeproof.backends.onnx.editing import Model
 from edgeproof.graphs import Graph, Tensor
-from edgeproof.graphs.onnx_edit import Model
 
 _ANY = Tensor("float32", ("?",))
 _GIVE_NO_TENSOR = ("Sequence", "Optional", "ZipMap", "Loop", "If")
@@ -41,7 +41,7 @@ def _onnx(graph: Graph, folder: Path) -> tuple[Path, list[Node], list[str]]:
 
 
 def _litert(graph: Graph, folder: Path) -> tuple[Path, list[Node], list[str]]:
-    from edgeproof.graphs.tflite_float import TfliteEditor
+    from edgeproof.backends.litert.in_float import TfliteEditor
 
     editor = TfliteEditor(graph)
     signatures = editor.model.signatureDefs or ()

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.proof.tracing import sketch, without_masks
+from edgeproof.recording.tracing import sketch, without_masks
 from flows.locate.exposing import Node
 
 Tap = Mapping[str, Any]

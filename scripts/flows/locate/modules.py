@@ -5,23 +5,23 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from edgeproof.compare.gates import Check
+from edgeproof.backends.options import RunOptions
+from edgeproof.check.conclusion import name_precision
 from edgeproof.compare.judge import Judge
-from edgeproof.compare.precision import Limits
+from edgeproof.compare.limits import Limits
 from edgeproof.compare.reference import OutputOptions, Reference
 from edgeproof.errors import StepError, require
 from edgeproof.graphs import Graph
-from edgeproof.proof.answers import Proof
-from edgeproof.proof.model_file import model_file, read_traces
 from edgeproof.proof.proving import Prover
 from edgeproof.proof.restoring import Weights
-from edgeproof.recording import Recorder
-from edgeproof.running.conclusion import name_precision
+from edgeproof.proof.result import Proof
+from edgeproof.recording.model_file import model_file, read_traces
+from edgeproof.recording.recorder import Recorder
 from edgeproof.running.loop import open_graph
 from edgeproof.running.runner import Runner
 from edgeproof.running.workers import Schedule
 from edgeproof.running.workload import Workload
-from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
 from flows.locate import matching

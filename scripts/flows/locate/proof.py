@@ -6,21 +6,21 @@ from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
-from edgeproof.compare.gates import Control
+from edgeproof.backends.options import RunOptions
+from edgeproof.check import fp16_check
+from edgeproof.check.conclusion import name_precision
 from edgeproof.compare.judge import Judge
-from edgeproof.compare.precision import Limits
+from edgeproof.compare.limits import Limits
 from edgeproof.compare.reference import OutputOptions
 from edgeproof.console import say
 from edgeproof.errors import GateFailure, StepError
 from edgeproof.graphs import Graph
-from edgeproof.running import fp16_check
-from edgeproof.running.conclusion import name_precision
 from edgeproof.running.examine import Examination, examine
 from edgeproof.running.feeds import feed_for
 from edgeproof.running.loop import CheckLoop, open_graph
 from edgeproof.running.references import open_reference
 from edgeproof.running.workload import Workload
-from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.gates import Control
 from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays

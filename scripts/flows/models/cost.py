@@ -4,12 +4,12 @@ import time
 from pathlib import Path
 from typing import Any
 
+from edgeproof.backends.options import RunOptions
 from edgeproof.compare.reference import Cases
 from edgeproof.graphs import Graph
 from edgeproof.running.feeds import feed_for
+from edgeproof.running.identity import runtime_identity
 from edgeproof.running.runner import Runner
-from edgeproof.runtimes.identity import runtime_identity
-from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps import unreal
 
 GOALS = {"speed": "latency_ms", "memory": "peak_memory_bytes", "size": "bytes"}

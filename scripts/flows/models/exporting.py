@@ -12,7 +12,7 @@ from edgeproof.console import chatter_to, progress, say
 from edgeproof.errors import StepError, first_line
 from edgeproof.graphs import read_graph
 from edgeproof.proof.restoring import pointers
-from edgeproof.recording import FLOAT64_CASES, Recorder
+from edgeproof.recording.recorder import FLOAT64_CASES, Recorder
 from edgeproof.steps.step import Step
 from edgeproof.storage.keys import content_key, named
 from flows.models import detectors, litert_export, media, onnx_export, sources, tasks, towers

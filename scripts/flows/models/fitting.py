@@ -8,12 +8,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from edgeproof.backends.options import RunOptions
 from edgeproof.compare.reference import OutputOptions, Reference
 from edgeproof.errors import require
 from edgeproof.graphs import Graph, Tensor
-from edgeproof.recording import Recorder
+from edgeproof.recording.recorder import Recorder
 from edgeproof.running.runner import Runner
-from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
 from flows.models import exporting, sentences, tasks

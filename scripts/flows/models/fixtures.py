@@ -3,11 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
+from edgeproof.backends.array_formats import open_arrays
 from edgeproof.compare.reference import OutputOptions, Reference
 from edgeproof.graphs import Graph
 from edgeproof.running.references import open_reference
 from edgeproof.steps.step import Step
-from edgeproof.storage.array_formats import open_arrays
 
 
 def is_fixtures(path: Path, graph: Graph) -> bool:

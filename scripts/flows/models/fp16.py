@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from edgeproof.backends.onnx.fp16_copy import RoundedCopy
+from edgeproof.backends.options import RunOptions
+from edgeproof.check.fp16_check import HALF_MAX, judge_rounded, measure_ranges
 from edgeproof.compare.judge import Judge
-from edgeproof.compare.precision import Limits
+from edgeproof.compare.limits import Limits
 from edgeproof.console import chatter_to, say
 from edgeproof.errors import require
 from edgeproof.graphs import read_graph
-from edgeproof.graphs.fp16_copy import RoundedCopy
-from edgeproof.running.fp16_check import HALF_MAX, judge_rounded, measure_ranges
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.references import open_reference
 from edgeproof.running.workload import Workload
-from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
 from flows.models.onnx_export import EXTRA, halved
 from flows.onnx_tools import files

@@ -17,8 +17,8 @@ from edgeproof.compare.metrics import agreement_db
 from edgeproof.compare.reference import Reference
 from edgeproof.console import chatter_to
 from edgeproof.errors import StepError, first_line, require
-from edgeproof.proof.model_file import write_model_file
-from edgeproof.recording import Recorder
+from edgeproof.recording.model_file import write_model_file
+from edgeproof.recording.recorder import Recorder
 from edgeproof.running import example
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from edgeproof.backends.processors import is_simulated
 from edgeproof.compare.reference import Cases, OutputOptions, Reference, Tail, about_file
 from edgeproof.errors import StepError, require
 from edgeproof.graphs import SUFFIXES, Graph, read_graph
 from edgeproof.proof.proving import send_restored
 from edgeproof.proof.restoring import Weights
 from edgeproof.running.references import open_reference
-from edgeproof.runtimes.provider_traits import is_simulated
 from edgeproof.steps.files import Files
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from edgeproof.compare import budget
-from edgeproof.compare.precision import Limits
+from edgeproof.compare.limits import Limits
 from edgeproof.steps.step import Step
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import onnx
 
+from edgeproof.backends.onnx.protobuf import ProtobufReader
 from edgeproof.errors import StepError
-from edgeproof.graphs.protobuf import ProtobufReader
 from edgeproof.storage.files import weight_file
 
 _INLINE_BYTES = 1024  # shapes and axes must stay where the runtime's shape inference reads them

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from edgeproof import machine
+from edgeproof.backends.options import RunOptions
 from edgeproof.compare import metrics
 from edgeproof.console import progress
-from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.temporary import temporary_folder
 from flows.onnx_tools.network import Network, load_networks

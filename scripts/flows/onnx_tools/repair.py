@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from edgeproof.backends.options import RunOptions
 from edgeproof.graphs import Graph
 from edgeproof.running.runner import Runner
-from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.arrays import Arrays
 from flows.onnx_tools.builder import GraphBuilder
 from flows.onnx_tools.regions import Cut, Region

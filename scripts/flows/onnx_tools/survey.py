@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from edgeproof.backends.options import RunOptions
 from edgeproof.graphs import Graph, Tensor, read_graph
 from edgeproof.running.runner import Runner, RunRefused
-from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.arrays import Arrays
 from flows.onnx_tools.builder import GraphBuilder
 from flows.onnx_tools.network import Network

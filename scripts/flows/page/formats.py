@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import jinja2
 from markupsafe import Markup
 
-from edgeproof.compare.gates import Check
+from edgeproof.steps.gates import Check
 from flows.page import evidence
 from flows.page.runs import Run, printable
 from flows.page.table import WORDS, Cell, Table

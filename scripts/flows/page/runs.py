@@ -8,9 +8,9 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from edgeproof.compare.gates import Check, Control
 from edgeproof.errors import StepError
 from edgeproof.steps import unreal
+from edgeproof.steps.gates import Check, Control
 from edgeproof.steps.report import JUDGING_STEPS, ListedFile, Report
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import sha256_file

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from edgeproof.compare.precision import PRECISIONS
+from edgeproof.compare.limits import PRECISIONS
 from flows.page.runs import STATES, Run
 
 WORDS = {**{state: state for state in STATES}, "located": "fault located"}

@@ -6,24 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.compare.gates import Check, Control
+from edgeproof.backends.onnx import profiles
+from edgeproof.backends.onnx.npu_driver import npu_driver
+from edgeproof.backends.onnx.profiles import CPU, NPU, short_name
+from edgeproof.backends.onnx.provider_log import log_checks
+from edgeproof.backends.onnx.providers import ProviderMissing, locate_provider
+from edgeproof.backends.options import CPU_PROVIDER, RunOptions
+from edgeproof.check import placement
+from edgeproof.check.fp16_check import LEFT_OPEN
+from edgeproof.check.graph_check import run_and_judge
 from edgeproof.console import say
 from edgeproof.errors import StepError, require
 from edgeproof.graphs import Graph
-from edgeproof.running import placement
 from edgeproof.running.examine import Examination
-from edgeproof.running.fp16_check import LEFT_OPEN
-from edgeproof.running.graph_check import run_and_judge
+from edgeproof.running.identity import runtime_identity
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.workers import Run, Schedule
 from edgeproof.running.workload import Workload
-from edgeproof.runtimes import onnx_profile
-from edgeproof.runtimes.identity import runtime_identity
-from edgeproof.runtimes.npu_driver import npu_driver
-from edgeproof.runtimes.onnx_log import log_checks
-from edgeproof.runtimes.onnx_profile import CPU, NPU, short_name
-from edgeproof.runtimes.onnx_providers import ProviderMissing, locate_provider
-from edgeproof.runtimes.options import CPU_PROVIDER, RunOptions
+from edgeproof.steps.gates import Check, Control
 from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step
 from edgeproof.storage.store import CaseKey
@@ -149,8 +149,8 @@ def _run_again(loop: CheckLoop, work: Workload, case: str, number: int) -> float
 
 def _judge_placement(step: Step, probed: Probed, target: _Session, cpu: _Session | None) -> None:
     provider, profile = target.facts["provider"], target.facts["profile"]
-    found = onnx_profile.measure_placement(profile, provider)
-    checks: list[Check] = onnx_profile.placement_checks(profile, provider)
+    found = profiles.measure_placement(profile, provider)
+    checks: list[Check] = profiles.placement_checks(profile, provider)
     checks += probed.placement_checks(found)
     # First, as a fallback explains whatever else went wrong.
     step.checks[:0] = checks
@@ -158,7 +158,7 @@ def _judge_placement(step: Step, probed: Probed, target: _Session, cpu: _Session
         step.next_on_failure = _AFTER_FALLBACK + _ON_VITISAI * (short_name(provider) == NPU)
     # A compiled graph cannot run on the CPU, so its own nodes are credited to it.
     moved = {**profile, "providers": {f"{CPU} for {n}": p for n, p in profile["providers"].items()}}
-    unplaced = onnx_profile.placement_checks(cpu.facts["profile"] if cpu else moved, provider)
+    unplaced = profiles.placement_checks(cpu.facts["profile"] if cpu else moved, provider)
     step.controls.append(Control.judged("provider switched off", unplaced))
 
     devices = target.facts.get("devices", [])
@@ -190,7 +190,7 @@ def _record(step: Step, probed: Probed, session: _Session) -> None:
     step.count = CaseCount(len(probed.work.cases), len(session.found.cases))
     step.placement = {
         "target": facts["provider"],
-        **onnx_profile.measure_placement(profile, facts["provider"]),
+        **profiles.measure_placement(profile, facts["provider"]),
         **profile,
     }
     step.fields.update(

@@ -5,16 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from edgeproof.compare.gates import Check
+from edgeproof.check.conclusion import conclude, name_precision
+from edgeproof.check.graph_check import begin, case_fields
 from edgeproof.compare.judge import Judge
-from edgeproof.compare.precision import ENCODER_ON_DEVICE, Limits
+from edgeproof.compare.limits import ENCODER_ON_DEVICE, Limits
 from edgeproof.compare.reference import OutputOptions
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
-from edgeproof.running.conclusion import conclude, name_precision
 from edgeproof.running.examine import Examination
-from edgeproof.running.graph_check import begin, case_fields
 from edgeproof.running.workload import Workload
+from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
 from flows.models.fixtures import is_fixtures, open_cases
 from flows.models.head import gates

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from edgeproof.compare.precision import BUDGET_FLAGS, FLAGS
+from edgeproof.compare.limits import BUDGET_FLAGS, FLAGS
 from edgeproof.errors import StepError
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import atomic_folder

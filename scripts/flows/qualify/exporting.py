@@ -4,10 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from edgeproof.compare.gates import Check
 from edgeproof.graphs import read_graph
-from edgeproof.recording import Recorder
+from edgeproof.recording.recorder import Recorder
 from edgeproof.running.feeds import fits
+from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
 from flows.models import exporting, tasks
 from flows.models.feeds import feeds_for

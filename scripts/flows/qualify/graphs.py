@@ -5,12 +5,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from edgeproof.backends.options import RunOptions
 from edgeproof.compare import budget
-from edgeproof.compare.precision import PRECISIONS, Limits
+from edgeproof.compare.limits import PRECISIONS, Limits
 from edgeproof.compare.reference import OutputOptions
 from edgeproof.console import chatter_to
 from edgeproof.graphs import read_graph
-from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.keys import content_key
 from edgeproof.storage.recipes import RecipeRecord
 from flows.models import litert_export, variants

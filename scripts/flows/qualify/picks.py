@@ -4,16 +4,16 @@ from argparse import Namespace
 
 import numpy as np
 
+from edgeproof.backends.options import RunOptions
 from edgeproof.compare import budget, measures, metrics
 from edgeproof.compare.class_counts import ClassCounts
-from edgeproof.compare.gates import Check, Control
-from edgeproof.compare.precision import Limits
+from edgeproof.compare.limits import Limits
 from edgeproof.compare.reference import Reference
 from edgeproof.graphs import Graph
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.references import open_reference
 from edgeproof.running.workload import Workload
-from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.gates import Check, Control
 from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step
 from flows.models.whole import conclude

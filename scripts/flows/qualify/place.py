@@ -5,10 +5,10 @@ from argparse import Namespace
 from dataclasses import dataclass
 from pathlib import Path
 
+from edgeproof.backends.onnx.profiles import CPU
+from edgeproof.backends.options import processor_name, target_of
+from edgeproof.backends.processors import is_simulated, traits_of
 from edgeproof.errors import StepError
-from edgeproof.runtimes.onnx_profile import CPU
-from edgeproof.runtimes.options import processor_name, target_of
-from edgeproof.runtimes.provider_traits import is_simulated, traits_of
 from flows.models.app import name_suffix
 
 _OF_A_PROVIDER = ("provider", "ep_dir", "device_type", "emulate")

@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
-from edgeproof.compare.gates import Check
-from edgeproof.compare.precision import BUDGET_FLAGS, Limits
+from edgeproof.compare.limits import BUDGET_FLAGS, Limits
 from edgeproof.errors import StepError
+from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
 from edgeproof.storage.folders import Origin
 from flows.models import sources, tasks, variants

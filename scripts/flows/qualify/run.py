@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from edgeproof import machine
-from edgeproof.compare.precision import FLAGS
+from edgeproof.compare.limits import FLAGS
 from edgeproof.errors import GateFailure
 from edgeproof.steps.step import Step
 from edgeproof.storage.files import relative, write_bytes

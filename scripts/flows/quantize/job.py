@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgeproof.compare.precision import Limits
+from edgeproof.backends.options import RunOptions
+from edgeproof.compare.limits import Limits
 from edgeproof.compare.reference import Cases, OutputOptions
-from edgeproof.runtimes.options import RunOptions
 
 
 @dataclass(frozen=True)

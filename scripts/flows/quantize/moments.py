@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from edgeproof.backends.options import RunOptions
 from edgeproof.running.runner import Runner
-from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.temporary import temporary_folder
 from flows.onnx_tools.builder import GraphBuilder

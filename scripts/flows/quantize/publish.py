@@ -7,21 +7,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edgeproof import machine
+from edgeproof.backends.options import RunOptions
+from edgeproof.backends.processors import traits_of
+from edgeproof.check import graph_check
 from edgeproof.compare import budget, samples, scores
 from edgeproof.compare.judge import Judge
-from edgeproof.compare.precision import Limits
+from edgeproof.compare.limits import Limits
 from edgeproof.compare.reference import OutputOptions, Reference
 from edgeproof.errors import GateFailure, StepError, require
 from edgeproof.graphs import Graph, read_graph
 from edgeproof.proof.restoring import Weights, note_tuned
-from edgeproof.running import graph_check
 from edgeproof.running.examine import examine
+from edgeproof.running.identity import runtime_identity
 from edgeproof.running.loop import CheckLoop, open_graph
 from edgeproof.running.references import open_reference
 from edgeproof.running.workload import Workload
-from edgeproof.runtimes.identity import runtime_identity
-from edgeproof.runtimes.options import RunOptions
-from edgeproof.runtimes.provider_traits import traits_of
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import exclusive

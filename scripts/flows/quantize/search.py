@@ -12,8 +12,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from edgeproof.backends.options import RunOptions
 from edgeproof.compare.budget import DROP_BOUND
-from edgeproof.compare.gates import Check
 from edgeproof.compare.judge import Judge
 from edgeproof.console import chatter_to, say
 from edgeproof.errors import StepError
@@ -22,7 +22,7 @@ from edgeproof.running.examine import Examination, examine
 from edgeproof.running.feeds import feed_for
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.workload import Workload
-from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.keys import code_key, content_key

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from edgeproof.compare.judge import Judge
+from edgeproof.compare.limits import PREFILL
 from edgeproof.compare.noise import Rounding
-from edgeproof.compare.precision import PREFILL
 from edgeproof.compare.reference import Cases, stored_rounding
 from edgeproof.console import say
 from edgeproof.errors import StepError

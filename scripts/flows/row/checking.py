@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.compare.gates import Check
+from edgeproof.backends.options import RunOptions
+from edgeproof.check.conclusion import conclude
 from edgeproof.errors import GateFailure, Incomplete, StepError
-from edgeproof.running.conclusion import conclude
 from edgeproof.running.examine import Examination
 from edgeproof.running.loop import CheckLoop, StoredCases
 from edgeproof.running.workers import Schedule
-from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import read_npy
 from edgeproof.storage.files import exclusive, relative

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from edgeproof.compare import metrics
-from edgeproof.compare.gates import Check, worst_of
-from edgeproof.compare.precision import PREFILL
+from edgeproof.compare.limits import PREFILL
 from edgeproof.console import chatter_to, say
 from edgeproof.errors import require
 from edgeproof.graphs import read_graph
+from edgeproof.steps.gates import Check, worst_of
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import read_npy
 from edgeproof.storage.files import atomic_file, atomic_folder, relative, temporary_sibling
@@ -154,7 +154,8 @@ def convert(
     decoder: Any, length: int, two_ropes: bool, path: Path, read: Callable[..., Any] | None = None
 ) -> None:
     """With no `read`, this is the ordinary export, which holds the real weights in memory."""
-    from flows.row.wrapper import PrefillModule, rewritten_layers, torch
+    from flows.row.layerwise import torch
+    from flows.row.wrapper import PrefillModule, rewritten_layers
 
     litert_torch = require("litert_torch", "litert-export")
     layers = torch.nn.ModuleList(rewritten_layers(decoder, read))

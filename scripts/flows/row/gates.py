@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from edgeproof.compare import metrics
-from edgeproof.compare.gates import Check
 from edgeproof.compare.judge import Judge
-from edgeproof.compare.precision import PRECISIONS, PREFILL
+from edgeproof.compare.limits import PRECISIONS, PREFILL
 from edgeproof.graphs import Graph
+from edgeproof.steps.gates import Check
 from flows.row.model_io import ModelIO
 from flows.row.records import Question
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from edgeproof import machine
-from edgeproof.compare.gates import Check
+from edgeproof.backends.options import RunOptions
 from edgeproof.compare.judge import Judge
-from edgeproof.compare.precision import PREFILL, Limits
+from edgeproof.compare.limits import PREFILL, Limits
 from edgeproof.compare.reference import Cases
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph, read_graph
@@ -18,7 +18,7 @@ from edgeproof.running.examine import examine
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.workers import Run
 from edgeproof.running.workload import Workload
-from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.files import relative

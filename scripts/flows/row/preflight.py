@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 
 from edgeproof import machine
-from edgeproof.compare.gates import Check
 from edgeproof.errors import StepError, missing_extra, require
-from edgeproof.graphs.info import LARGE_BYTES
+from edgeproof.graphs.graph import LARGE_BYTES
+from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
 from edgeproof.storage.files import temporary_sibling
 from flows.models import sources

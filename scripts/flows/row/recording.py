@@ -12,10 +12,10 @@ import numpy as np
 
 from edgeproof import machine
 from edgeproof.compare import metrics
-from edgeproof.compare.gates import Check
 from edgeproof.compare.noise import Rounding
 from edgeproof.console import chatter_to, excerpt
 from edgeproof.errors import StepError
+from edgeproof.steps.gates import Check
 from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json

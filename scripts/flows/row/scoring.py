@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from edgeproof.compare import metrics
-from edgeproof.compare.gates import Check, Control
 from edgeproof.compare.judge import Judge
-from edgeproof.compare.precision import Limits
+from edgeproof.compare.limits import Limits
 from edgeproof.running.examine import Examination
+from edgeproof.steps.gates import Check, Control
 from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import read_npy

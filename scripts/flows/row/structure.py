@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from edgeproof import machine
+from edgeproof.backends.litert import writing
+from edgeproof.backends.litert.writing import Bulk, schema
 from edgeproof.errors import StepError, require
-from edgeproof.graphs import tflite_writer
-from edgeproof.graphs.tflite_writer import Bulk, schema
 from edgeproof.storage.files import atomic_file
 from edgeproof.storage.keys import code_key, content_key
 from flows.models.families import Config
@@ -78,7 +78,7 @@ def _mark(raw: np.ndarray) -> tuple[int, bytes, bytes]:
 
 def strip(converted: Path, given: Mapping[str, np.ndarray], target: Path) -> list[Slot]:
     """Write the converter's file without the placeholders, each of which must be in it once."""
-    model, _ = tflite_writer.unpack(np.memmap(converted, np.uint8, mode="r"))
+    model, _ = writing.unpack(np.memmap(converted, np.uint8, mode="r"))
     by_mark, slots = defaultdict(list), []
     for index, buffer in enumerate(model.buffers):
         if buffer.data is not None:
@@ -99,7 +99,7 @@ def strip(converted: Path, given: Mapping[str, np.ndarray], target: Path) -> lis
     for slot in slots:
         model.buffers[slot.buffer] = schema().BufferT()
     with atomic_file(target) as stream:
-        tflite_writer.write(model, {}, stream)
+        writing.write(model, {}, stream)
     return slots
 
 
@@ -107,7 +107,7 @@ def fill(
     structure: Path, slots: Sequence[Slot], weights: DecoderWeights, precision: str, target: Path
 ) -> None:
     weights.refuse_unless({slot.weight: tuple(slot.shape) for slot in slots})
-    model, _ = tflite_writer.unpack(np.fromfile(structure, np.uint8))
+    model, _ = writing.unpack(np.fromfile(structure, np.uint8))
     matrices = {slot.buffer for slot in slots if len(slot.shape) == 2}
     shrunk = {} if precision == "fp32" else _store_smaller(model, matrices, precision)
 
@@ -127,7 +127,7 @@ def fill(
 
     with atomic_file(target) as stream:
         bulk = {slot.buffer: Bulk(size(slot), partial(blocks, slot)) for slot in slots}
-        tflite_writer.write(model, bulk, stream)
+        writing.write(model, bulk, stream)
 
 
 def _store_smaller(model: Any, matrices: set[int], precision: str) -> dict[int, int]:

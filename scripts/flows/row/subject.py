@@ -4,7 +4,7 @@ from argparse import Namespace
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgeproof.compare.precision import PRECISIONS
+from edgeproof.compare.limits import PRECISIONS
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph, read_graph
 from edgeproof.proof.proving import send_restored

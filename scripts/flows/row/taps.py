@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.graphs import tflite_writer
-from edgeproof.graphs.info import Graph
-from edgeproof.graphs.tflite_writer import Bulk
+from edgeproof.backends.litert import writing
+from edgeproof.backends.litert.writing import Bulk
+from edgeproof.graphs.graph import Graph
 from edgeproof.storage.files import temporary_sibling
 
 _SMALL_BYTES = 1024
@@ -46,12 +46,12 @@ def tap_residual_stream(
 
     It lies beside the graph, and names that file for its weights, so it takes next to no disk.
     """
-    schema = tflite_writer.schema()
+    schema = writing.schema()
     original = graph.path.resolve()
     if not os.access(original.parent, os.W_OK) or graph.external_files:
         original = graph.copy_to(scratch).path
     data = np.memmap(original, np.uint8, mode="r")
-    model, spans = tflite_writer.unpack(data)
+    model, spans = writing.unpack(data)
     signature = next(s for s in model.signatureDefs if s.signatureKey.decode() == graph.signature)
     subgraph = model.subgraphs[signature.subgraphIndex]
     first = next(item.tensorIndex for item in signature.inputs if item.name.decode() == start)
@@ -65,7 +65,7 @@ def tap_residual_stream(
 
     large = {n: span for n, span in enumerate(spans) if len(span) > _SMALL_BYTES}
     # LiteRT maps only aligned ones, which an export of ours has.
-    aligned = {n: span for n, span in large.items() if not span.start % tflite_writer.ALIGNMENT}
+    aligned = {n: span for n, span in large.items() if not span.start % writing.ALIGNMENT}
     _make_external(schema, model, aligned, original.name)
 
     def copied(span: range) -> Bulk:
@@ -74,7 +74,7 @@ def tap_residual_stream(
     with temporary_sibling(original) as path:
         with path.open("wb") as copy:
             bulk = {n: copied(span) for n, span in large.items() if n not in aligned}
-            tflite_writer.write(model, bulk, copy)
+            writing.write(model, bulk, copy)
         yield path, [named[tensor] for tensor in stream]
 
 

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.compare.gates import Check
+from edgeproof.backends.options import RunOptions
+from edgeproof.check import placement
+from edgeproof.check.conclusion import conclude
 from edgeproof.compare.judge import Judge
 from edgeproof.errors import Incomplete
 from edgeproof.proof.proving import prove
-from edgeproof.running import placement
-from edgeproof.running.conclusion import conclude
 from edgeproof.running.examine import Examination, examine
 from edgeproof.running.loop import StoredCases, describe_runtime
 from edgeproof.running.workers import Schedule
-from edgeproof.runtimes.options import RunOptions
+from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
 from edgeproof.storage.files import relative
 from edgeproof.storage.store import Store

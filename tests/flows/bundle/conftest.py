@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from edgeproof.runtimes.options import RunOptions
+from edgeproof.backends.options import RunOptions
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from flows.bundle.bundling import Request, make_bundle

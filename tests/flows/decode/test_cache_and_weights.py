@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
-from edgeproof.compare.tokens import kl_divergence, log_probabilities
-from edgeproof.graphs.onnx_float import with_float_activations
+from edgeproof.backends.onnx.in_float import with_float_activations
+from edgeproof.backends.tokens import kl_divergence, log_probabilities
 from flows.decode.reference import context_of, decoded_windows
 from flows.models.families import Config
 from support.decoders import CACHE_FAULTS, check, copied

@@ -5,9 +5,9 @@ from types import SimpleNamespace as Made
 import numpy as np
 import pytest
 
-from edgeproof.compare.precision import Budget
+from edgeproof.backends.decoding import Call
+from edgeproof.compare.limits import Budget
 from edgeproof.running.examine import Examination
-from edgeproof.runtimes.decoding import Call
 from flows.decode import cache, weights
 from support.graphs import random_values
 from support.judging import changed

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from edgeproof.backends.options import RunOptions
 from edgeproof.graphs.kv_cache import read_decoder
 from edgeproof.running.loop import CheckLoop
-from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
 from flows.decode.cache import check_cache, check_levels
 from flows.models.families import Config

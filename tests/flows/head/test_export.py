@@ -5,10 +5,10 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
+from edgeproof.backends.options import RunOptions
 from edgeproof.compare.metrics import row_snr_db
 from edgeproof.graphs import read_graph
 from edgeproof.running.runner import Runner
-from edgeproof.runtimes.options import RunOptions
 from flows.models.head.activations import CPU_SESSION
 from flows.models.head.gates import row_checks
 from support.graphs import save_graph, value

@@ -9,8 +9,8 @@ import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from edgeproof.compare.precision import Limits
-from edgeproof.runtimes.options import RunOptions
+from edgeproof.backends.options import RunOptions
+from edgeproof.compare.limits import Limits
 from edgeproof.steps.step import Step
 from flows.locate.proof import locate_node
 from flows.onnx_tools.ranking import rank_nodes

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from onnx import helper
 
+from edgeproof.backends.onnx.profiles import summarize_profile
+from edgeproof.backends.options import RunOptions
 from edgeproof.running import workers
 from edgeproof.running.loop import open_graph
 from edgeproof.running.runner import Runner
-from edgeproof.runtimes.onnx_profile import summarize_profile
-from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
 from flows.probe import run
 from flows.probe.workloads import HeadRows

@@ -1,8 +1,8 @@
 import pytest
 
+from edgeproof.backends.onnx.profiles import measure_placement, placement_checks, summarize_profile
 from edgeproof.errors import StepError
 from edgeproof.running.runner import fatal_line
-from edgeproof.runtimes.onnx_profile import measure_placement, placement_checks, summarize_profile
 from edgeproof.storage import strict_json
 from flows.models.head.gates import shards_check
 from support.heads import CPU, node_event, profile_events

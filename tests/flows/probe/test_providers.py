@@ -6,9 +6,9 @@ from unittest.mock import ANY, Mock, call
 
 import pytest
 
+from edgeproof.backends.onnx.providers import attach_provider, find_plugin
+from edgeproof.backends.options import RunOptions
 from edgeproof.errors import StepError
-from edgeproof.runtimes.onnx_providers import attach_provider, find_plugin
-from edgeproof.runtimes.options import RunOptions
 from support.heads import CPU
 
 

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from edgeproof.backends.options import RunOptions
 from edgeproof.errors import StepError
 from edgeproof.graphs import read_graph
 from edgeproof.running.runner import Runner
-from edgeproof.runtimes.options import RunOptions
 from flows.models.partners import ModelSide, Pairer
 from support.graphs import value
 from support.own_models import FIRST, SECOND, check, write_graph, write_model

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from edgeproof.backends.decoding import allowed_logits
 from edgeproof.console import excerpt
 from edgeproof.errors import StepError
 from edgeproof.graphs import read_graph
-from edgeproof.runtimes.decoding import allowed_logits
 from edgeproof.storage.arrays import ArrayFile
 from flows.models import feeds, media, tasks
 from flows.models.sources import Source

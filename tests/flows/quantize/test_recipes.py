@@ -8,10 +8,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
+from edgeproof.backends.options import RunOptions
 from edgeproof.compare.reference import Reference
 from edgeproof.errors import StepError
 from edgeproof.graphs import read_graph
-from edgeproof.runtimes.options import RunOptions
 from edgeproof.storage.arrays import ArrayFile
 from flows.quantize import layers
 from flows.quantize.moments import input_moments

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from edgeproof.backends.litert import writing
+from edgeproof.backends.options import RunOptions
 from edgeproof.errors import StepError
-from edgeproof.graphs import info, read_graph, tflite_writer
+from edgeproof.graphs import graph, read_graph
 from edgeproof.running.runner import Runner
-from edgeproof.runtimes.options import RunOptions
 from flows.models import sources
 from flows.models.families import Config
 from flows.models.weights import DecoderWeights, Weights
@@ -105,11 +106,9 @@ def bare():
     return slots, {**feed, "valid": np.ones((1, 16), np.float32)}
 
 
-@pytest.mark.parametrize(
-    "limit", [tflite_writer.MAX_FLATBUFFER_BYTES, 0], ids=["inline", "offsets"]
-)
+@pytest.mark.parametrize("limit", [writing.MAX_FLATBUFFER_BYTES, 0], ids=["inline", "offsets"])
 def test_weights_are_written_in_under_and_over_the_size_of_a_flatbuffer(bare, limit, monkeypatch):
-    monkeypatch.setattr(tflite_writer, "MAX_FLATBUFFER_BYTES", limit)
+    monkeypatch.setattr(writing, "MAX_FLATBUFFER_BYTES", limit)
     slots, feed = bare
     structure.fill(Path("bare.tflite"), slots, DecoderWeights(Path("m")), "fp32", Path("g.tflite"))
     assert np.array_equal(run("g.tflite", feed), run(row_rig.write_graph("own.tflite"), feed))
@@ -154,9 +153,9 @@ def all_graphs_are_large():
     """In the steps and their children."""
     Path("site").mkdir()
     Path("site/sitecustomize.py").write_text(
-        "import edgeproof.graphs.info as info; info.LARGE_BYTES = 0"
+        "import edgeproof.graphs.graph as info; info.LARGE_BYTES = 0"
     )
-    return {"PYTHONPATH": f"{Path('site').resolve()}:{Path(info.__file__).parents[2]}"}
+    return {"PYTHONPATH": f"{Path('site').resolve()}:{Path(graph.__file__).parents[2]}"}
 
 
 def test_a_large_graph_gets_a_weight_cache_of_its_own_and_no_copy(rig, all_graphs_are_large):

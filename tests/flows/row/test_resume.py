@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from edgeproof.backends.options import RunOptions
 from edgeproof.running.workers import Schedule
-from edgeproof.runtimes.options import RunOptions
 from edgeproof.steps.step import Step
 from support.interrupt import DISK_FULL, run_interrupted
 from support.row_rig import LAYERS, LENGTHS, Rig, write_graph

@@ -9,7 +9,8 @@ def plant(fault):
     sys.path.insert(0, str(Path(sys.orig_argv[-1]).parents[2]))
     import numpy as np
 
-    from edgeproof.runtimes import litert_cache, onnx_cache
+    from edgeproof.backends.litert import stepper as litert_stepper
+    from edgeproof.backends.onnx import stepper as onnx_stepper
 
     class Faulty:
         offset = used = 0
@@ -47,7 +48,7 @@ def plant(fault):
             self.hold(after)
             return logits
 
-    class LiteRT(Faulty, litert_cache.Stepper):
+    class LiteRT(Faulty, litert_stepper.Stepper):
         def keep(self, slots):
             pass
 
@@ -72,7 +73,7 @@ def plant(fault):
             finally:
                 del mask.write
 
-    class ONNX(Faulty, onnx_cache.Stepper):
+    class ONNX(Faulty, onnx_stepper.Stepper):
         def keep(self, slots):
             self.hold([values[:, :, :slots] for values in self.held()])
 
@@ -93,8 +94,8 @@ def plant(fault):
         def short_decode(self, token, slot):
             return self._call(np.array([[token]]), max(slot - 1, 0))[0, -1]
 
-    litert_cache_stepper = litert_cache.Stepper
-    litert_cache.Stepper, onnx_cache.Stepper = LiteRT, ONNX
+    litert_cache_stepper = litert_stepper.Stepper
+    litert_stepper.Stepper, onnx_stepper.Stepper = LiteRT, ONNX
 
 
 if sys.orig_argv[-1].endswith("child.py") and os.environ.get("CACHE_FAULT"):

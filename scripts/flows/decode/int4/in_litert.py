@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from edgeproof.backends.litert.in_float import TfliteEditor
 from edgeproof.graphs import read_graph
-from edgeproof.graphs.tflite_float import TfliteEditor
 from edgeproof.proof.restoring import TUNED, tuning_note
 from flows.decode.int4 import grids
 from flows.decode.int4.grids import Rounded, Storage

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from edgeproof.compare.judge import Judge
-from edgeproof.compare.precision import HEAD
+from edgeproof.compare.limits import HEAD
 from edgeproof.compare.reference import Cases
 from edgeproof.errors import GateFailure, StepError
 from edgeproof.graphs import Graph, Tensor

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from edgeproof.compare.gates import Check
-from edgeproof.compare.precision import HEAD
+from edgeproof.compare.limits import HEAD
+from edgeproof.steps.gates import Check
 
 MIN_ROWS = 4
 MIN_SNR_DB, NEAR_TIE = HEAD.min_row_snr_db, HEAD.tie_margin

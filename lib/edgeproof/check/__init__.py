@@ -1,0 +1,1 @@
+"""One graph's check: its outputs, its proof and its placement, and what they come to."""

@@ -1,0 +1,205 @@
+"""Check any graph against its reference: the loop, the judge and the placement, put together."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from edgeproof.backends.options import RunOptions
+from edgeproof.check import placement
+from edgeproof.check.conclusion import conclude
+from edgeproof.check.fp16_check import check_in_fp16
+from edgeproof.check.pictures import worst_picture
+from edgeproof.compare import scores
+from edgeproof.compare.judge import Judge
+from edgeproof.compare.limits import PRECISIONS, Limits
+from edgeproof.compare.reference import Cases, OutputOptions, Reference, about_file
+from edgeproof.graphs import Graph
+from edgeproof.graphs.kv_cache import has_cache
+from edgeproof.proof.proving import prove
+from edgeproof.running.controls import run_wrong
+from edgeproof.running.examine import Examination, examine
+from edgeproof.running.example import describe_example
+from edgeproof.running.loop import CheckLoop
+from edgeproof.running.workers import Run, Schedule
+from edgeproof.running.workload import Workload
+from edgeproof.steps.gates import Check
+from edgeproof.steps.report import CaseCount
+from edgeproof.steps.step import Step
+from edgeproof.storage.folders import Origin
+from edgeproof.storage.keys import content_key, digest_of, named
+from edgeproof.storage.recipes import RecipeRecord
+from edgeproof.storage.store import CaseKey
+
+
+@dataclass(frozen=True)
+class Checked:
+    cases: list[dict[str, Any]]  # each: id, passed, seconds, and the measures of its outputs
+    sessions: list[dict[str, Any]]  # the facts of each load of the graph that gave a case
+
+
+def check_graph(
+    step: Step,
+    graph: Graph,
+    reference: Reference,
+    limits: Limits,
+    options: RunOptions,
+    schedule: Schedule | None = None,
+    outputs: OutputOptions | None = None,
+    fp16_on_cpu: bool = False,
+) -> Checked:
+    """Run what is missing, then judge every case afresh. The evidence goes into `step`."""
+    options = options.fitted_to(graph.format)
+    judge, work = Judge(graph.outputs, reference, limits, outputs), Workload(graph, reference)
+    begin(step, judge, work)
+    scores.refuse_unmeasurable_budget(judge)
+    step.unchecked += [f"signature {name}" for name in graph.other_signatures]
+    step.next_on_failure = step.next_on_failure or locate_command(
+        graph, reference.path, limits.precision, outputs
+    )
+    with CheckLoop(step, graph, options, schedule) as loop:
+        found = run_and_judge(step, loop, judge, work, fp16_on_cpu)
+    step.notes += _left_open(graph, judge, options)
+    if shown := worst_picture(judge, found):
+        step.fields["worst_picture"] = shown
+    unmatched = reference.unmatched
+    detail = f"{', '.join(unmatched[:8])}; --exclude leaves one out" if unmatched else ""
+    step.checks.append(Check("reference_tensors_not_in_graph", len(unmatched), "==", 0, detail))
+    return Checked(case_fields(found), finish(step, loop, judge, found))
+
+
+def _recall_recipe(step: Step, graph: Graph, reference: Cases) -> None:
+    """Of a graph that we quantized, leave the samples that chose it out of every score."""
+    if reference.searched is not None:  # the search itself is asking
+        return
+    hashes = [step.input(file).sha256 for file in graph.files]
+    if record := RecipeRecord.read(step.root, hashes):
+        reference.searched = None if record.searched is None else frozenset(record.searched)
+        step.fields.update(recipe=record.recipe, float_layers=record.float_layers)
+
+
+def begin(step: Step, judge: Judge, work: Workload) -> None:
+    """What a report holds, however early its step stops."""
+    step.subject.setdefault("model", work.graph.path.name)
+    step.subject["precision"] = judge.limits.precision
+    step.fields.update(graph=work.graph.describe(), gates=judge.describe([]), cases=[])
+    step.count = CaseCount(len(work.cases), 0)
+    _name_source(step, work.graph, work.reference.about)
+    _recall_recipe(step, work.graph, work.reference)
+
+
+def run_and_judge(
+    step: Step, loop: CheckLoop, judge: Judge, work: Workload, fp16_on_cpu: bool
+) -> Examination:
+    """The graph as it ships, its example for a bundle, the copy that rounds to fp16, and the
+    proof of a quantized graph."""
+    options = loop.options
+
+    def add_example() -> None:
+        config = options.session_config if options.on_cpu else {}
+        for feed, told in work.examples():
+            key = CaseKey(f"example {content_key(of=feed)[:8]}", content_key(feed=feed), True)
+            if (outputs := run_wrong(loop, Run([key], feed.copy))) is not None:
+                sample = describe_example(outputs, judge.limits.min_row_snr_db, config)
+                step.fields["example"] = {"case": "example", **sample, **told}
+                return
+            no_outputs = describe_example({}, judge.limits.min_row_snr_db, config)
+            step.fields["example"] = {"case": "example", **no_outputs, **told, "runs": False}
+
+    found = examine(loop, judge, work, while_loaded=add_example)
+    found.add_scores(judge)
+    if options.on_cpu and not options.emulate:  # Arm computes in fp16 itself
+        check_in_fp16(step, loop, judge, work, found, fp16_on_cpu)
+    loop.unload()
+    prove(step, judge, work, found, options, loop.schedule)
+    proof = found.proof
+    is_tuned = proof and proof.has_other_weights and proof.computation == "same"
+    if is_tuned and judge.limits.tuned and found.whole.unexplained:
+        # The weights were moved on purpose, so no noise says how far the outputs may move.
+        unmeasured = judge.for_graph(judge.tensors)
+        found = examine(loop, unmeasured, work, noise=False)
+        found.add_scores(unmeasured)
+        found.proof = proof
+    return found
+
+
+def finish(step: Step, loop: CheckLoop, judge: Judge, found: Examination) -> list[dict[str, Any]]:
+    """Conclude, and gate the placement. Returns the facts of each load that gave a case."""
+    graph, options = loop.graph, loop.options
+    step.fields.update(gates=judge.describe(found.whole.checks), cases=case_fields(found))
+    step.count = CaseCount(len(judge.reference.cases), len(found.entries))
+    conclude(step, graph, judge, found, options.target(graph.format))
+    numbers = sorted({entry["session"] for entry in found.entries.values()})
+    sessions = [loop.store.session(number) for number in numbers]
+    placement.judge(step, graph, options, sessions)
+    return sessions
+
+
+def _name_source(step: Step, graph: Graph, recorded: Mapping[str, Any]) -> None:
+    """The model that the reference names; or else the graph, which is then all that is known."""
+    origin = Origin.of_graph(graph.path, step.root)
+    step.subject.setdefault("source", origin.id)
+    if not isinstance(source := recorded.get("source"), dict):
+        files = named(map(step.input, graph.files), graph.path.parent)
+        source = {"model": origin.shown, "revision": None, "weights_sha256": digest_of(files)}
+    step.fields["source"] = source
+
+
+def case_fields(found: Examination) -> list[dict[str, Any]]:
+    return [
+        {
+            "id": case,
+            "passed": comparison.passed,
+            "seconds": found.entries[case]["seconds"],
+            "nudged_copies": found.copies.get(case, 0),
+            "outputs": comparison.outputs,
+        }
+        for case, comparison in found.cases.items()
+    ]
+
+
+def _left_open(graph: Graph, judge: Judge, options: RunOptions) -> list[str]:
+    precision, reference, notes = judge.limits.precision, judge.reference, []
+    if graph.precision != precision:
+        notes.append(f"The gates are {precision}'s, but the file's weights are {graph.precision}.")
+    if options.on_cpu and PRECISIONS[graph.precision].quantizes and not options.emulate:
+        notes.append(
+            "int8 kernels differ between processors: check on the one that you ship to, or on an "
+            "Arm one with EMULATE=cortex-a76."
+        )
+    if left_out := [name for name in graph.outputs if name not in judge.meanings]:
+        notes.append(f"Left out by name, and not compared: {', '.join(left_out)}.")
+    if precision != "fp32" and not judge.logits and judge.inferred:
+        notes.append("No output was judged as logits, so a changed label is open: see --logits.")
+    if judge.all_zero:
+        notes.append(
+            f"The reference is all zeros for {', '.join(sorted(judge.all_zero))}: weak evidence."
+        )
+    if halves := [n for n in judge.meanings if reference.mantissa_bits(reference.cases[0], n) < 23]:
+        notes.append(f"The reference holds {halves[0]} in 16 bits, and shows nothing finer.")
+    return notes
+
+
+def locate_command(
+    graph: Graph,
+    reference: Path | None,
+    precision: str,
+    outputs: OutputOptions | None,
+    baseline: Path | None = None,
+    **more: object,
+) -> str:
+    """The command that finds the place of the fault, ready to paste. `more` are its variables."""
+    variables = {"GRAPH": graph.path, "BASELINE": baseline, "REFERENCE": reference, **more}
+    variables["PRECISION"] = precision
+    if not (baseline or more.get("MODEL") or (reference and about_file(reference).get("weights"))):
+        variables["MODEL"] = "<its model>"
+    flags = outputs.as_flags() if outputs else []
+    flags += (
+        [f"--signature={graph.signature}"]
+        if graph.other_signatures and not has_cache(graph)
+        else []
+    )
+    variables["ARGS"] = shlex.join(flags)
+    words = (f"{name}={shlex.quote(str(value))}" for name, value in variables.items() if value)
+    return f"make locate {' '.join(words)}"

@@ -1,0 +1,116 @@
+"""The runner's child: loads one graph, and answers its parent until the parent is gone."""
+
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any, BinaryIO
+
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).resolve().parents[2])
+    __import__("edgeproof")
+    del sys.path[0]  # a site-packages there would give an emulated Python this machine's numpy
+
+from edgeproof import machine
+from edgeproof.backends.options import RunOptions
+from edgeproof.errors import first_line
+from edgeproof.graphs import Graph
+from edgeproof.storage.arrays import Arrays
+
+
+def _listing(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.iterdir())
+
+
+def _needs_interpreter(graph: Graph) -> bool:
+    """CompiledModel cannot reset a graph's state, and sizes its outputs before the run."""
+    sized_by_values = {"NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "UNIQUE", "WHERE"}
+    dynamic = any("?" in (tensor.shape or ()) for tensor in graph.outputs.values())
+    return graph.stateful or dynamic or not sized_by_values.isdisjoint(graph.operators)
+
+
+class Session:
+    """Adds to either runtime what both report: time, memory and the files that appeared."""
+
+    _model: Any = None
+
+    def load(self, graph: Graph, options: RunOptions, log: Path) -> dict[str, Any]:
+        if self._model:  # the parent gave the first graph's log as standard error
+            with log.open("wb") as stream:
+                for descriptor in (1, 2):
+                    os.dup2(stream.fileno(), descriptor)
+        backend: Any
+        if options.engine:
+            from edgeproof.backends import engines as backend
+        elif options.decoder:
+            from edgeproof.backends import decoding as backend
+        elif graph.format == "onnx":
+            from edgeproof.backends.onnx import session as backend
+        elif _needs_interpreter(graph):
+            from edgeproof.backends.litert import interpreted as backend
+        else:
+            from edgeproof.backends.litert import compiled as backend
+
+        self._folder, self._temp = graph.path.parent, Path(os.environ["TMPDIR"])
+        before = {
+            "memory_before_compile": machine.memory(),
+            "files_next_to_model_before": _listing(self._folder),
+            "tmpdir": self._temp.name,
+            "tmpdir_before": _listing(self._temp),
+        }
+        self._model = backend.Model(graph, options, log)
+        return {**before, **self._model.facts, "memory_after_compile": machine.memory()}
+
+    def run(self, feed: Arrays) -> tuple[Arrays, float, float]:
+        started = time.perf_counter()
+        outputs, seconds = self._model.run(feed)
+        return outputs, seconds, time.perf_counter() - started
+
+    def end_profile(self) -> dict[str, Any]:
+        return self._model.end_profile()
+
+    def finish(self) -> dict[str, Any]:
+        memory = machine.memory()
+        self._model.close()
+        return {
+            "memory_end": memory,
+            "files_next_to_model_after": _listing(self._folder),
+            "tmpdir_after": _listing(self._temp),
+        }
+
+
+def _listen(stream: BinaryIO, requests: queue.SimpleQueue[Any]) -> None:
+    try:
+        while True:
+            requests.put(pickle.load(stream))
+    finally:
+        os._exit(0)  # the parent is gone, perhaps killed: stop even in the middle of a case
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    # Move the pipes away from the standard descriptors, which native code also uses.
+    incoming, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(incoming, requests), daemon=True).start()
+    session = Session()
+    while True:
+        action, arguments = requests.get()
+        try:
+            reply = True, getattr(session, action)(*arguments)
+        except Exception as error:
+            traceback.print_exc()
+            reply = False, first_line(error)
+        pickle.dump(reply, replies, protocol=5)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Spread the check loop's runs over Dask workers."""

@@ -1,1 +1,0 @@
-"""The runtimes, as they are driven inside the runner's child process, and their logs."""
