@@ -26,7 +26,7 @@ from flows.decode.checking import check_decode
 from flows.decode.options import add_reference_flags, report_path
 from flows.decode.recording import record_if_missing
 from flows.decode.reference import DecodeReference, Plan
-from flows.models.recorded import send_recipe, weight_files
+from flows.references.recorded import send_recipe, weight_files
 
 
 def declare(args: Namespace, declared: files.Files) -> None:

@@ -18,7 +18,7 @@ from edgeproof.running.children import hand_over
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from flows.bundle.withdrawing import withdraw_disproved
-from flows.graph.checking import check, declare, is_decoder, report_path
+from flows.check.checking import check, declare, is_decoder, report_path
 
 
 def is_for_decode_check() -> bool:

@@ -16,9 +16,9 @@ from edgeproof.backends.options import RunOptions
 from edgeproof.running.workers import Schedule
 from edgeproof.steps.files import Files
 from edgeproof.steps.step import Step
-from flows.classifier.check import THREADS, check_variant
-from flows.classifier.folder import GRAPH_NAMES, Folder
-from flows.models.recorded import send_proof
+from flows.presets.classifier.check import THREADS, check_variant
+from flows.presets.classifier.folder import GRAPH_NAMES, Folder
+from flows.references.recorded import send_proof
 
 
 def declare(args: Namespace, declared: Files) -> None:

@@ -19,8 +19,7 @@ from edgeproof.running.loop import open_graph
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from edgeproof.storage.folders import Origin
-from flows.decode import generation
-from flows.qualify import picks
+from flows.pairs import generation, picks
 
 
 def declare(args: Namespace, declared: files.Files) -> None:

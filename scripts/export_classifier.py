@@ -13,10 +13,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 from edgeproof import flags
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
-from flows.classifier.export import export_classifier
-from flows.classifier.folder import Folder
 from flows.models.feeds import SENTENCES
 from flows.models.parts import Wanted
+from flows.presets.classifier.export import export_classifier
+from flows.presets.classifier.folder import Folder
 
 DEFAULT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 

@@ -12,8 +12,8 @@ from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from edgeproof.storage.folders import Origin
 from flows.decode.exporting import GRAPH_NAMES, PRECISIONS, export_decode
+from flows.inputs.texts import read_texts
 from flows.models import DEFAULT_MODEL
-from flows.models.texts import read_texts
 
 
 def main() -> int:

@@ -14,7 +14,7 @@ from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from flows.head.checkpoint import SHARD_COLUMNS
 from flows.head.export import export_head
-from flows.models.head.gates import RECIPES
+from flows.head.gates import RECIPES
 
 
 def main() -> int:

@@ -10,8 +10,8 @@ from edgeproof import flags
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from edgeproof.storage.folders import Origin
+from flows.inputs.texts import read_texts
 from flows.models import DEFAULT_MODEL
-from flows.models.texts import read_texts
 from flows.row.exporting import EXPORTED, default_output, export_row
 from flows.row.preflight import preflight
 from flows.row.reports import SharedStep

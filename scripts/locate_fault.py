@@ -26,8 +26,8 @@ from edgeproof.steps import files
 from edgeproof.steps.report import LOCATED
 from edgeproof.steps.step import Step
 from edgeproof.storage.folders import Origin
-from flows.graph.checking import is_decoder
-from flows.models.recorded import record_for
+from flows.check.checking import is_decoder
+from flows.references.recorded import record_for
 from flows.row.reports import prefill_reports
 
 
@@ -76,7 +76,7 @@ def main() -> int:
         else:
             step.input(args.graph)
             require("onnx_ir", "onnx-tools")
-            from flows.locate.proof import locate_node
+            from flows.locate.baseline import locate_node
 
             locate_node(
                 step,

@@ -21,9 +21,9 @@ from edgeproof.running.workers import Schedule
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from flows.bundle.withdrawing import withdraw_disproved
-from flows.models.recorded import send_proof, weight_files
 from flows.probe.run import choose_target, probe
 from flows.probe.workloads import HeadRows, Probed, ReferenceCases
+from flows.references.recorded import send_proof, weight_files
 
 
 def declare(args: Namespace, declared: files.Files) -> None:

@@ -12,7 +12,7 @@ from measure import Result, cost
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
-from flows.models import variants
+from flows.figures import variants
 from support.steps import REPO, make_command, read_report
 
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -15,7 +15,7 @@ from flows.frontier import chat
 from flows.frontier.blocks import KeyMaker, PrefixTrie
 from flows.frontier.rows import Row
 from flows.frontier.tokens import Encoder
-from flows.models import sources
+from flows.sources import checkpoints
 from support.steps import PUBLIC_DATA, command
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -80,7 +80,7 @@ def race(name, records, target, folder):
     seconds, results = {"ours": [], "plain": []}, {}
     for side in ("ours", "plain") * 5:
         encoder = Encoder(
-            sources.resolve(TOKENIZER, weights=False).folder, folder / "tokenizer.log"
+            checkpoints.resolve(TOKENIZER, weights=False).folder, folder / "tokenizer.log"
         )
         tokenizer = encoder.tokenizer
         tokenizer.apply_chat_template([{"role": "user", "content": "a"}])  # compiles the template

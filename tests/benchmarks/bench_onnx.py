@@ -16,7 +16,7 @@ from polygraphy.json import save_json
 from edgeproof.storage import strict_json
 from edgeproof.storage.arrays import write_arrays
 from edgeproof.storage.files import sha256_file
-from flows.classifier.folder import Folder
+from flows.presets.classifier.folder import Folder
 from support.steps import command
 
 INPUTS = ("input_ids", "attention_mask")

@@ -8,8 +8,8 @@ from edgeproof.backends.options import RunOptions
 from edgeproof.graphs import read_graph
 from edgeproof.running.references import open_reference
 from edgeproof.steps.step import Step
-from flows.models import variants
-from flows.models.cost import measure_cost
+from flows.figures import variants
+from flows.figures.cost import measure_cost
 from support.steps import command, make_command, read_report
 
 

@@ -10,9 +10,10 @@ from pathlib import Path
 from measure import Result, cost
 
 from edgeproof import machine
-from flows.models import DEFAULT_MODEL, sources
-from flows.models.weights import Weights
+from flows.models import DEFAULT_MODEL
 from flows.row.recording import SAMPLES
+from flows.sources import checkpoints
+from flows.sources.weights import Weights
 from support.steps import REPO, command, make_command, read_report
 
 LENGTH = 1024
@@ -85,7 +86,7 @@ def check(folder, graph, *flags):
 
 
 def run(folder):
-    model = sources.resolve(DEFAULT_MODEL).folder  # a download is no part of the first run
+    model = checkpoints.resolve(DEFAULT_MODEL).folder  # a download is no part of the first run
     target = make_command("cpu-check", f"L={LENGTH}")
     yield recording(folder / "checkpoints", model)
     yield second_checkpoint(folder / "checkpoints", model)

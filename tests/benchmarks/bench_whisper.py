@@ -10,7 +10,7 @@ import soundfile
 import transformers
 from measure import LAST_RELEASE, Result, cost, released_make
 
-from flows.models import variants
+from flows.figures import variants
 from support.steps import make_command, read_report
 
 MODEL = "openai/whisper-tiny"

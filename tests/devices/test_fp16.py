@@ -13,8 +13,8 @@ from edgeproof.backends.onnx import fp16_copy
 from edgeproof.backends.options import RunOptions
 from edgeproof.graphs import read_graph
 from edgeproof.steps.step import Step
-from flows.models.fp16 import write_fp16
-from flows.models.onnx_export import halved
+from flows.toolchains.onnx.fp16 import write_fp16
+from flows.toolchains.onnx.onnx_export import halved
 from support.graphs import random_values, save_graph, value
 from support.ssh_host import bare_python, ssh_lab
 from support.steps import REPO, failed_checks, read_report, run_make, run_script

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from flows.onnx_tools.network import load_networks
+from flows.toolchains.onnx.ranking.network import load_networks
 from support.graphs import table_graph
 
 

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from edgeproof.storage.store import file_stem
-from flows.models.texts import read_texts
+from flows.inputs.texts import read_texts
 
 _SUFFIXES = ".txt", ".csv", ".jsonl", ".tsv"
 SEEDS = [

@@ -9,7 +9,7 @@ import numpy as np
 from edgeproof.steps.step import Step
 from edgeproof.storage.files import sha256_file
 from flows.head.export import export_head
-from flows.models.head.gates import RECIPES
+from flows.head.gates import RECIPES
 
 EPSILON = 1e-6
 CPU = "CPUExecutionProvider"

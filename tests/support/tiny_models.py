@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
+from flows.inputs.texts import read_texts
 from flows.models import feeds
-from flows.models.texts import read_texts
 
 WORDS = sorted({w for text in read_texts(feeds.SENTENCES) for w in text.text.lower().split()})[::2]
 SIZES = {

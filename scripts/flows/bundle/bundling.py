@@ -25,8 +25,8 @@ from edgeproof.storage.strict_json import encode
 from flows.bundle import card, claims, private, signatures
 from flows.bundle import folder as bundle
 from flows.bundle.evidence import Evidence, read_evidence, slug, weight_files, whole_check
-from flows.models.fixtures import open_cases
-from flows.models.head.activations import Activations, HeadWork
+from flows.head.activations import Activations, HeadWork
+from flows.references.fixtures import open_cases
 
 EXTERNAL_COMPONENT = "spark_x2_5_1_7b_output_head_amd_npu"
 

@@ -9,10 +9,10 @@ from edgeproof.errors import StepError
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import HashedFile
+from flows.bundle import app as app_files
 from flows.bundle import claims
 from flows.bundle import folder as bundle
 from flows.bundle.evidence import Evidence
-from flows.models import app as app_files
 
 Copies = dict[str, HashedFile | bytes]
 _SHOWN_TENSORS = 8

@@ -14,7 +14,7 @@ from edgeproof.steps import unreal
 from edgeproof.storage import strict_json
 from flows.bundle.evidence import Evidence
 from flows.bundle.folder import REPORT
-from flows.models.head import gates
+from flows.head import gates
 
 Claims = dict[str, Any]
 _UNKNOWN = "not recorded"

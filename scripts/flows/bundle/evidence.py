@@ -19,9 +19,9 @@ from edgeproof.steps import unreal
 from edgeproof.steps.gates import Check
 from edgeproof.steps.report import JUDGING_STEPS, Report
 from edgeproof.storage import strict_json
+from flows.bundle.app import name_suffix
 from flows.bundle.private import WITHHELD
-from flows.models.app import name_suffix
-from flows.models.head import gates
+from flows.head import gates
 
 MIN_NPU_EVENTS = 4
 # Users' reports give no times. The recorded head has 0.125; one with 12 shards would have 0.06.

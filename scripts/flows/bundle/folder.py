@@ -15,7 +15,7 @@ from edgeproof.storage import strict_json
 from edgeproof.storage.files import HashedFile, atomic_folder, inside, sha256_file, write_bytes
 from edgeproof.storage.strict_json import field
 from flows.bundle.signatures import signature_of
-from flows.models.earlier import MANIFEST, free_place, is_bundle
+from flows.sources.earlier import MANIFEST, free_place, is_bundle
 
 INPUTS, REPORT, README = "inputs.npz", "validation_report.json", "README.md"
 SECOND_REPORT, WHOLE_REPORT = "second_validation_report.json", "whole_report.json"

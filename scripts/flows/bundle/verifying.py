@@ -125,9 +125,9 @@ def _holds_graph(step: Step, path: Path, evidence: Evidence, held: set[str]) -> 
 
 
 def _is_of_model(step: Step, model: str, source: Any) -> Check:
-    from flows.models import exporting  # numpy, which the rest does without
+    from flows.references import recording
 
-    now = exporting.open_model(step, model).source
+    now = recording.open_model(step, model).source
     if not (isinstance(source, dict) and source.get("weights_sha256")):
         raise StepError(f"the bundle does not record its model's weights. {_WITHOUT_A_MODEL}")
     change = now.differs_from(step, source)

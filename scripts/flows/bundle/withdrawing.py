@@ -12,7 +12,7 @@ from edgeproof.storage import strict_json
 from edgeproof.storage.files import exclusive
 from flows.bundle.evidence import graph_hashes
 from flows.bundle.folder import Manifest
-from flows.models.earlier import bundles_in, marked_folder_of, withdraw
+from flows.sources.earlier import bundles_in, marked_folder_of, withdraw
 
 _REPORT_OF_MAKE_BUNDLE = "validation.json"
 _FAULTS = ("bug", "saturation", "overflow", "package")

@@ -21,8 +21,9 @@ from flows.decode import answers, recording, weights
 from flows.decode.cache import check_cache, check_levels
 from flows.decode.package import check_package
 from flows.decode.reference import DecodeReference, Plan, is_our_export
-from flows.models import DEFAULT_MODEL, recorded
-from flows.models.token_figures import told
+from flows.figures.token_figures import told
+from flows.models import DEFAULT_MODEL
+from flows.references import recorded
 
 _SHOWN_CHARACTERS = 110
 

@@ -11,6 +11,7 @@ from edgeproof.console import chatter_to, say
 from edgeproof.errors import StepError, first_line, missing_extra
 from edgeproof.graphs import read_graph
 from edgeproof.graphs.kv_cache import read_decoder
+from edgeproof.kit import SCRIPTS
 from edgeproof.proof.restoring import note_tuned
 from edgeproof.running.children import child_process
 from edgeproof.steps.gates import Check
@@ -18,13 +19,14 @@ from edgeproof.steps.step import Step
 from edgeproof.storage.files import atomic_folder, atomic_path, exclusive
 from edgeproof.storage.keys import content_key
 from edgeproof.storage.recipes import RecipeRecord
-from flows.decode import litert_export
-from flows.decode.int4 import in_onnx, tuning
 from flows.decode.reference import FITTED
-from flows.models import sources
-from flows.models.texts import Text
+from flows.inputs.texts import Text
+from flows.sources import checkpoints
+from flows.toolchains.litert import decoder_export
+from flows.toolchains.onnx import int4
+from flows.toolchains.rounding import tuning
 
-PRECISIONS = tuple(litert_export.RECIPES)
+PRECISIONS = tuple(decoder_export.RECIPES)
 GRAPH_NAMES = {"litert": "model.litertlm", "onnx": "model.onnx"}
 _EXPORTERS = {
     "litert": ("litert-torch", "litert-lm-builder", "ai-edge-quantizer"),
@@ -45,7 +47,7 @@ def export_decode(
 ) -> None:
     """int4 is tuned on some of the `records`, beside the model's own samples."""
     records = records[FITTED] if precision == "int4" else []
-    source = sources.resolve(model, step.root)
+    source = checkpoints.resolve(model, step.root)
     step.subject = source.subject(step, precision=precision)
     source.refuse_own_code()
     source.take_folder(step)
@@ -75,7 +77,9 @@ def export_decode(
         try:
             if slots:
                 with chatter_to(step.log()), atomic_path(graph) as partial:
-                    litert_export.export(source, precision, slots, partial, step.scratch(), records)
+                    decoder_export.export(
+                        source, precision, slots, partial, step.scratch(), records
+                    )
             else:
                 _export_onnx(step, source, precision, folder, records)
         except (StepError, OSError):
@@ -98,13 +102,13 @@ def export_decode(
     step.notes.append("The graph has not run yet; check_decode.py qualifies it.")
 
 
-def _recipe(source: sources.Source, runtime: str, precision: str) -> str:
+def _recipe(source: checkpoints.Source, runtime: str, precision: str) -> str:
     if runtime == "litert":
-        return litert_export.RECIPES[precision] or _OUR_INT4
+        return decoder_export.RECIPES[precision] or _OUR_INT4
     return _OUR_INT4 if _is_ours(source, precision) else f"onnxruntime-genai's {precision}"
 
 
-def _is_ours(source: sources.Source, precision: str) -> bool:
+def _is_ours(source: checkpoints.Source, precision: str) -> bool:
     """The builder packs experts into an operator of their own, and only if it quantizes them."""
     return precision == "int4" and not source.config.size("num_experts", "num_local_experts")
 
@@ -114,7 +118,7 @@ def _share(path: Path, precision: str) -> float:
 
 
 def _export_onnx(
-    step: Step, source: sources.Source, precision: str, folder: Path, records: Sequence[Text]
+    step: Step, source: checkpoints.Source, precision: str, folder: Path, records: Sequence[Text]
 ) -> None:
     if not find_spec("onnxruntime_genai"):
         raise missing_extra("onnxruntime-genai", "onnx-decode")
@@ -126,16 +130,16 @@ def _export_onnx(
             for file in read_graph(graph).files:
                 shutil.move(file, floats / file.name)
             with chatter_to(step.log()):
-                tuned = tuning.tune(source, records, in_onnx.STORAGE)
-                in_onnx.write(floats / graph.name, graph, tuned)
+                tuned = tuning.tune(source, records, int4.STORAGE)
+                int4.write(floats / graph.name, graph, tuned)
             note_tuned(step.root, read_graph(graph), source.weight_files)
         (partial / _MARK).touch()
 
 
-def _build_with_genai(step: Step, source: sources.Source, precision: str, folder: Path) -> None:
+def _build_with_genai(step: Step, source: checkpoints.Source, precision: str, folder: Path) -> None:
     (log := step.log()).parent.mkdir(parents=True, exist_ok=True)
     flags = ["-i", source.folder, "-o", folder, "-p", precision, "-e", "cpu", "-c", step.scratch()]
-    command = [sys.executable, Path(__file__).with_name("genai_builder.py"), *flags]
+    command = [sys.executable, SCRIPTS / "flows/toolchains/onnx/genai_builder.py", *flags]
     with (
         log.open("wb") as stream,
         child_process(list(map(str, command)), stdout=stream, stderr=stream) as builder,

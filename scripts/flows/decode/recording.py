@@ -19,9 +19,9 @@ from edgeproof.storage.files import exclusive
 from flows.decode import reference
 from flows.decode.answers import answer_length
 from flows.decode.reference import BANDS, LOG_PROBS, WATCHED, Case, DecodeReference, Plan, Prompt
+from flows.inputs.texts import Text, read_texts
 from flows.models.language import LanguageModel
-from flows.models.loading import load_tokenizer
-from flows.models.texts import Text, read_texts
+from flows.sources.loading import load_tokenizer
 
 _PROMPTS = 3
 _SAMPLE_CHARACTERS = 4000

@@ -19,8 +19,9 @@ from edgeproof.storage.files import HashedFile, existing_file
 from edgeproof.storage.folders import Origin
 from edgeproof.storage.keys import code_key, content_key, named
 from edgeproof.storage.strict_json import field
-from flows.models import DEFAULT_MODEL, sources
-from flows.models.families import Config
+from flows.models import DEFAULT_MODEL
+from flows.sources import checkpoints
+from flows.sources.families import Config
 
 FORMAT = 1
 WATCHED, BANDS = 256, 64  # see compare/tokens.py
@@ -39,7 +40,7 @@ _REMEDY = "Record it again with record_decode.py."
 class Plan:
     """What is to be recorded, and where its content puts it."""
 
-    source: sources.Source
+    source: checkpoints.Source
     records: Path
     context: int
     windows: list[tuple[int, int]]  # of the long text: the positions that are decoded
@@ -52,7 +53,7 @@ class Plan:
     @classmethod
     def of(cls, flags: Any, decoder: Decoder | None) -> "Plan":
         name = model_name(flags)
-        source = sources.resolve(flags.model or DEFAULT_MODEL, flags.root)
+        source = checkpoints.resolve(flags.model or DEFAULT_MODEL, flags.root)
         records = existing_file(flags.records or CHATS)
         ends = (decoder.layout.slots, decoder.positions) if decoder else (None, None)
         if decoder and decoder.layout.wraps and source.config.slides_within(ends[0] or 0):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from edgeproof.errors import StepError
 from flows.frontier.rows import Row, read_lines
-from flows.models.tables import Header
+from flows.inputs.tables import Header
 
 COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 _NAMES = [column.lower() for column in COLUMNS]

@@ -13,7 +13,7 @@ from flows.frontier import LEVELS, ROLES, bands, sample
 from flows.frontier.private import real, run_step
 from flows.frontier.selection import MAX_INPUT_LENGTH, Band, evidence
 from flows.frontier.workspace import Workspace, refuse_overwrite
-from flows.models import sources
+from flows.sources import checkpoints
 
 DEFAULT_CELLS = [
     (tp, mns, 32768) for tp, mns in ((1, 8), (1, 64), (2, 8), (2, 64), (4, 16), (4, 64))
@@ -36,7 +36,7 @@ def _plan(step: Step, args: Namespace) -> None:
         raise StepError("two of --cell have the same TP and MNS, and so one name. Remove one.")
 
     # Resolved even where no length is computed: the next step finds a hub id only in the cache.
-    tokenizer = sources.find(args.tokenizer, weights=False) if args.tokenizer else None
+    tokenizer = checkpoints.find(args.tokenizer, weights=False) if args.tokenizer else None
     window = bands.Window(trace, args.format, bands.DEFAULT_BANDS)
     files = Workspace(step, tokenizer).cut_bands(window)
     read = {role: Band.read(file.path) for role, file in files.items()}

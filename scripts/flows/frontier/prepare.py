@@ -19,7 +19,7 @@ from flows.frontier.prompts import Prompts, index_of, reduce_rows
 from flows.frontier.scan import scan
 from flows.frontier.selection import Band
 from flows.frontier.workspace import Workspace, refuse_overwrite
-from flows.models import sources
+from flows.sources import checkpoints
 
 PRIVATE_MANIFEST = "prepared.private.json"
 _VERDICTS = {"PASS": "pass", "STOP": "fail"}
@@ -133,9 +133,9 @@ def _capacity(cell: inputs.Cell, pilot: inputs.Pilot, raw_root: Path | None) -> 
     return cell.num_blocks
 
 
-def _local_tokenizer(name: str | None) -> sources.Source | None:
+def _local_tokenizer(name: str | None) -> checkpoints.Source | None:
     try:
-        return sources.find(name, weights=False) if name else None
+        return checkpoints.find(name, weights=False) if name else None
     except StepError:
         raise StepError(
             "--tokenizer is neither a folder nor a hub id that is already cached, and this step "

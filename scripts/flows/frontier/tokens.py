@@ -15,8 +15,8 @@ from edgeproof.machine import package_version
 from flows.frontier import chat
 from flows.frontier.rows import Row
 from flows.frontier.segments import SegmentCache, cut_tokens, encode_whole
-from flows.models.loading import load_tokenizer
-from flows.models.sources import Source
+from flows.sources.checkpoints import Source
+from flows.sources.loading import load_tokenizer
 
 ID_BYTES = array("I").itemsize
 CHECK_EVERY = 50

@@ -12,11 +12,11 @@ from edgeproof.storage.keys import content_key
 from flows.frontier import ROLES, bands
 from flows.frontier.private import same_file
 from flows.frontier.tokens import Encoder
-from flows.models import hub, sources
+from flows.sources import checkpoints, hub
 
 
 class Workspace:
-    def __init__(self, step: Step, tokenizer: sources.Source | None) -> None:
+    def __init__(self, step: Step, tokenizer: checkpoints.Source | None) -> None:
         self.step = step
         self.encoder = Encoder(tokenizer.folder if tokenizer else None, step.log())
         self._tools = {

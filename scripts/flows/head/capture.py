@@ -14,12 +14,12 @@ from edgeproof.steps.gates import Check
 from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step
 from edgeproof.storage.keys import content_key
-from flows.models import sources
-from flows.models.head.activations import Activations
-from flows.models.head.gates import MIN_ROWS
+from flows.head.activations import Activations
+from flows.head.gates import MIN_ROWS
+from flows.inputs.texts import read_texts
 from flows.models.language import LanguageModel
-from flows.models.loading import load_tokenizer
-from flows.models.texts import read_texts
+from flows.sources import checkpoints
+from flows.sources.loading import load_tokenizer
 
 DEFAULT_TEXTS = Path(__file__).resolve().parents[2] / "samples" / "head_texts.jsonl"
 MAX_TEXTS = 128
@@ -40,7 +40,7 @@ def capture(
     sets = [texts[0::2], texts[1::2]]
     if texts_path != DEFAULT_TEXTS:  # the first held-out row ships, as the bundle's example
         sets[1].insert(0, _OPENING)
-    source = sources.resolve(model, step.root)
+    source = checkpoints.resolve(model, step.root)
     step.subject = source.subject(step, precision="fp32")
     source.take_folder(step)
     paths = [folder / "calibration.npz", folder / "held_out.npz"]
@@ -97,7 +97,7 @@ def pick_positions(sets: Sequence[Sequence[list[int]]], rows: int) -> list[Picks
 
 
 def _record(
-    step: Step, source: sources.Source, sets: list[list[str]], paths: list[Path], rows: int
+    step: Step, source: checkpoints.Source, sets: list[list[str]], paths: list[Path], rows: int
 ) -> None:
     say(f"loading {source.name}")
     quiet = partial(chatter_to, step.log())

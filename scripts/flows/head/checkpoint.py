@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from edgeproof.errors import StepError
-from flows.models.families import FINAL_NORM_WEIGHTS, Config
-from flows.models.head.activations import Activations, head_row
-from flows.models.head.gates import Row
-from flows.models.weights import Weights
+from flows.head.activations import Activations, head_row
+from flows.head.gates import Row
+from flows.sources.families import FINAL_NORM_WEIGHTS, Config
+from flows.sources.weights import Weights
 
 SHARD_COLUMNS = 32768  # the NPU leaves a wider MatMul to the CPU, with no error
 _BLOCK_COLUMNS = 4096

@@ -17,11 +17,11 @@ from edgeproof.steps.gates import Check, Control
 from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step
 from edgeproof.storage.keys import content_key
+from flows.head import gates
+from flows.head.activations import CPU_SESSION, REMEDY, Activations, HeadWork, head_row
 from flows.head.checkpoint import FloatHead
-from flows.models import sources
-from flows.models.head import gates
-from flows.models.head.activations import CPU_SESSION, REMEDY, Activations, HeadWork, head_row
-from flows.models.head.note import Note
+from flows.head.note import Note
+from flows.sources import checkpoints
 
 _MAX_WEIGHTS = 1_900_000_000  # an ONNX file ends at 2 GiB
 _FIRST_ROWS = 16
@@ -31,7 +31,7 @@ _EXTERNAL_ROW_KEYS = ("snr_db", "max_abs_diff", "top1_match", "finite")
 @dataclass(frozen=True)
 class _Job:
     step: Step
-    source: sources.Source
+    source: checkpoints.Source
     head: FloatHead
     calibration: Activations
     held_out: Activations
@@ -50,7 +50,7 @@ def export_head(
     files = [step.input(path, REMEDY) for path in (calibration_path, held_out_path)]
     if output.suffix.lower() != ".onnx":
         raise StepError(f"{output} is not a name for a graph. Give --output an .onnx file.")
-    source = sources.resolve(model, step.root)
+    source = checkpoints.resolve(model, step.root)
     step.subject = source.subject(step, precision="a16w8")
     head = FloatHead(source.folder, shard_columns)
     if head.hidden * (head.vocabulary + 4 * head.hidden) > _MAX_WEIGHTS:

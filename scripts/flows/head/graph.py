@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from flows.onnx_tools.builder import GraphBuilder
+from flows.toolchains.onnx.builder import GraphBuilder
 
 OPSET, IR_VERSION = 21, 10
 

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
+from flows.head.activations import Activations
 from flows.head.checkpoint import FloatHead
+from flows.head.gates import FLOAT_NODES
 from flows.head.graph import HeadGraph
-from flows.models.head.activations import Activations
-from flows.models.head.gates import FLOAT_NODES
 
 _INT8_MAX = 127
 _SMALLEST_EIGENVALUE = 1e-6  # of the largest; a head with few columns is rank deficient

@@ -1,1 +1,1 @@
-"""Lab hosts: what each step needs there, and what a host can do."""
+"""Lab hosts: run a step on one over ssh, and say what each can run."""

@@ -1,1 +1,1 @@
-"""Name the node at fault in an ONNX graph, given a baseline that passes."""
+"""Name the module, layer or node at which a graph goes wrong."""

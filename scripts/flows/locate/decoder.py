@@ -17,9 +17,9 @@ from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
 from flows.locate.modules import compare_modules, name_weights
-from flows.models import sources
-from flows.models.loading import load_model
 from flows.models.parts import as_module
+from flows.sources import checkpoints
+from flows.sources.loading import load_model
 
 _TOKENS = 48
 
@@ -27,7 +27,7 @@ _TOKENS = 48
 def locate_in_decoder(step: Step, flags: Namespace, threads: int) -> None:
     if not flags.model:
         raise StepError(f"{flags.graph} has a KV cache. Give its model, as MODEL=.")
-    decoder, source = read_decoder(flags.graph), sources.resolve(flags.model, step.root)
+    decoder, source = read_decoder(flags.graph), checkpoints.resolve(flags.model, step.root)
     graph, layout, proof = decoder.graph, decoder.layout, None
     step.subject["model"] = source.name
     step.fields.update(modules=[], culprits=[])

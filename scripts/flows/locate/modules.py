@@ -27,7 +27,7 @@ from edgeproof.storage.arrays import Arrays
 from flows.locate import matching
 from flows.locate.exposing import expose
 from flows.locate.matching import Tap
-from flows.models import exporting, fitting, recorded
+from flows.references import fitting, recorded, recording
 
 _NAMED_NODES = 6
 
@@ -149,11 +149,11 @@ def _tracer(
             f"{reference.path} says nothing of its model's modules. Give the model's folder or "
             f"function as MODEL=, or record it with record_reference{_or_a_baseline(graph)}."
         )
-    model = exporting.open_model(step, given)
+    model = recording.open_model(step, given)
 
     def trace(case: str) -> Any:
         torch = require("torch", "torch")
-        with exporting.running(model):
+        with recording.running(model):
             inputs = fitting.own_inputs(reference, case)
             feed = {name: torch.tensor(values) for name, values in inputs.items()}
             recorder = Recorder(fitting.module_for(model, graph))

@@ -1,3 +1,3 @@
-"""What flows share about models: finding, loading and exporting them, and their texts."""
+"""A loaded model and its task: how it is fed, and what its outputs mean."""
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

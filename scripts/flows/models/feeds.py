@@ -8,13 +8,14 @@ from edgeproof.compare.reference import UNLABELLED
 from edgeproof.console import excerpt
 from edgeproof.errors import StepError
 from edgeproof.kit import SCRIPTS
-from flows.models import tasks, text_labels
-from flows.models.batches import Sample, batches, filled, groups, split
-from flows.models.classes import Classes
+from flows.inputs import text_labels
+from flows.inputs.batches import Sample, batches, filled, groups, split
+from flows.inputs.classes import Classes
+from flows.inputs.texts import Text, read_texts
+from flows.models import tasks
 from flows.models.media_feeds import MediaFeeds
 from flows.models.parts import FEW_TOKENS, Case, Feeds, Lazy, Wanted
 from flows.models.pretrained import Pretrained
-from flows.models.texts import Text, read_texts
 
 SENTENCES = SCRIPTS / "samples" / "sentences.txt"
 

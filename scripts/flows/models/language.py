@@ -9,9 +9,9 @@ import numpy as np
 
 from edgeproof.errors import StepError, require
 from edgeproof.storage.arrays import Arrays
-from flows.models.families import FINAL_NORMS
-from flows.models.loading import load_model
-from flows.models.sources import Source
+from flows.sources.checkpoints import Source
+from flows.sources.families import FINAL_NORMS
+from flows.sources.loading import load_model
 
 Quiet = Callable[[], AbstractContextManager[None]]
 _CHUNK = 256  # tokens in one call with a cache, which bounds the logits in memory

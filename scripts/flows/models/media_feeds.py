@@ -10,13 +10,14 @@ import numpy as np
 from edgeproof.compare.reference import UNLABELLED
 from edgeproof.errors import StepError, require
 from edgeproof.storage.keys import content_key
-from flows.models import labels, media, tasks
-from flows.models.batches import filled, groups
-from flows.models.classes import Classes
-from flows.models.framing import Frame
+from flows.inputs import media, media_labels
+from flows.inputs.batches import filled, groups
+from flows.inputs.classes import Classes
+from flows.inputs.framing import Frame
+from flows.inputs.texts import Text
+from flows.models import tasks
 from flows.models.parts import Case, Feed, Feeds, Lazy, Wanted
 from flows.models.pretrained import Pretrained
-from flows.models.texts import Text
 
 FIXED_CLIP_S = 5
 _MOST_SEARCHED = 128
@@ -38,7 +39,9 @@ class MediaFeeds:
         if wanted.labelled:
             # Older checkpoints have the second key, which transformers no longer renames.
             reduced = any(map(model.processor_settings.get, ("do_reduce_labels", "reduce_labels")))
-            self.label_of = labels.in_folder(model.task.labels, self.folder, self._classes, reduced)
+            self.label_of = media_labels.in_folder(
+                model.task.labels, self.folder, self._classes, reduced
+            )
 
     def _read(self, path: Path) -> Any:
         return self.folder.read(path) if self.folder else self._built_in[path]

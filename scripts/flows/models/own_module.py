@@ -28,9 +28,9 @@ from edgeproof.storage.folders import Origin
 from edgeproof.storage.keys import content_key
 from edgeproof.storage.sealed import kept_folder
 from flows.models import tasks
-from flows.models.earlier import put_older_aside
 from flows.models.files_read import FilesRead
 from flows.models.parts import Case, Feed, Feeds, Part, Wanted, as_module
+from flows.sources.earlier import put_older_aside
 
 _SAMPLED_VALUES = 16
 _CASES_RUN_AGAIN = 8

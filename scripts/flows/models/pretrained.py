@@ -10,11 +10,11 @@ from typing import Any
 from edgeproof.console import chatter_to
 from edgeproof.errors import StepError, first_line, require
 from edgeproof.storage import strict_json
+from flows.inputs.texts import Text
 from flows.models import tasks
-from flows.models.loading import SAFELY, load_model, load_tokenizer
 from flows.models.parts import Case, as_module
-from flows.models.sources import Source
-from flows.models.texts import Text
+from flows.sources.checkpoints import Source
+from flows.sources.loading import SAFELY, load_model, load_tokenizer
 
 LONGEST_TEXT = 2048
 _LENGTH_IF_UNSTATED = 512

@@ -9,11 +9,11 @@ from edgeproof.errors import StepError, first_line, require
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import inside
 from edgeproof.storage.safetensors import read_header
+from flows.inputs.texts import Text
 from flows.models import tasks
-from flows.models.loading import SAFELY
 from flows.models.parts import Case, as_module
 from flows.models.pretrained import Pretrained
-from flows.models.texts import Text
+from flows.sources.loading import SAFELY
 
 OUTPUT, TOKENS = "sentence_embedding", "token_embeddings"
 _REMEDY = "Load it in a function of yours, and give MODEL=<file>.py:<function>."

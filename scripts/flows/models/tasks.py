@@ -9,7 +9,7 @@ from typing import Any
 
 from edgeproof.errors import StepError, require
 from edgeproof.storage import strict_json
-from flows.models.sources import Source
+from flows.sources.checkpoints import Source
 
 
 @dataclass(frozen=True)

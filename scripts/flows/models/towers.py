@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from edgeproof.console import excerpt
-from flows.models import labels, tasks
-from flows.models.batches import filled, groups
+from flows.inputs import media_labels
+from flows.inputs.batches import filled, groups
+from flows.inputs.texts import Text
+from flows.models import tasks
 from flows.models.feeds import built_in_texts
 from flows.models.media_feeds import MediaFeeds
 from flows.models.parts import Case, Feed, Feeds, Lazy, Part, Wanted, as_module
 from flows.models.pretrained import Pretrained
-from flows.models.texts import Text
 
 IMAGES, TEXTS = "image_embeds", "text_embeds"
 
@@ -41,7 +42,7 @@ def _texts_of(pictures: MediaFeeds) -> list[str]:
     """The pictures' captions, or the names of their folders. Each picture's label is its own."""
     if not (folder := pictures.folder):
         return []
-    text_of: Callable[[Any], Any] | None = labels.transcripts(folder)
+    text_of: Callable[[Any], Any] | None = media_labels.transcripts(folder)
     if not text_of and all(path.parent != folder.path for path in folder.files):
         text_of = lambda path: f"a photo of a {path.parent.name.replace('_', ' ')}"  # noqa: E731
     own = {path: str(text_of(path)) for path in folder.files} if text_of else {}

@@ -8,8 +8,8 @@ import numpy as np
 
 from edgeproof.compare import budget
 from edgeproof.steps.report import number
-from flows.models import variants
-from flows.models.token_figures import told
+from flows.figures import variants
+from flows.figures.token_figures import told
 from flows.page import pictures, plots
 from flows.page.plots import Plot
 from flows.page.runs import Run, listing, mapping

@@ -14,7 +14,7 @@ from edgeproof.steps.gates import Check, Control
 from edgeproof.steps.report import JUDGING_STEPS, ListedFile, Report
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import sha256_file
-from flows.models.earlier import is_bundle
+from flows.sources.earlier import is_bundle
 
 Hasher = Callable[[Path], str] | None
 _PART = "check_row_part"

@@ -16,10 +16,10 @@ from edgeproof.running.examine import Examination
 from edgeproof.running.workload import Workload
 from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
-from flows.models.fixtures import is_fixtures, open_cases
-from flows.models.head import gates
-from flows.models.head.activations import CPU_SESSION, REMEDY, Activations, HeadWork, head_row
-from flows.models.head.note import Note
+from flows.head import gates
+from flows.head.activations import CPU_SESSION, REMEDY, Activations, HeadWork, head_row
+from flows.head.note import Note
+from flows.references.fixtures import is_fixtures, open_cases
 
 
 class HeadRows:

@@ -7,8 +7,8 @@ from edgeproof.compare.limits import BUDGET_FLAGS, FLAGS
 from edgeproof.errors import StepError
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import atomic_folder
+from flows.bundle.app import CARD
 from flows.models import tasks
-from flows.models.app import CARD
 from flows.qualify.run import Entry, Run
 
 _LIMITS = ("max_drop", "max_excess", *BUDGET_FLAGS)

@@ -9,21 +9,22 @@ from edgeproof.recording.recorder import Recorder
 from edgeproof.running.feeds import fits
 from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
-from flows.models import exporting, tasks
+from flows.models import tasks
 from flows.models.feeds import feeds_for
 from flows.models.generation import Generation
-from flows.models.onnx_export import NotExported
 from flows.models.parts import Part, Wanted
 from flows.models.pretrained import Pretrained
 from flows.qualify.app.files import write_app
 from flows.qualify.folder import Folder
+from flows.references import recording
+from flows.toolchains.onnx.onnx_export import NotExported
 
 _FLOAT64_CASES = 6
 Built = tuple[list[Path], dict[str, Any]]
 
 
 def export_model(step: Step, given: str, wanted: Wanted, folder: Folder) -> None:
-    model = exporting.open_model(step, given)
+    model = recording.open_model(step, given)
     step.subject = model.source.subject(step, precision="fp32")
     if isinstance(model, Pretrained):
         tasks.refuse_without_a_path(model.source)
@@ -38,9 +39,9 @@ def export_model(step: Step, given: str, wanted: Wanted, folder: Folder) -> None
             if wanted.fixed or getattr(model, "medium", None) != "image":
                 raise
         # Many models of pictures can be traced at one size only.
-        return _build(step, exporting.open_model(step, given), replace(wanted, fixed=True), folder)
+        return _build(step, recording.open_model(step, given), replace(wanted, fixed=True), folder)
 
-    facts = step.cached(exporting.key_of(step, model, wanted, str(folder.own)), build)
+    facts = step.cached(recording.key_of(step, model, wanted, str(folder.own)), build)
     step.notes.append(f"The task is {model.task.name}; {facts['samples']} samples are held out.")
     step.fields.update(
         facts, revision=model.source.revision, task=model.task.name, runtime=folder.runtime
@@ -63,24 +64,24 @@ def export_model(step: Step, given: str, wanted: Wanted, folder: Folder) -> None
     step.notes += facts["input_notes"]
 
 
-def _build(step: Step, model: exporting.Model, wanted: Wanted, folder: Folder) -> Built:
-    written, about, rules = [], exporting.about(step, model, folder.reference("")), {}
-    with exporting.running(model):
+def _build(step: Step, model: recording.Model, wanted: Wanted, folder: Folder) -> Built:
+    written, about, rules = [], recording.about(step, model, folder.reference("")), {}
+    with recording.running(model):
         if isinstance(model, Pretrained) and model.task is tasks.GENERATION:
             generation = Generation(model, wanted)
             parts = generation.parts(feeds_for(model, wanted))
             generation.record_whole(folder.whole)
             written, rules = [folder.whole], generation.rules_for_an_app
         else:
-            parts = exporting.parts_of(model, wanted)
+            parts = recording.parts_of(model, wanted)
         for part in parts:
             search, reference = folder.search(part.name), folder.reference(part.name)
-            exporting.record(part, part.feeds.search, search, about, float64=1)
-            exporting.record(part, part.feeds.held_out, reference, about, _FLOAT64_CASES)
+            recording.record(part, part.feeds.search, search, about, float64=1)
+            recording.record(part, part.feeds.held_out, reference, about, _FLOAT64_CASES)
             written += [search, reference]
         written += write_app(folder.app, model, parts, wanted, rules)
     for part in parts:
-        written += exporting.write_graph(part, path := folder.graph(part.name, "fp32"), model.log)
+        written += recording.write_graph(part, path := folder.graph(part.name, "fp32"), model.log)
         _refuse_fixed_axes(part, path)
     return written, {
         "parts": [part.name for part in parts],

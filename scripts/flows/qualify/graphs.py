@@ -13,11 +13,12 @@ from edgeproof.console import chatter_to
 from edgeproof.graphs import read_graph
 from edgeproof.storage.keys import content_key
 from edgeproof.storage.recipes import RecipeRecord
-from flows.models import litert_export, variants
-from flows.models.cost import GOALS
-from flows.models.fp16 import write_fp16
+from flows.figures import variants
+from flows.figures.cost import GOALS
 from flows.qualify.place import Place
 from flows.qualify.run import Entry, Run
+from flows.toolchains.litert import litert_export
+from flows.toolchains.onnx.fp16 import write_fp16
 
 # Each try of an encoder-decoder is a check of two graphs, and then of the whole.
 _OF_AN_ENCODER_DECODER = ("mixed", "nbits8-32", "nbits8-exact")

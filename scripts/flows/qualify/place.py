@@ -9,7 +9,7 @@ from edgeproof.backends.onnx.profiles import CPU
 from edgeproof.backends.options import processor_name, target_of
 from edgeproof.backends.processors import is_simulated, traits_of
 from edgeproof.errors import StepError
-from flows.models.app import name_suffix
+from flows.bundle.app import name_suffix
 
 _OF_A_PROVIDER = ("provider", "ep_dir", "device_type", "emulate")
 _OF_A_HOST = ("host", "python", "dir", "setup")

@@ -7,9 +7,9 @@ from edgeproof.errors import StepError
 from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
 from edgeproof.storage.folders import Origin
-from flows.models import sources, tasks, variants
-from flows.models.cost import GOALS
-from flows.models.earlier import bundles_in, withdraw
+from flows.figures import variants
+from flows.figures.cost import GOALS
+from flows.models import tasks
 from flows.models.own_module import is_own
 from flows.qualify import tables
 from flows.qualify.decoders import DecoderRun
@@ -17,6 +17,8 @@ from flows.qualify.folder import Folder
 from flows.qualify.graphs import GraphRun
 from flows.qualify.place import Place
 from flows.qualify.run import Entry
+from flows.sources import checkpoints
+from flows.sources.earlier import bundles_in, withdraw
 
 VARIANTS = ("fp32", "fp16", "a16w8", "int8", "int4")
 _NO_BUG = ("too_coarse", "no_gain", "no_recipe", "overflow", "too_few_samples")
@@ -26,7 +28,7 @@ def qualify(step: Step, flags: Namespace, folder: Folder) -> None:
     place, source, task = Place.from_flags(flags), None, tasks.VALUES
     step.subject = {"source": Origin.of_model(flags.model, step.root).id}
     if not is_own(flags.model):
-        source = sources.resolve(flags.model, step.root)
+        source = checkpoints.resolve(flags.model, step.root)
         step.subject, task = source.subject(step), tasks.task_of(source)
     named = {*(flags.variant or ()), *["int8"] * bool(flags.int8_recipe)}
     usual = ("a16w8", "int8") if place.is_npu else ("fp16", "int8")

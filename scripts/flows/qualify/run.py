@@ -14,14 +14,14 @@ from edgeproof.compare.limits import FLAGS
 from edgeproof.errors import GateFailure
 from edgeproof.steps.step import Step
 from edgeproof.storage.files import relative, write_bytes
-from flows.models import variants
-from flows.models.app import LICENCE_NAME
-from flows.models.cost import NOT_MEASURED
-from flows.models.earlier import free_place, is_bundle, withdraw
-from flows.models.sources import Source
+from flows.bundle.app import LICENCE_NAME
+from flows.figures import variants
+from flows.figures.cost import NOT_MEASURED
 from flows.qualify.folder import Folder
 from flows.qualify.place import Place
 from flows.qualify.steps import Steps
+from flows.sources.checkpoints import Source
+from flows.sources.earlier import free_place, is_bundle, withdraw
 
 Entry = dict[str, Any]
 

@@ -1,1 +1,1 @@
-"""Choose an 8-bit recipe for any ONNX graph on some cases, and judge it on others."""
+"""Choose a recipe for any graph on some cases, and judge it on others."""

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from edgeproof.errors import nearest, require
-from flows.models import litert_export
+from flows.toolchains.litert import litert_export
 
 
 def unknown_recipe(given: Collection[str], variant: str, runtime: str) -> str:
@@ -22,6 +22,6 @@ def _names(variant: str, runtime: str) -> list[str]:
         return list(litert_export.RECIPES.get(variant, ()))
     require("onnx_ir", "onnx-tools")
     from flows.quantize.search import onnx_recipes
-    from flows.quantize.static import Static
+    from flows.toolchains.onnx.recipes.static import Static
 
     return list(onnx_recipes(variant, Static([], lambda case: {})))

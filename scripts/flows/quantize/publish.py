@@ -29,12 +29,13 @@ from edgeproof.storage.folders import Origin
 from edgeproof.storage.keys import content_key
 from edgeproof.storage.recipes import RecipeRecord
 from edgeproof.storage.sealed import seal
-from flows.models import recorded, variants
-from flows.models.cost import GOALS
-from flows.onnx_tools import files
+from flows.figures import variants
+from flows.figures.cost import GOALS
 from flows.quantize.job import Job
 from flows.quantize.names import unknown_recipe
 from flows.quantize.overlap import refuse_overlap
+from flows.references import recorded
+from flows.toolchains.onnx import files
 
 if TYPE_CHECKING:
     from flows.quantize.search import Search

@@ -27,16 +27,16 @@ from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.keys import code_key, content_key
 from edgeproof.storage.sealed import kept_folder
-from flows.models import litert_export
-from flows.models.cost import NOT_MEASURED, measure_cost
-from flows.onnx_tools.ranking import rank_nodes
-from flows.quantize import kernels, layers
+from flows.figures.cost import NOT_MEASURED, measure_cost
 from flows.quantize.job import Job
-from flows.quantize.layers import Layer
-from flows.quantize.litert_layers import ranked_layers
-from flows.quantize.moments import input_moments
-from flows.quantize.recipes import RECIPES, Recipe
-from flows.quantize.static import Static
+from flows.toolchains.litert import litert_export
+from flows.toolchains.litert.layer_ranking import ranked_layers
+from flows.toolchains.onnx.ranking.suspects import rank_nodes
+from flows.toolchains.onnx.recipes import kernels, layers
+from flows.toolchains.onnx.recipes.by_size import RECIPES, Recipe
+from flows.toolchains.onnx.recipes.layers import Layer
+from flows.toolchains.onnx.recipes.moments import input_moments
+from flows.toolchains.onnx.recipes.static import Static
 
 _FEEDS_FOR_RANKING, _SLOW_MS = 3, 50
 _MOST_PRUNED = 12

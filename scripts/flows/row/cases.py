@@ -19,9 +19,9 @@ from edgeproof.graphs import Tensor
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.keys import code_key, content_key
-from flows.models.sources import Source
 from flows.row.records import FLOAT64_RUNS, Record, Records
 from flows.row.torch_model import TorchModel
+from flows.sources.checkpoints import Source
 
 HIDDEN = {"hidden": Tensor("float32", None)}
 

@@ -18,12 +18,12 @@ from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import read_npy
 from edgeproof.storage.files import atomic_file, atomic_folder, relative, temporary_sibling
 from edgeproof.storage.keys import content_key
-from flows.models import sources
-from flows.models.weights import DecoderWeights
 from flows.row import gates, records, structure
 from flows.row.model_io import ModelIO, PrefillShape
 from flows.row.preflight import refuse_unless_exportable, refuse_without_room
 from flows.row.torch_model import weights_key
+from flows.sources import checkpoints
+from flows.sources.weights import DecoderWeights
 
 EXPORTED = ("fp32", "fp16", "int8")
 _TORCH_CHECK_ROWS = 2
@@ -38,7 +38,7 @@ def export_row(
     step: Step, model: str, length: int, precision: str, output: Path, reference: Path | None
 ) -> None:
     refuse_unless_exportable(step, model)
-    source = sources.resolve(model, step.root)
+    source = checkpoints.resolve(model, step.root)
     io, folder = ModelIO(source.folder), records.Folder.of(step.root, reference)
     bare = structure.stored_at(step.root, io.config, length)
     made_from = {"structure": bare.name.partition("-")[2], "model": weights_key(step, source)}
@@ -92,7 +92,7 @@ def export_row(
 
 def _torch_check(
     step: Step,
-    source: sources.Source,
+    source: checkpoints.Source,
     io: ModelIO,
     recorded: records.Records,
     length: int,
@@ -137,7 +137,7 @@ def _tensors(arrays: dict[str, np.ndarray]) -> dict[str, Any]:
 
 
 def convert_placeholders(
-    source: sources.Source, length: int, two_ropes: bool, path: Path
+    source: checkpoints.Source, length: int, two_ropes: bool, path: Path
 ) -> dict[str, np.ndarray]:
     from flows.row.layerwise import Layerwise, torch
 

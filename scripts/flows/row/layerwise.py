@@ -19,10 +19,10 @@ from edgeproof.console import progress
 from edgeproof.errors import StepError, require
 from edgeproof.storage.arrays import ArrayFile, write_arrays
 from flows.models.language import Quiet
-from flows.models.loading import load_structure
-from flows.models.sources import Source
-from flows.models.weights import DecoderWeights
 from flows.row.sizes import BATCH_BYTES, HEAD_BLOCK_BYTES, RESIDENT_BYTES
+from flows.sources.checkpoints import Source
+from flows.sources.loading import load_structure
+from flows.sources.weights import DecoderWeights
 
 torch = require("torch", "litert-export")
 

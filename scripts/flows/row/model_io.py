@@ -10,9 +10,9 @@ from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.keys import content_key
-from flows.models.families import EMBEDDINGS, Config
-from flows.models.weights import Weights
 from flows.row.rope import rope_parameters, rope_tables
+from flows.sources.families import EMBEDDINGS, Config
+from flows.sources.weights import Weights
 
 
 @dataclass(frozen=True)

@@ -19,13 +19,13 @@ from edgeproof.graphs.graph import LARGE_BYTES
 from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
 from edgeproof.storage.files import temporary_sibling
-from flows.models import sources
-from flows.models.families import Config
-from flows.models.texts import Text, read_texts
+from flows.inputs.texts import Text, read_texts
 from flows.row.recording import SAMPLES
 from flows.row.rope import rope_parameters
 from flows.row.sizes import HEAD_BLOCK_BYTES, RESIDENT_BYTES, Sizes, longest_recorded
 from flows.row.structure import CONVERTERS, stored_at
+from flows.sources import checkpoints
+from flows.sources.families import Config
 
 _MIB, _GIB = 1 << 20, 1 << 30
 _WIDTHS = {"fp32": 4, "fp16": 2, "int8": 1}
@@ -92,9 +92,9 @@ class Needs:
         return self.graph + copy + (self.weights if self.is_large else 0)
 
 
-def refuse_unless_exportable(step: Step, model: str) -> tuple[sources.Source, Config]:
+def refuse_unless_exportable(step: Step, model: str) -> tuple[checkpoints.Source, Config]:
     """Before any download, recording or conversion."""
-    source = sources.resolve(model, step.root, weights=False)
+    source = checkpoints.resolve(model, step.root, weights=False)
     step.input(source.folder / "config.json", "Give a transformers model.")
     source.refuse_own_code()
     config = source.config
@@ -167,7 +167,7 @@ def preflight(
     )
 
 
-def _token_counts(source: sources.Source, given: list[Text] | None, length: int) -> list[int]:
+def _token_counts(source: checkpoints.Source, given: list[Text] | None, length: int) -> list[int]:
     texts = [text.text for text in given or read_texts(SAMPLES)]
     counts = [len(text) // 4 + 1 for text in texts]
     try:

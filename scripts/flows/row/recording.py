@@ -23,14 +23,14 @@ from edgeproof.storage.arrays import Arrays, write_arrays
 from edgeproof.storage.files import atomic_folder, relative, write_bytes
 from edgeproof.storage.keys import content_key
 from edgeproof.storage.store import file_stem
-from flows.models import sources
-from flows.models.loading import load_tokenizer
-from flows.models.texts import Text, read_texts
+from flows.inputs.texts import Text, read_texts
 from flows.row import records
 from flows.row.gates import NEAR_TIE, RED_ARM_MOVES
 from flows.row.red_arms import RED_ARMS, ArmSearch
 from flows.row.sizes import longest_recorded
 from flows.row.torch_model import TorchModel, Wanted, weights_key
+from flows.sources import checkpoints
+from flows.sources.loading import load_tokenizer
 
 SAMPLES = Path(__file__).resolve().parents[2] / "samples" / "records.jsonl"
 QUESTION = "next_token"
@@ -56,7 +56,7 @@ def record_rows(
 ) -> None:
     step.input(texts_path or SAMPLES)
     texts = read_texts(texts_path or SAMPLES, column=column)
-    source = sources.resolve(model, step.root)
+    source = checkpoints.resolve(model, step.root)
     latest, folder = records.Folder.of(step.root), records.Folder.of(step.root, kept_in)
     for place in (latest, folder):
         _refuse_foreign_reference(place)
@@ -125,7 +125,7 @@ def _copy(source: records.Folder, target: records.Folder) -> tuple[list[Path], N
 
 
 class _Recorder:
-    def __init__(self, step: Step, source: sources.Source, length: int) -> None:
+    def __init__(self, step: Step, source: checkpoints.Source, length: int) -> None:
         self._length = length
         with chatter_to(step.log()):
             self._tokenizer = load_tokenizer(source)

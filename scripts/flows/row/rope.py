@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from edgeproof.errors import StepError
-from flows.models.families import Config
+from flows.sources.families import Config
 
 Rope = dict[str, Any]
 

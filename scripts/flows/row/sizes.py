@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from edgeproof.storage import strict_json
-from flows.models.families import Config
+from flows.sources.families import Config
 
 RESIDENT_BYTES = 1 << 30  # a model up to this size in fp32 stays in memory while it is recorded
 BATCH_BYTES = 256 << 20  # of the records that pass through a layer together

@@ -20,8 +20,8 @@ from edgeproof.backends.litert.writing import Bulk, schema
 from edgeproof.errors import StepError, require
 from edgeproof.storage.files import atomic_file
 from edgeproof.storage.keys import code_key, content_key
-from flows.models.families import Config
-from flows.models.weights import DecoderWeights
+from flows.sources.families import Config
+from flows.sources.weights import DecoderWeights
 
 CONVERTERS = ("torch", "transformers", "litert-torch", "litert-converter")
 _MARK = 16  # the values at each end by which a placeholder is known

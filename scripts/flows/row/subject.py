@@ -16,7 +16,7 @@ from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.folders import Origin
 from edgeproof.storage.store import CaseKey
-from flows.models import DEFAULT_MODEL, sources
+from flows.models import DEFAULT_MODEL
 from flows.row.model_io import ModelIO, PrefillShape
 from flows.row.records import (
     FLOAT64_RUNS,
@@ -26,6 +26,7 @@ from flows.row.records import (
     read_records,
     recorded_model,
 )
+from flows.sources import checkpoints
 
 
 def precision_in_name(graph: Path) -> str:
@@ -38,7 +39,7 @@ def precision_in_name(graph: Path) -> str:
 class Subject:
     graph: Graph
     shape: PrefillShape
-    source: sources.Source
+    source: checkpoints.Source
     io: ModelIO
     records: Records
     precision: str
@@ -84,8 +85,10 @@ class Subject:
         return record, Run([key], feed, lambda out: [{"hidden": out["hidden"][0, : len(ids)]}])
 
 
-def open_model(step: Step, model: str | None, records: Records) -> tuple[sources.Source, ModelIO]:
-    source = sources.resolve(model or records.model or DEFAULT_MODEL, step.root)
+def open_model(
+    step: Step, model: str | None, records: Records
+) -> tuple[checkpoints.Source, ModelIO]:
+    source = checkpoints.resolve(model or records.model or DEFAULT_MODEL, step.root)
     io = ModelIO(source.folder)
     for file in io.files:
         step.input(file)
@@ -104,7 +107,7 @@ def declare_records(args: Namespace, files: Files, flag: str, judged: Path) -> N
     folder = Folder.of(args.root, args.reference)
     listing = strict_json.read(folder.listing, "Make it with record_rows.py.")
     model = args.model or recorded_model(args.root, listing) or DEFAULT_MODEL
-    source = sources.resolve(model, args.root)
+    source = checkpoints.resolve(model, args.root)
     made = [folder.path, folder.red_arms, folder.torch_check, args.root / FLOAT64_RUNS]
     files.reads += [judged, *ModelIO(source.folder).files, *filter(Path.exists, made)]
     files.flags["--model"] = source.folder

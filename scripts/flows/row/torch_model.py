@@ -15,8 +15,8 @@ from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.keys import code_key, content_key
 from edgeproof.storage.store import CaseKey, Store
 from flows.models.language import LanguageModel
-from flows.models.sources import Source
-from flows.models.weights import shards
+from flows.sources.checkpoints import Source
+from flows.sources.weights import shards
 
 OPTIONS = 5
 COMPUTED = "cache/records"

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edgeproof.errors import StepError
-from flows.models.batches import Sample, batches, split
-from flows.models.texts import Text
+from flows.inputs.batches import Sample, batches, split
+from flows.inputs.texts import Text
 
 
 def samples(tokens):

@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 from edgeproof.backends.onnx.in_float import with_float_activations
 from edgeproof.backends.tokens import kl_divergence, log_probabilities
 from flows.decode.reference import context_of, decoded_windows
-from flows.models.families import Config
+from flows.sources.families import Config
 from support.decoders import CACHE_FAULTS, check, copied
 from support.steps import failed_checks, run_script
 

@@ -13,7 +13,7 @@ from onnx import helper
 
 from edgeproof.errors import StepError
 from edgeproof.graphs.kv_cache import read_decoder
-from flows.models.texts import read_texts
+from flows.inputs.texts import read_texts
 from support import decoders
 from support.bundles import readme_answer
 from support.dask_lab import dask_lab

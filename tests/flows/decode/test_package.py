@@ -127,7 +127,9 @@ def test_each_fault_of_the_exporters_own_package_fails(exported, reference, old,
 @pytest.mark.parametrize("shims", ["hide_kernels()", "import_without_tensorflow()"])
 def test_each_shim_of_the_exporter_is_still_needed(shims):
     """If this fails, the exporter imports with this shim alone: delete the other one."""
-    code = f"from flows.decode.litert_shims import *; {shims}; importlib.import_module(EXPORTER)"
+    code = (
+        f"from flows.toolchains.litert.shims import *; {shims}; importlib.import_module(EXPORTER)"
+    )
     paths = f"import sys; sys.path[:0] = {[str(REPO / 'lib'), str(REPO / 'scripts')]}"
     result = subprocess.run(
         [sys.executable, "-c", f"{paths}; {code}"], capture_output=True, text=True

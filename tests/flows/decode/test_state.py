@@ -11,7 +11,7 @@ from edgeproof.graphs.kv_cache import read_decoder
 from edgeproof.running.loop import CheckLoop
 from edgeproof.steps.step import Step
 from flows.decode.cache import check_cache, check_levels
-from flows.models.families import Config
+from flows.sources.families import Config
 from support.stateful import LAYOUTS, VOCABULARY, save_decoder
 
 TEXT = SimpleNamespace(

@@ -8,7 +8,7 @@ import pytest
 
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import sha256_file
-from flows.encoder.export import pictures
+from flows.presets.encoder.export import pictures
 from support.steps import REPO, failed_checks, last_line, read_report, run_make, run_script
 
 FILES = ["--output", "out/encoder.onnx", "--fixtures", "out/fixtures.npz", "--report", "out/r.json"]

@@ -10,7 +10,7 @@ import pytest
 from flows.frontier.blocks import hit_blocks
 from flows.frontier.rows import Row
 from flows.frontier.tokens import Encoder
-from flows.models import sources
+from flows.sources import checkpoints
 from support.frontier import Site, contents, load, load_lines, table, with_content, write_rows
 from support.steps import run_make, run_script
 
@@ -142,7 +142,7 @@ def test_the_oracle_agrees_with_frontier_on_edge_cases(data):
 
 @pytest.mark.slow
 def test_hello_is_31_tokens_of_smollm2(tmp_path):
-    encoder = Encoder(sources.resolve(SMOLLM, weights=False).folder, tmp_path / "log")
+    encoder = Encoder(checkpoints.resolve(SMOLLM, weights=False).folder, tmp_path / "log")
     [(_, ids)] = encoder.encode([Row({"messages": [{"role": "user", "content": "Hello"}]}, 0, "")])
     tokens = memoryview(ids).cast("I").tolist()
     assert (len(tokens), tokens[:4]) == (31, [1, 9690, 198, 2683])

@@ -9,8 +9,8 @@ from edgeproof.backends.options import RunOptions
 from edgeproof.compare.metrics import row_snr_db
 from edgeproof.graphs import read_graph
 from edgeproof.running.runner import Runner
-from flows.models.head.activations import CPU_SESSION
-from flows.models.head.gates import row_checks
+from flows.head.activations import CPU_SESSION
+from flows.head.gates import row_checks
 from support.graphs import save_graph, value
 from support.heads import save_safetensors, seeded_head
 from support.steps import failed_checks, last_line, read_report, run_script

@@ -12,8 +12,8 @@ from onnx import TensorProto, helper, numpy_helper
 from edgeproof.backends.options import RunOptions
 from edgeproof.compare.limits import Limits
 from edgeproof.steps.step import Step
-from flows.locate.proof import locate_node
-from flows.onnx_tools.ranking import rank_nodes
+from flows.locate.baseline import locate_node
+from flows.toolchains.onnx.ranking.suspects import rank_nodes
 from support.faulty import Transformer, record, renumber
 from support.graphs import random_values, save_graph, value
 from support.steps import read_report, run_script

@@ -4,7 +4,7 @@ from edgeproof.backends.onnx.profiles import measure_placement, placement_checks
 from edgeproof.errors import StepError
 from edgeproof.running.runner import fatal_line
 from edgeproof.storage import strict_json
-from flows.models.head.gates import shards_check
+from flows.head.gates import shards_check
 from support.heads import CPU, node_event, profile_events
 
 PARTITION = node_event("vitisai", "vitisai_135_0", 9000)

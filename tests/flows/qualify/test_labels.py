@@ -8,13 +8,13 @@ import pytest
 from PIL import Image
 
 from edgeproof.errors import StepError
-from flows.models import labels
-from flows.models.classes import Classes
-from flows.models.framing import Frame
-from flows.models.media import MediaFolder
+from flows.inputs import media_labels
+from flows.inputs.classes import Classes
+from flows.inputs.framing import Frame
+from flows.inputs.media import MediaFolder
+from flows.inputs.text_labels import labels_of
+from flows.inputs.texts import read_texts
 from flows.models.parts import Lazy
-from flows.models.text_labels import labels_of
-from flows.models.texts import read_texts
 from support import vision
 
 NAMES = ["NEGATIVE", "POSITIVE", "tench, Tinca tinca"]
@@ -134,7 +134,7 @@ def test_each_word_has_a_tag():
 
 def read_folder(kind, classes=COLOURS, medium="image"):
     folder = MediaFolder(Path("in"), medium, 16000)
-    label_of = labels.in_folder(kind, folder, classes, False)
+    label_of = media_labels.in_folder(kind, folder, classes, False)
     return folder, label_of and list(map(label_of, folder.files))
 
 

@@ -9,7 +9,7 @@ from edgeproof.backends.options import RunOptions
 from edgeproof.errors import StepError
 from edgeproof.graphs import read_graph
 from edgeproof.running.runner import Runner
-from flows.models.partners import ModelSide, Pairer
+from flows.references.partners import ModelSide, Pairer
 from support.graphs import value
 from support.own_models import FIRST, SECOND, check, write_graph, write_model
 

@@ -16,10 +16,11 @@ from edgeproof.console import excerpt
 from edgeproof.errors import StepError
 from edgeproof.graphs import read_graph
 from edgeproof.storage.arrays import ArrayFile
-from flows.models import feeds, media, tasks
-from flows.models.sources import Source
-from flows.models.texts import read_texts
+from flows.inputs import media
+from flows.inputs.texts import read_texts
+from flows.models import feeds, tasks
 from flows.qualify.app.inputs import SAMPLE_TEXT
+from flows.sources.checkpoints import Source
 from support.bundles import readme_answer
 from support.ssh_host import ssh_lab
 from support.steps import command, read_report, run_make

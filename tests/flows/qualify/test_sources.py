@@ -11,8 +11,11 @@ from onnx import helper
 from edgeproof.compare.reference import is_unlabelled
 from edgeproof.errors import StepError
 from edgeproof.steps.step import Step
-from flows.models import exporting, hub, media, sources, tasks
+from flows.inputs import media
+from flows.models import tasks
 from flows.models.parts import Wanted
+from flows.references import recording
+from flows.sources import checkpoints, hub
 from support.steps import read_report, run_make, run_script
 from support.tiny_models import save, save_embedder
 
@@ -40,7 +43,7 @@ def recorded(model):
     """The first held-out case, and what our reference of it would hold."""
     import torch
 
-    (part,) = exporting.parts_of(exporting.open_model(Step("test", None), model), Wanted())
+    (part,) = recording.parts_of(recording.open_model(Step("test", None), model), Wanted())
     case = max(part.feeds.held_out.values(), key=lambda case: len(case.names))
     with torch.no_grad():
         return case, part.module(**case.feed)
@@ -105,7 +108,7 @@ def test_a_model_with_code_of_its_own_is_refused_by_name():
 def test_a_classifiers_task_follows_its_config(name, config, task):
     config = {"architectures": ["BertForSequenceClassification"], **config}
     Path("config.json").write_text(json.dumps(config))
-    assert tasks.task_of(sources.Source(name, name, Path(), None)).name == task
+    assert tasks.task_of(checkpoints.Source(name, name, Path(), None)).name == task
 
 
 def test_with_no_network_a_pooling_that_may_exist_is_not_taken_to_be_absent():
@@ -215,7 +218,7 @@ def test_an_adapter_that_a_merge_would_change_is_refused(settings, cause):
         torch.nn.init.normal_(weight)
     adapted.save_pretrained("adapter")
     with pytest.raises(StepError, match=cause):
-        sources.resolve("adapter")
+        checkpoints.resolve("adapter")
 
 
 @pytest.mark.parametrize(
@@ -224,7 +227,7 @@ def test_an_adapter_that_a_merge_would_change_is_refused(settings, cause):
 def test_a_licence_may_be_a_list(header):
     Path("tiny").mkdir()
     Path("tiny/README.md").write_text(f"---\n{header}\n---\n")
-    assert sources.find("tiny").licence()[0] == "mit, cc0"
+    assert checkpoints.find("tiny").licence()[0] == "mit, cc0"
 
 
 @pytest.mark.sweep("onnx")
@@ -246,8 +249,8 @@ def test_a_sound_that_is_cut_is_not_scored_on_its_transcript():
     for seconds in (1, 2, 3):
         soundfile.write(f"in/{seconds}.wav", np.sin(np.arange(16000 * seconds)), 16000)
         Path(f"in/{seconds}.txt").write_text("words")
-    model = exporting.open_model(Step("test", None), "tiny")
-    (part,) = exporting.parts_of(model, Wanted(Path("in"), batch=1, sound=32000))
+    model = recording.open_model(Step("test", None), "tiny")
+    (part,) = recording.parts_of(model, Wanted(Path("in"), batch=1, sound=32000))
     cases = [*part.feeds.search.values(), *part.feeds.held_out.values()]
     assert [case.names for case in cases if is_unlabelled(case.labels[0])] == [["3.wav"]]
     assert "3.wav" in part.feeds.notes[0]

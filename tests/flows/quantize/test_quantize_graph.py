@@ -123,8 +123,8 @@ def test_make_quantizes_a_graph_with_one_reference():
 def test_only_the_fragile_layer_of_a_litert_graph_stays_in_float():
     import torch
 
-    from flows.models import litert_export
     from flows.models.parts import as_module
+    from flows.toolchains.litert import litert_export
 
     write_job(weights := chain(4, fragile=[2]))
     layers = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH, bias=False) for _ in weights))

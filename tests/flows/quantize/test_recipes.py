@@ -13,10 +13,10 @@ from edgeproof.compare.reference import Reference
 from edgeproof.errors import StepError
 from edgeproof.graphs import read_graph
 from edgeproof.storage.arrays import ArrayFile
-from flows.quantize import layers
-from flows.quantize.moments import input_moments
 from flows.quantize.overlap import refuse_overlap
-from flows.quantize.recipes import RECIPES
+from flows.toolchains.onnx.recipes import layers
+from flows.toolchains.onnx.recipes.by_size import RECIPES
+from flows.toolchains.onnx.recipes.moments import input_moments
 from support.graphs import random_values, save_graph, value
 
 LEVELS = {"per-channel": 1, "blocks": 1, "blocks-6": 6, "blocks-16": 16}

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from flows.models.families import FAMILIES, Config
 from flows.row.rope import rope_parameters, rope_tables
+from flows.sources.families import FAMILIES, Config
 from support import row_models
 from support.steps import failed_checks, last_line, read_report, run_make, run_script
 

@@ -14,12 +14,12 @@ from edgeproof.backends.options import RunOptions
 from edgeproof.errors import StepError
 from edgeproof.graphs import graph, read_graph
 from edgeproof.running.runner import Runner
-from flows.models import sources
-from flows.models.families import Config
-from flows.models.weights import DecoderWeights, Weights
 from flows.row import structure
 from flows.row.preflight import Needs
 from flows.row.sizes import Sizes
+from flows.sources import checkpoints
+from flows.sources.families import Config
+from flows.sources.weights import DecoderWeights, Weights
 from support import row_models, row_rig
 from support.graphs import random_values
 from support.steps import last_line, read_report, run_make, run_script
@@ -39,7 +39,7 @@ def test_a_layer_at_a_time_gives_the_bits_of_the_whole_model(family, monkeypatch
 
     monkeypatch.setattr(layerwise, "RESIDENT_BYTES", 0)
     monkeypatch.setattr(layerwise, "HEAD_BLOCK_BYTES", 1)
-    source = sources.resolve(
+    source = checkpoints.resolve(
         row_models.save_model("m", family, "bfloat16", "60KB", vocab_size=2560)
     )
     ours, whole = layerwise.Layerwise(source), LanguageModel(source, needs_head=False)
@@ -60,7 +60,7 @@ def test_a_recording_goes_on_from_the_layer_at_which_it_was_stopped(monkeypatch)
     from flows.row import layerwise
 
     monkeypatch.setattr(layerwise, "SAVE_EVERY_S", 0)
-    model = layerwise.Layerwise(sources.resolve(row_models.save_model("m")))
+    model = layerwise.Layerwise(checkpoints.resolve(row_models.save_model("m")))
     asked = RECORDS, [True, False, False], Path("saved.npz")
     expected, load, loaded = model.compute(*asked[:2], None), model._layer, []
 
@@ -91,7 +91,7 @@ def test_a_checkpoint_that_does_not_fit_its_config_is_refused(change, said):
     change(weights, "model.layers.1.mlp.up_proj.weight")
     save_file(weights, "m/model.safetensors")
     with pytest.raises(StepError, match=said):
-        Layerwise(sources.resolve("m"))
+        Layerwise(checkpoints.resolve("m"))
 
 
 @pytest.fixture
@@ -127,12 +127,12 @@ def test_a_placeholder_that_is_not_found_exactly_once_is_refused(times):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", row_models.FAMILIES)
 def test_each_familys_streamed_graph_gives_the_bits_of_its_ordinary_export(family):
-    from flows.models import litert_export
     from flows.row import exporting
     from flows.row.layerwise import Layerwise
     from flows.row.model_io import ModelIO, PrefillShape
+    from flows.toolchains.litert import litert_export
 
-    source = sources.resolve(row_models.save_model("m", family))
+    source = checkpoints.resolve(row_models.save_model("m", family))
     io, converted, bare = ModelIO(source.folder), Path("converted.tflite"), Path("bare.tflite")
     exporting.convert(Layerwise(source), 72, len(io.ropes) > 1, Path("fp32.tflite"))
     given = exporting.convert_placeholders(source, 72, len(io.ropes) > 1, converted)

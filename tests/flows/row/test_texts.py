@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from edgeproof.errors import StepError
-from flows.models.texts import Text, read_texts
+from flows.inputs.texts import Text, read_texts
 
 EXPECTED = [Text("a", "Hello, wörld; bye"), Text("7", 'Say "hi"')]
 SAVED = {

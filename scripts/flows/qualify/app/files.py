@@ -9,18 +9,19 @@ from typing import Any
 from edgeproof.errors import StepError
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import atomic_folder
-from flows.models import exporting, tasks
-from flows.models.app import CARD
+from flows.bundle.app import CARD
+from flows.models import tasks
 from flows.models.parts import Part, Wanted
 from flows.models.pretrained import Pretrained
 from flows.qualify.app import answers, inputs
+from flows.references import recording
 
 _COPIED = ("generation_config.json", "config_sentence_transformers.json")
 
 
 def write_app(
     folder: Path,
-    model: exporting.Model,
+    model: recording.Model,
     parts: Sequence[Part],
     wanted: Wanted,
     rules: Mapping[str, Any],

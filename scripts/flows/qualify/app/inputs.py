@@ -16,11 +16,11 @@ import numpy as np
 
 from edgeproof.errors import require
 from edgeproof.storage import strict_json
-from flows.models import media
+from flows.inputs import media
+from flows.inputs.texts import Text
 from flows.models.media_feeds import FIXED_CLIP_S, MediaFeeds
 from flows.models.parts import Feed, Part, Wanted
 from flows.models.pretrained import Pretrained
-from flows.models.texts import Text
 
 SAMPLE_TEXT = "The film is slow at first, but its ending makes up for that."
 _ODD_TEXTS = (SAMPLE_TEXT, "  Ünï Côde, TABS\tand 42 SPACES  ", SAMPLE_TEXT * 200)

@@ -1,0 +1,1 @@
+"""What a graph costs, and the tables and sentences that show it."""

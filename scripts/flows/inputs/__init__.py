@@ -1,0 +1,1 @@
+"""Users' texts, pictures and sounds, and their labels."""

@@ -1,1 +1,0 @@
-"""What the export, the probe and the bundle of an output head all read."""

@@ -1,0 +1,1 @@
+"""Check two graphs of one model together: an encoder and its decoder, or two towers."""

@@ -1,0 +1,1 @@
+"""Where a model comes from: hub checkpoints, folders and adapters, and their folders of results."""

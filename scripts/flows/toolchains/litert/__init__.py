@@ -1,0 +1,1 @@
+"""Export and quantize LiteRT graphs."""

@@ -1,0 +1,1 @@
+"""Export, edit and quantize ONNX graphs."""

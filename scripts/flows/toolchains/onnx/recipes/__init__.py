@@ -1,0 +1,1 @@
+"""The ways in which an ONNX graph is quantized."""

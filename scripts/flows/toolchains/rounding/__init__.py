@@ -1,0 +1,1 @@
+"""Round weights so that their errors cancel, whatever format will store them."""
