@@ -231,11 +231,12 @@ test-long: ## Run the tests that CI has no time for: the larger real models, and
 	$(install) dev
 	$(python) -m pytest -n 2 --dist loadgroup -m long $(args)
 
-lint: ## Run ruff on all code, and mypy on the source
+lint: ## Run ruff on all code, and mypy and import-linter on the source
 	$(install) dev
 	$(python) -m ruff check .
 	$(python) -m ruff format --check .
 	$(python) -m mypy
+	PYTHONPATH=lib:scripts $(python) -c 'from importlinter.cli import lint_imports_command as lint; lint()' --no-cache
 
 bench: ## Measure each speed and memory target beside its peer
 	$(install) dev

@@ -11,7 +11,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
-from edgeproof.backends.onnx.profiles import CPU, NPU
+from edgeproof.backends.processors import CPU, NPU
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from flows.bundle.bundling import Request, make_bundle

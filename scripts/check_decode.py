@@ -13,8 +13,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
+from edgeproof.backends.registry import read_decoder
 from edgeproof.compare.limits import BUDGET_FLAGS, FLAGS
-from edgeproof.graphs.kv_cache import read_decoder
 from edgeproof.proof.proving import send_restored
 from edgeproof.proof.restoring import Weights
 from edgeproof.steps import files
@@ -57,7 +57,9 @@ def main() -> int:
         type=files.written,
         help="default: results/<model or graph>/decode_<runtime>_<precision>.json",
     )
-    parser.add_argument("--precision", choices=flags.PRECISIONS, help="default: the graph's own")
+    parser.add_argument(
+        "--precision", choices=flags.PRECISION_NAMES, help="default: the graph's own"
+    )
     flags.add_provider(parser)
     flags.add_fp16(parser)
     flags.add_tuned(parser)

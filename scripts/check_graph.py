@@ -38,7 +38,9 @@ def main() -> int:
         "--report", type=files.written, help="default: results/<graph>/check_<precision>.json"
     )
     parser.add_argument(
-        "--precision", choices=flags.PRECISIONS, help="default: fp32; with no --reference, its own"
+        "--precision",
+        choices=flags.PRECISION_NAMES,
+        help="default: fp32; with no --reference, its own",
     )
     parser.add_argument("--signature", help="of a .tflite that has several")
     parser.add_argument("--measure-cost", action="store_true", help="its latency and memory too")

@@ -31,7 +31,7 @@ def main() -> int:
     parser.add_argument("--tflite", type=files.written, required=True, help="relative to ROOT")
     parser.add_argument("--model", help="a hub id or a folder (default: the reference's)")
     parser.add_argument(
-        "--precision", choices=flags.PRECISIONS, help="default: as in the file's name, or fp32"
+        "--precision", choices=flags.PRECISION_NAMES, help="default: as in the file's name, or fp32"
     )
     parser.add_argument("--reference", type=files.read, help="its folder (default: ROOT/ref)")
     parser.add_argument("--pack", choices=("0", "1"), default="1", help="0: one record a run")

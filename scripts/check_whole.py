@@ -14,6 +14,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags, machine
 from edgeproof.backends.options import RunOptions
+from edgeproof.backends.registry import backend_of
 from edgeproof.compare.limits import Limits
 from edgeproof.running.loop import open_graph
 from edgeproof.steps import files
@@ -35,7 +36,7 @@ def main() -> int:
     parser.add_argument("--reference", type=files.read, required=True)
     parser.add_argument("--second-reference", type=files.read, help="of the texts")
     parser.add_argument("--report", type=files.written, required=True)
-    parser.add_argument("--precision", choices=flags.PRECISIONS, default="fp32")
+    parser.add_argument("--precision", choices=flags.PRECISION_NAMES, default="fp32")
     parser.add_argument("--threads", type=flags.positive, help="threads for the runtime")
     flags.add_provider(parser)
     flags.add_task_limits(parser)
@@ -51,7 +52,7 @@ def main() -> int:
         options = RunOptions.from_flags(args, args.threads or machine.default_threads(4))
         check = picks.check_picks if args.second_reference else generation.check_generation
         limits = Limits.from_flags(args.precision, args)
-        check(step, args, graphs, limits, options.fitted_to(graphs[0].format))
+        check(step, args, graphs, limits, backend_of(graphs[0]).fit(options))
     return step.exit_code
 
 

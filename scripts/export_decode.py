@@ -11,9 +11,10 @@ from edgeproof import flags
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from edgeproof.storage.folders import Origin
-from flows.decode.exporting import GRAPH_NAMES, PRECISIONS, export_decode
+from flows.decode.exporting import EXPORTED_PRECISIONS, export_decode
 from flows.inputs.texts import read_texts
 from flows.models import DEFAULT_MODEL
+from flows.toolchains.registry import TOOLCHAINS
 
 
 def main() -> int:
@@ -21,8 +22,8 @@ def main() -> int:
     parser.add_argument(
         "--model", type=files.model, default=DEFAULT_MODEL, help="a hub id or a folder"
     )
-    parser.add_argument("--runtime", choices=list(GRAPH_NAMES), default="litert")
-    parser.add_argument("--precision", choices=PRECISIONS, default="int8")
+    parser.add_argument("--runtime", choices=list(TOOLCHAINS), default="litert")
+    parser.add_argument("--precision", choices=EXPORTED_PRECISIONS, default="int8")
     parser.add_argument(
         "--length", type=flags.positive, default=1024, help="slots of LiteRT's cache"
     )

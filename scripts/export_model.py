@@ -15,6 +15,7 @@ from edgeproof.steps.step import Step
 from flows.models.parts import FEW_SAMPLES, Wanted
 from flows.qualify.exporting import export_model
 from flows.qualify.options import FIXED_LENGTH, add_model_flags, folder_of
+from flows.toolchains.registry import TOOLCHAINS
 
 
 def main() -> int:
@@ -27,7 +28,8 @@ def main() -> int:
     )
     args = parser.parse()
 
-    folder, fixed = folder_of(args, args.place), args.fixed or args.runtime == "litert"
+    folder = folder_of(args, args.place)
+    fixed = args.fixed or TOOLCHAINS[args.runtime].fixes_shapes
     wanted = Wanted(
         args.inputs,
         args.text_column,

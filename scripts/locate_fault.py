@@ -18,8 +18,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags, machine
 from edgeproof.backends.options import RunOptions
+from edgeproof.compare.cases import OutputOptions
 from edgeproof.compare.limits import Limits
-from edgeproof.compare.reference import OutputOptions
 from edgeproof.errors import StepError, require
 from edgeproof.running.loop import open_graph
 from edgeproof.steps import files
@@ -34,7 +34,7 @@ from flows.row.reports import prefill_reports
 def is_prefill(args: Namespace) -> bool:
     if not args.graph:
         return True
-    if args.reference or args.graph.suffix.lower() != ".tflite":
+    if args.reference:
         return False
     checked = (args.root / str(report.get("tflite")) for report in prefill_reports(args.root))
     return any(path.resolve() == args.graph.resolve() for path in checked)
@@ -47,7 +47,7 @@ def main() -> int:
     flags.add_model_or_reference(parser)
     parser.add_argument("--report", type=files.written, help="default: results/<graph>/locate.json")
     parser.add_argument(
-        "--precision", choices=flags.PRECISIONS, help="default: inferred, and marked so"
+        "--precision", choices=flags.PRECISION_NAMES, help="default: inferred, and marked so"
     )
     parser.add_argument("--threads", type=flags.positive, help="threads for ONNX Runtime")
     parser.add_argument("--signature", help="of a .tflite that has several")

@@ -12,9 +12,10 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags, machine
-from edgeproof.backends.onnx.profiles import NPU
 from edgeproof.backends.options import RunOptions
-from edgeproof.compare.reference import OutputOptions
+from edgeproof.backends.processors import NPU
+from edgeproof.backends.registry import backend_of
+from edgeproof.compare.cases import OutputOptions
 from edgeproof.errors import StepError
 from edgeproof.running.loop import open_graph
 from edgeproof.running.workers import Schedule
@@ -48,7 +49,7 @@ def main() -> int:
         "--cpu-if-no-npu", action="store_true", help="if no provider is named, and none is there"
     )
     parser.add_argument(
-        "--precision", choices=flags.PRECISIONS, help="default: inferred, and marked so"
+        "--precision", choices=flags.PRECISION_NAMES, help="default: inferred, and marked so"
     )
     parser.add_argument("--threads", type=flags.positive, default=machine.default_threads(4))
     parser.add_argument("--time-limit-s", type=flags.seconds, default=600, help="a load or a case")
@@ -72,7 +73,7 @@ def main() -> int:
             reference = work.work.reference
             reference.weight_files = weight_files(step, args.model, reference)
         schedule = Schedule(time_limit_s=args.time_limit_s, restored=args.restored)
-        asked = RunOptions.from_flags(args, args.threads, NPU).fitted_to(graph.format)
+        asked = backend_of(graph).fit(RunOptions.from_flags(args, args.threads, NPU))
         target = choose_target(asked, args.cpu_if_no_npu and not args.provider)
         probe(step, graph, work, target, schedule, args.fp16_on_cpu)
     withdraw_disproved(args.root, step.report)

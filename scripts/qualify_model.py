@@ -19,7 +19,7 @@ from flows.qualify import tables
 from flows.qualify.options import add_model_flags, folder_of
 from flows.qualify.place import name_of
 from flows.qualify.qualifying import VARIANTS, qualify
-from flows.quantize.names import unknown_recipe
+from flows.toolchains.registry import unknown_recipe
 
 
 def main() -> int:

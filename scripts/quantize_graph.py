@@ -13,7 +13,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 from edgeproof import flags
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
-from flows.quantize.publish import place_of, quantize
+from flows.quantize.quantizing import place_of, quantize
 
 
 def main() -> int:

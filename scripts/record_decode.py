@@ -10,7 +10,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 
 from edgeproof import flags
-from edgeproof.graphs.kv_cache import read_decoder
+from edgeproof.backends.registry import read_decoder
 from edgeproof.steps import files
 from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step

@@ -34,7 +34,7 @@ def main() -> int:
     parser.add_argument("--tag", required=True, help="names the report")
     parser.add_argument("--model", help="a hub id or a folder (default: the reference's)")
     parser.add_argument(
-        "--precision", choices=flags.PRECISIONS, help="default: the check's, or fp32"
+        "--precision", choices=flags.PRECISION_NAMES, help="default: the check's, or fp32"
     )
     parser.add_argument(
         "--length", type=flags.positive, help="longer records are listed as skipped"

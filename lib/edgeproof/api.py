@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from edgeproof import machine
-from edgeproof.backends.onnx.profiles import short_name
-from edgeproof.backends.options import CPU_PROVIDER, RunOptions
+from edgeproof.backends.options import RunOptions
+from edgeproof.backends.processors import CPU_PROVIDER, short_name
 from edgeproof.check.graph_check import check_graph
+from edgeproof.compare.cases import OutputOptions
 from edgeproof.compare.limits import FLAGS, Limits
-from edgeproof.compare.reference import OutputOptions
 from edgeproof.errors import nearest
 from edgeproof.recording.recorder import FLOAT64_CASES, Recorder
 from edgeproof.running.loop import open_graph

@@ -6,12 +6,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from edgeproof.backends.options import CPU_PROVIDER
+from edgeproof.backends.processors import CPU_PROVIDER, DEVICE_TYPES
 from edgeproof.compare import limits
+from edgeproof.graphs import precision
 from edgeproof.steps.files import Parser, model, read, written
 
-PRECISIONS = tuple(limits.PRECISIONS)
-DEVICE_TYPES = ("NPU", "GPU", "CPU")  # in order of preference
+PRECISION_NAMES = tuple(precision.PRECISIONS)
 GOALS = ("speed", "memory", "size")
 
 
@@ -66,7 +66,8 @@ def add_schedule(to: argparse.ArgumentParser) -> None:
 
 
 def add_restored(to: Any) -> None:
-    to.add_argument("--restored", type=read, help=argparse.SUPPRESS)  # only a host is given it
+    """A host has no model, so it is sent the graph with the model's weights put back."""
+    to.add_argument("--restored", type=read, help=argparse.SUPPRESS)
 
 
 def add_emulate(to: Any) -> None:
@@ -76,7 +77,10 @@ def add_emulate(to: Any) -> None:
 
 
 def add_provider(to: argparse.ArgumentParser, default: str | None = CPU_PROVIDER) -> None:
-    """The flags of `RunOptions.from_flags`. A step with no default is about an accelerator."""
+    """The flags of `RunOptions.from_flags`.
+
+    With no `default`, the step is about an accelerator, and so takes no --emulate.
+    """
     group = to.add_argument_group("the processor")
     if default:
         add_emulate(group)
@@ -85,17 +89,16 @@ def add_provider(to: argparse.ArgumentParser, default: str | None = CPU_PROVIDER
     )
     group.add_argument("--ep-dir", help="the provider's plugin library, or its folder")
     group.add_argument("--device-type", type=str.upper, choices=DEVICE_TYPES, help="of a provider")
-    for kind in ("provider", "session"):
-        one = group.add_argument(
-            f"--{kind}-option", type=pair, action="append", default=[], metavar="KEY=VALUE"
-        )
-        group.add_argument(
-            f"--{kind}-options",
-            type=pairs,
-            action="extend",
-            dest=one.dest,
-            metavar="'KEY=VALUE ...'",
-        )
+    _add_key_values(group, "--provider-option")
+    _add_key_values(group, "--session-option")
+
+
+def _add_key_values(to: Any, flag: str) -> None:
+    """The flag takes one pair each time. Its plural takes several at once, as Make gives them."""
+    single = to.add_argument(flag, type=pair, action="append", default=[], metavar="KEY=VALUE")
+    to.add_argument(
+        f"{flag}s", type=pairs, action="extend", dest=single.dest, metavar="'KEY=VALUE ...'"
+    )
 
 
 def add_name(to: argparse.ArgumentParser) -> None:
@@ -132,15 +135,17 @@ def add_host(to: argparse.ArgumentParser, required: bool) -> None:
     to.add_argument("--ssh-config", type=read, help="instead of ~/.ssh/config")
 
 
-def add_limits(to: argparse.ArgumentParser, meanings: dict[str, str]) -> None:
+def add_limits(to: argparse.ArgumentParser, helps: dict[str, str]) -> None:
     group = to.add_argument_group("gates (the defaults follow the precision)")
-    for name, meaning in meanings.items():
-        group.add_argument(f"--{name.replace('_', '-')}", type=finite, metavar="X", help=meaning)
+    for name, text in helps.items():
+        group.add_argument(f"--{name.replace('_', '-')}", type=finite, metavar="X", help=text)
 
 
 def add_task_limits(to: argparse.ArgumentParser) -> None:
-    """The flags of `Limits.from_flags`. Only `qualify` gives the hidden ones, to its steps."""
+    """The flags of `Limits.from_flags`."""
     add_limits(to, limits.FLAGS)
+    # `qualify` tells its steps how many graphs the held-out samples have judged, counting this one,
+    # and whether the graph is half of an encoder-decoder.
     to.add_argument("--candidate", type=positive, help=argparse.SUPPRESS)
     to.add_argument("--one-of-a-pair", action="store_true", help=argparse.SUPPRESS)
 
@@ -159,10 +164,10 @@ def add_gates(to: argparse.ArgumentParser) -> None:
 
 def add_outputs(to: argparse.ArgumentParser) -> None:
     group = to.add_argument_group("outputs")
-    named: dict[str, Any] = {"type": pair, "action": "append", "default": []}
+    repeated_pair: dict[str, Any] = {"type": pair, "action": "append", "default": []}
     group.add_argument(
         "--meaning",
-        **named,
+        **repeated_pair,
         metavar="OUTPUT=KIND",
         help="such as y=logits,axis=1,valid=attention_mask",
     )
@@ -176,5 +181,5 @@ def add_outputs(to: argparse.ArgumentParser) -> None:
         help="or a pattern: 'present.*'",
     )
     group.add_argument(
-        "--rename", **named, metavar="GRAPH=STORED", help="a tensor's name in the reference"
+        "--rename", **repeated_pair, metavar="GRAPH=STORED", help="a tensor's name in the reference"
     )

@@ -12,7 +12,8 @@ from measure import Result, cost
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
-from flows.figures import variants
+from flows.figures.table import as_text
+from flows.figures.variants import Variant
 from support.steps import REPO, make_command, read_report
 
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -86,7 +87,7 @@ def qualified(folder, name, *words):
     words = f"NAME={name}", "VARIANT=int8", "THREADS=1", *words
     spent = cost(make_command("qualify", *words), folder)
     found = read_report(folder / "results" / name / "qualify.json")["variants"]
-    print(name, *variants.as_text(found), "", sep="\n")
+    print(name, *as_text(list(map(Variant.read, found))), "", sep="\n")
     return *found, spent
 
 

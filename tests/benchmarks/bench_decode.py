@@ -7,7 +7,7 @@ from argparse import Namespace
 
 from measure import Result, cost
 
-from edgeproof.graphs.kv_cache import read_decoder
+from edgeproof.backends.registry import read_decoder
 from edgeproof.storage.arrays import ArrayFile
 from flows.decode import answers, cache, weights
 from flows.decode.reference import CHATS, DecodeReference, Plan

@@ -10,13 +10,13 @@ from measure import LAST_RELEASE, Result, cost, released_make
 
 from edgeproof.backends import tokens
 from edgeproof.backends.options import RunOptions
-from edgeproof.graphs.kv_cache import read_decoder
+from edgeproof.backends.registry import read_decoder
 from edgeproof.running.runner import Runner
 from edgeproof.storage.arrays import ArrayFile
 from flows.decode.answers import prompt_feed
-from flows.decode.exporting import GRAPH_NAMES
 from flows.decode.reference import BANDS, LOG_PROBS, DecodeReference
 from flows.models import DEFAULT_MODEL
+from flows.toolchains.registry import TOOLCHAINS
 from support.steps import make_command, read_report
 
 NAME = DEFAULT_MODEL.partition("/")[2]
@@ -24,7 +24,8 @@ MOST_KL = {"onnx": 0.12, "litert": 0.22}
 
 
 def decoder_in(root, runtime):
-    return read_decoder(root / f"cache/graphs/{NAME}/decode_{runtime}_int4" / GRAPH_NAMES[runtime])
+    folder = root / f"cache/graphs/{NAME}/decode_{runtime}_int4"
+    return read_decoder(folder / TOOLCHAINS[runtime].decoders.file_name)
 
 
 def ms_a_token(decoder, folder):

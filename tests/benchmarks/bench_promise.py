@@ -9,7 +9,8 @@ from functools import cache
 import numpy as np
 from measure import Result
 
-from edgeproof.compare import budget, measures
+from edgeproof.compare import budget
+from edgeproof.compare.kinds.labels import ACCURACY
 from edgeproof.compare.limits import Limits
 
 LIMITS = Limits.of("int8", max_drop=1)
@@ -29,7 +30,7 @@ def passes(count, lost, gained, candidate):
         return False  # refused, or over the budget as measured
     theirs, ours = np.ones((2, count, 2))
     ours[:lost, 0], theirs[lost : lost + gained, 0] = 0, 0
-    scores = budget.paired(measures.ACCURACY, theirs, ours, limits, labelled=True)
+    scores = budget.paired(ACCURACY, theirs, ours, limits, labelled=True)
     return all(check.passed for check in budget.checks(scores, limits))
 
 

@@ -5,11 +5,12 @@ from measure import LAST_RELEASE, Result, cost, released_make
 from onnxruntime.quantization import quantize_dynamic
 
 from edgeproof.backends.options import RunOptions
-from edgeproof.graphs import read_graph
+from edgeproof.backends.registry import read_graph
 from edgeproof.running.references import open_reference
 from edgeproof.steps.step import Step
-from flows.figures import variants
 from flows.figures.cost import measure_cost
+from flows.figures.table import as_text
+from flows.figures.variants import Variant, worst_figures
 from support.steps import command, make_command, read_report
 
 
@@ -31,11 +32,11 @@ def run(root):
     checked, graph = read_report(root / "plain.json"), read_graph(plain)
     cases = open_reference(Step("bench", None, root), reference, graph)
     peer = {"precision": "int8", "recipe": "quantize_dynamic", **checked["edgeproof"]}
-    peer |= variants.measures(checked) | {"graph": plain}
+    peer |= worst_figures(checked) | {"graph": plain}
     for entry in (floats, ours, peer):  # on one thread
         timed = read_graph(report.parent / entry["graph"])
-        entry |= measure_cost(timed, cases, RunOptions(), root / "log")
-    print("\n".join(variants.as_text([floats, ours, peer])), "\n")
+        entry |= vars(measure_cost(timed, cases, RunOptions(), root / "log"))
+    print("\n".join(as_text(list(map(Variant.read, [floats, ours, peer])))), "\n")
 
     yield Result(
         "MiniLM in int8, speed-up on fp32",

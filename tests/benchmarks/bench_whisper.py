@@ -10,7 +10,8 @@ import soundfile
 import transformers
 from measure import LAST_RELEASE, Result, cost, released_make
 
-from flows.figures import variants
+from flows.figures.table import as_text
+from flows.figures.variants import Variant
 from support.steps import make_command, read_report
 
 MODEL = "openai/whisper-tiny"
@@ -50,7 +51,7 @@ def run(folder):
     words = f"MODEL={MODEL}", "INPUTS=speech", "VARIANT=int8", "MAX_DROP=30"
     cost(make_command("qualify", *words), folder, expect=None)
     found = read_report(folder / "results/whisper-tiny/qualify.json")["variants"]
-    print(*variants.as_text(found), "", sep="\n")
+    print(*as_text(list(map(Variant.read, found))), "", sep="\n")
     assert found[0]["same_transcripts"] == found[0]["transcripts"]
     assert all(entry["bundle"] for entry in found)
 

@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 
-from edgeproof.graphs import read_graph
+from edgeproof.backends.registry import read_graph
 
 
 def scaled(factor):

@@ -11,7 +11,7 @@ from onnx.helper import make_node as node
 
 from edgeproof.backends.onnx import fp16_copy
 from edgeproof.backends.options import RunOptions
-from edgeproof.graphs import read_graph
+from edgeproof.backends.registry import read_graph
 from edgeproof.steps.step import Step
 from flows.toolchains.onnx.fp16 import write_fp16
 from flows.toolchains.onnx.onnx_export import halved

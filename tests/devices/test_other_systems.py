@@ -14,7 +14,7 @@ from onnx import helper
 from packaging.requirements import Requirement
 
 import setup_venv
-from edgeproof.graphs import read_graph
+from edgeproof.backends.registry import read_graph
 from flows.hosts.ssh import after_setup
 from support.graphs import random_values, save_graph, value
 from support.networks import network, network_reference
@@ -62,7 +62,8 @@ def test_a_vendors_build_is_named_from_its_files_and_never_installed_over():
         (packages / name).write_text(text)
     code = (
         "from edgeproof import errors; from edgeproof.running.identity import *\n"
-        "print(runtime_identity('onnx'), errors.missing_extra('onnx', 'onnx-tools'))"
+        "from edgeproof.backends.registry import BACKENDS\n"
+        "print(runtime_identity(BACKENDS['onnx']), errors.missing_extra('onnx', 'onnx-tools'))"
     )
     said = subprocess.check_output(
         [python, "-c", code], env={"PYTHONPATH": REPO / "lib"}, text=True

@@ -11,11 +11,12 @@ import pytest
 from edgeproof import flags
 from edgeproof.backends.onnx import provider_log
 from edgeproof.backends.onnx.profiles import placement_checks
+from edgeproof.backends.onnx.providers import with_own_cache
 from edgeproof.backends.options import RunOptions
-from edgeproof.backends.processors import with_own_cache
-from edgeproof.check.conclusion import conclude
+from edgeproof.backends.registry import BACKENDS, read_graph
+from edgeproof.check.reporting import conclude
+from edgeproof.check.result import CheckResult
 from edgeproof.errors import StepError
-from edgeproof.graphs import read_graph
 from edgeproof.running.identity import runtime_identity
 from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
@@ -69,7 +70,7 @@ def test_a_file_that_an_option_names_is_part_of_the_identity():
     options, found = RunOptions(1, "vitisai", provider_options={"config_file": "c.json"}), []
     for content in ("{}", "[]"):
         Path("c.json").write_text(content)
-        found.append(runtime_identity("onnx", options))
+        found.append(runtime_identity(BACKENDS["onnx"], options))
     assert found[0] != found[1]
 
 
@@ -128,7 +129,7 @@ def test_an_error_of_a_providers_own_arithmetic_is_named_and_still_fails(
     judge = judging.judge_of(expected, expected)
     with Step("check", None) as step:
         step.checks.append(Check("ran", True, "==", True))
-        conclude(step, None, judge, found, target)
+        conclude(step, CheckResult(None, judge, found, target))
     assert (step.verdict, step.finding) == ("fail", finding) and said in step.conclusion
 
 

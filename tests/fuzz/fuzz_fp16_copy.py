@@ -5,8 +5,9 @@ from pathlib import Path
 
 from onnx.helper import make_node
 
-from edgeproof.backends.onnx.fp16_copy import RANGES, RoundedCopy
-from edgeproof.graphs import read_graph
+from edgeproof.backends.onnx.fp16_copy import RoundedCopy
+from edgeproof.backends.registry import read_graph
+from edgeproof.graphs.copies import RANGES
 from support.graphs import save_graph, value
 
 with tempfile.TemporaryDirectory() as _folder:

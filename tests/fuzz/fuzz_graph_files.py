@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 from litert_lm_builder import litertlm_builder
 
+from edgeproof.backends.registry import read_decoder, read_graph
 from edgeproof.errors import StepError
-from edgeproof.graphs import read_graph
-from edgeproof.graphs.kv_cache import read_decoder
 from edgeproof.storage import strict_json
 from support.graphs import table_graph
 from support.row_rig import write_graph

@@ -9,9 +9,12 @@ import pytest
 from scipy import stats
 
 from edgeproof.compare import budget, measures, samples, scores
+from edgeproof.compare.cases import LABEL, UNLABELLED, OutputOptions
 from edgeproof.compare.judge import Judge
+from edgeproof.compare.kinds.labels import ACCURACY
+from edgeproof.compare.kinds.segmentation import MEAN_IOU
 from edgeproof.compare.limits import Limits
-from edgeproof.compare.reference import LABEL, UNLABELLED, OutputOptions, Reference
+from edgeproof.compare.reference import Reference
 from edgeproof.errors import StepError
 from edgeproof.graphs import Tensor
 from edgeproof.storage.arrays import ArrayFile, write_arrays
@@ -68,7 +71,7 @@ def test_the_interval_holds_the_true_drop_where_labels_are_lost_and_gained():
         theirs = random.random(80) < 0.8
         ours = theirs ^ (random.random(80) < 0.15)  # 68 + 3 of 100 stay or become right
         notes = (np.column_stack([side, np.ones(80)]) for side in (theirs, ours))
-        low, high = budget.paired(measures.ACCURACY, *notes, ONE_POINT, True)["drop_interval"]
+        low, high = budget.paired(ACCURACY, *notes, ONE_POINT, True)["drop_interval"]
         held += low <= 9 <= high and high - low < 30
     assert held >= 55
 
@@ -218,7 +221,7 @@ def test_a_budget_hides_no_lost_column_of_an_output_that_is_only_guessed_to_be_l
 def test_one_picture_of_a_rare_class_does_not_vouch_for_that_class():
     common, rare = np.array([[100, 0], [100, 0]]), np.array([[50, 50], [50, 50]])
     notes = [common] * 999 + [rare]
-    assert not passes(budget.paired(measures.MEAN_IOU, notes, notes, ONE_POINT))
+    assert not passes(budget.paired(MEAN_IOU, notes, notes, ONE_POINT))
 
 
 def test_masks_that_fit_no_picture_are_at_chance():

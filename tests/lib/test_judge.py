@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edgeproof.compare.limits import PRECISIONS
+from edgeproof.compare.limits import Limits
 from edgeproof.compare.metrics import softmax
 from edgeproof.errors import StepError
+from edgeproof.graphs.precision import PRECISIONS
 from support.graphs import random_values
 from support.judging import changed, judged
 
@@ -79,7 +80,7 @@ def test_a_wrong_output_fails_at_every_precision(expected, got, gate, precision,
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_with_no_noise_known_each_precision_has_its_own_limit_on_a_row(precision):
-    limit = 10 ** (-PRECISIONS[precision].limits.min_row_snr_db / 20)
+    limit = 10 ** (-Limits.of(precision).min_row_snr_db / 20)
     assert "worst_row_snr_db" not in failed(WIDE, WIDE * np.float32(1 + 0.9 * limit), precision)
     assert "worst_row_snr_db" in failed(WIDE, WIDE * np.float32(1 + 1.1 * limit), precision)
 

@@ -8,8 +8,8 @@ from edgeproof.backends.litert.delegation import (
     delegation_checks,
     parse_log,
 )
+from edgeproof.backends.litert.placement import judge_xnnpack
 from edgeproof.backends.litert.verbose_log import SEVERITY, find_switch, macho_symbols
-from edgeproof.check import placement
 from edgeproof.steps.step import Step
 
 SECOND = XNNPACK, 4, 4, 1, 0, "main"
@@ -72,7 +72,7 @@ def test_the_runtimes_flag_alone_names_no_processor():
 def test_counts_that_were_not_logged_are_unknown_and_the_control_still_counts(control_flag, code):
     session = {"placement": evidence(CREATED), "placement_control": evidence(CREATED, control_flag)}
     with Step("s", None) as step:
-        placement.judge_litert(step, [session])
+        judge_xnnpack(step, [session])
     assert (step.exit_code, step.placement["delegation"]) == (code, "unknown")
 
 

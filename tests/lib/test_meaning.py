@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
-from edgeproof.compare.meaning import Meaning, infer, masks
+from edgeproof.compare.inference import infer
+from edgeproof.compare.kinds.registry import parse_meaning
+from edgeproof.compare.meaning import Meaning, masks
 from edgeproof.compare.metrics import softmax
 from edgeproof.graphs import Tensor
 from support.graphs import random_values
@@ -39,7 +41,7 @@ def inferred(name, values, tensor=None, inputs=None, **stated):
 @pytest.mark.parametrize("name, values, tensor, meaning", INFERRED)
 def test_a_meaning_is_inferred_and_reads_back_from_its_text(name, values, tensor, meaning):
     found = inferred(name, values, tensor)
-    assert str(found) == meaning and Meaning(**Meaning.parse(meaning, "a flag")) == found
+    assert str(found) == meaning and Meaning(**parse_meaning(meaning, "a flag")) == found
 
 
 def test_what_is_stated_stands():

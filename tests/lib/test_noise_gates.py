@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from edgeproof.compare.limits import PRECISIONS
+from edgeproof.compare.limits import Limits
 from edgeproof.compare.metrics import softmax
 from edgeproof.compare.noise import Rounding
+from edgeproof.graphs.precision import PRECISIONS
 from support.graphs import random_values
 from support.judging import changed, judged, rounded
 
@@ -29,7 +30,7 @@ def too_coarse(*arguments, **options):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_an_error_passes_up_to_its_precisions_multiple_of_the_noise(precision):
-    noise, limit = NOISE[precision], PRECISIONS[precision].limits.max_excess
+    noise, limit = NOISE[precision], Limits.of(precision).max_excess
     within = judged(CASES, rounded(CASES, 0.8 * limit * noise, 0), precision, noise=noise).whole
     assert within.passed and within.outputs["y"]["excess"] == pytest.approx(0.8 * limit, rel=0.1)
     assert within.outputs["y"]["noise_snr_db"] == pytest.approx(-20 * np.log10(noise), abs=1)

@@ -9,7 +9,8 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from edgeproof.graphs import Tensor, read_graph
+from edgeproof.backends.registry import read_graph
+from edgeproof.graphs import Tensor
 from edgeproof.graphs.nudge import Nudge
 from support.graphs import random_values, save_graph, table_graph, value
 from support.row_rig import Tflite

@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 from edgeproof.backends.options import RunOptions
+from edgeproof.backends.registry import read_graph
 from edgeproof.errors import StepError
-from edgeproof.graphs import read_graph
 from edgeproof.running.runner import Runner, RunRefused
 from support.row_rig import write_graph
 

@@ -7,11 +7,15 @@ import onnxruntime
 import pytest
 from onnx import helper
 
-from edgeproof.compare import measures
-from edgeproof.compare.detections import Queries
+from edgeproof.compare.cases import LABEL, OutputOptions
 from edgeproof.compare.judge import Judge
+from edgeproof.compare.kinds.detections import MEAN_AP
+from edgeproof.compare.kinds.labels import ENTITY_F1, MICRO_F1, WORD_ERRORS
+from edgeproof.compare.kinds.quantities import CORRELATION
+from edgeproof.compare.kinds.segmentation import MEAN_IOU
 from edgeproof.compare.limits import Limits
-from edgeproof.compare.reference import LABEL, OutputOptions, Reference
+from edgeproof.compare.queries import Queries
+from edgeproof.compare.reference import Reference
 from edgeproof.graphs import Tensor
 from edgeproof.storage.arrays import ArrayFile, write_arrays
 from support.graphs import random_values, save_graph, value
@@ -24,13 +28,13 @@ FOUND = Queries(np.array([[5.0, 0], [0, 5]]), np.array([[0.3, 0.3, 0.4, 0.4], [0
 @pytest.mark.parametrize(
     ("metric", "pairs", "score"),
     [
-        (measures.WORD_ERRORS, [("A b, c d.", "a b x"), ("e", "E!")], 2 / 5),
-        (measures.ENTITY_F1, [(["B-A", None, "I-A", "B-B"], ["B-A", "O", "I-A", "O"])], 2 / 3),
-        (measures.MICRO_F1, [(np.array([1, 1, 0]), np.array([1, 0, 0]))], 2 / 3),
-        (measures.MEAN_IOU, [(np.array([[0, 1, 1, -1]]), np.eye(2)[None, [0, 0, 1, 0]])], 0.5),
-        (measures.MEAN_AP, [(np.array(BOX), FOUND)], 1),
-        (measures.MEAN_AP, [(np.array(BOX) + [0, 0, 0, 0, 0.15, 0], FOUND)], 0.5),
-        (measures.CORRELATION, [(n, np.array([-2.0 * n])) for n in range(3)], -1),
+        (WORD_ERRORS, [("A b, c d.", "a b x"), ("e", "E!")], 2 / 5),
+        (ENTITY_F1, [(["B-A", None, "I-A", "B-B"], ["B-A", "O", "I-A", "O"])], 2 / 3),
+        (MICRO_F1, [(np.array([1, 1, 0]), np.array([1, 0, 0]))], 2 / 3),
+        (MEAN_IOU, [(np.array([[0, 1, 1, -1]]), np.eye(2)[None, [0, 0, 1, 0]])], 0.5),
+        (MEAN_AP, [(np.array(BOX), FOUND)], 1),
+        (MEAN_AP, [(np.array(BOX) + [0, 0, 0, 0, 0.15, 0], FOUND)], 0.5),
+        (CORRELATION, [(n, np.array([-2.0 * n])) for n in range(3)], -1),
     ],
 )
 def test_each_metric_gives_its_known_value(metric, pairs, score):

@@ -3,13 +3,15 @@
 import numpy as np
 import pytest
 
-from edgeproof.compare import tasks
-from edgeproof.compare.comparison import Comparison, Pool, Totals, excess_of
+from edgeproof.compare.comparison import Comparison, Totals, excess_of
+from edgeproof.compare.exact_gates import tied_places
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.limits import Limits
 from edgeproof.compare.meaning import Meaning
 from edgeproof.compare.noise import Noise, NoiseModel, Rounding, moved_power
+from edgeproof.compare.pool import Pool
 from edgeproof.compare.sizes import Scale
+from edgeproof.compare.value_gates import judge_values
 from edgeproof.compare.values import Values
 from edgeproof.errors import StepError
 from edgeproof.graphs import Tensor
@@ -53,7 +55,7 @@ def test_a_quantizers_step_is_noise_only_under_a_quantized_claim_and_only_that_m
 
 
 def pooled(*cases):
-    pool = Pool(Limits.of("fp32"), gates_noise=True)
+    pool = Pool({"y": Meaning()}, Limits.of("fp32"), gates_noise=True)
     for error, noise, margin, peaks in cases:
         pool.add(
             Comparison(totals={"y": Totals(9, 1e9, error, noise, margin, 4, 4 * peaks**2, {})})
@@ -75,9 +77,8 @@ def test_a_quiet_place_that_is_wrong_is_not_hidden_by_a_noisy_one_that_is_furthe
     got = ROWS + np.array([1e-2, 1e-3, 0, 0])[:, None]
     noise = Noise(power, power[:, 0], power[:, 0], 1e-4, Rounding())
     found = Comparison(outputs={"y": {}})
-    Values(ROWS, got, ALL, sizes, Meaning("values"), Limits.of("fp16"), noise).judge(
-        found, "y", "", scale
-    )
+    values = Values(ROWS, got, ALL, sizes, scale, Meaning(), Limits.of("fp16"), "", (), noise)
+    judge_values(values, "y", found)
     assert {"worst_row_snr_db", "relative_error"} <= failed(found)
 
 
@@ -99,7 +100,7 @@ def test_a_top_k_may_swap_only_tied_entries_and_never_repeat_one():
     judge = Judge(tensors, reference, Limits.of("fp32"))
     for ids, passed in (([0, 2, 1, 3], True), ([1, 0, 2, 3], False), ([0, 1, 1, 3], False)):
         assert judge.compare("c0", {"ids": np.array([ids]), "scores": scores}).passed == passed
-    assert not tasks.tied_places(np.array([[0, 1]]), np.array([[1, 1]]), np.ones((1, 2)), 0.1).any()
+    assert not tied_places(np.array([[0, 1]]), np.array([[1, 1]]), np.ones((1, 2)), 0.1).any()
 
 
 def test_a_copy_that_overflows_shows_no_noise_there():

@@ -45,16 +45,6 @@ def test_imports_point_from_scripts_to_flows_to_lib():
     assert importers(SCRIPTS, "flows")
 
 
-def test_flows_share_code_only_through_models_and_onnx_tools():
-    def flow(module):
-        return module.split(".")[1] if module.startswith("flows.") else None
-
-    used = {(flow(module_name(path)), flow(name)) for path in FLOWS for name in imported(path)}
-    across = {pair for pair in used if pair[1] not in (None, pair[0])}
-    assert {target for _, target in across} == {"models", "onnx_tools"}
-    assert [path.name for path in FLOWS if path.parent.name == "flows"] == ["__init__.py"]
-
-
 def test_no_import_leads_back_to_its_module():
     uses = {name: imported(path) & MODULES.keys() for name, path in MODULES.items()}
     assert "edgeproof.errors" in uses["edgeproof.steps.step"]

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
+from edgeproof.compare.cases import Cases, OutputOptions
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.limits import Limits
-from edgeproof.compare.reference import Cases, OutputOptions
 from edgeproof.graphs import Tensor
-from edgeproof.running.examine import Examination
+from edgeproof.running.examination import Examination
 
 
 class Listed(Cases):

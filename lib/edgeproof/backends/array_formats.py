@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.backends.onnx.values import read_name, read_value
+from edgeproof.backends.onnx.values import TestData
 from edgeproof.errors import StepError
 from edgeproof.storage import safetensors
 from edgeproof.storage.arrays import MAX_ARRAY_BYTES, ArrayFile, NamedArrays
@@ -37,7 +37,9 @@ def open_arrays(
 ) -> AbstractContextManager[NamedArrays]:
     """The names are the graph's, in its order, for files that go by position."""
     if path.is_dir():
-        return nullcontext(_TestData(path, {"input": inputs, "output": outputs}, sequences))
+        return nullcontext(
+            TestData(path, files_of(path), {"input": inputs, "output": outputs}, sequences)
+        )
     if existing_file(path).suffix.lower() == ".safetensors":
         return nullcontext(_Safetensors(path))
     if path.suffix.lower() == ".npz" or _holds_only_arrays(path):
@@ -74,36 +76,3 @@ class _Safetensors:
 
     def facts(self, name: str) -> dict[str, Any]:
         return {"widened_from": "bfloat16"} if self._tensors[name].dtype == "BF16" else {}
-
-
-class _TestData:
-    """Each folder is a case. A file counts by the name in it if the graph has that, or else by
-    its number, as ONNX's own test runner reads it."""
-
-    def __init__(
-        self, path: Path, sides: dict[str, Sequence[str]], sequences: Collection[str]
-    ) -> None:
-        self.path = path
-        self._files: dict[str, tuple[Path, bool]] = {}
-        for file in files_of(path):
-            side, _, number = file.stem.partition("_")
-            known = sides[side]
-            placed = known[int(number)] if int(number) < len(known) else file.stem
-            tensor = named if (named := read_name(file, placed in sequences)) in known else placed
-            suffix = ":output" if side == "output" and tensor in sides["input"] else ""
-            name = f"{file.resolve().parent.name}_{tensor}{suffix}"
-            if name in self._files:
-                raise StepError(
-                    f"{file} and {self._files[name][0]} both hold {tensor!r}. Remove one."
-                )
-            self._files[name] = file, tensor in sequences
-
-    @property
-    def names(self) -> Collection[str]:
-        return self._files.keys()
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        return read_value(*self._files[name])
-
-    def facts(self, name: str) -> dict[str, Any]:
-        return dict(self[name].dtype.metadata or {})

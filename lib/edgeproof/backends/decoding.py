@@ -7,17 +7,13 @@ and a few random projections of every slot of the cache.
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
 from edgeproof.backends.calls import Context
-from edgeproof.backends.options import RunOptions
 from edgeproof.backends.tokens import log_probabilities
 from edgeproof.errors import StepError
-from edgeproof.graphs import Graph
-from edgeproof.graphs.kv_cache import Layout
 from edgeproof.storage.arrays import Arrays
 
 RIVALS = 4  # the likeliest tokens that are kept of each greedy step
@@ -96,15 +92,9 @@ class Stepper(Protocol):
     def close(self) -> None: ...
 
 
-class Model:
-    def __init__(self, graph: Graph, options: RunOptions, log: Path) -> None:
-        backend: Any
-        if graph.format == "onnx":
-            from edgeproof.backends.onnx import stepper as backend
-        else:
-            from edgeproof.backends.litert import stepper as backend
-
-        self._stepper: Stepper = backend.Stepper(graph, options, log, Layout.of(options.decoder))
+class DecodingGraph:
+    def __init__(self, stepper: Stepper) -> None:
+        self._stepper = stepper
         self.facts = self._stepper.facts
         self.end_profile, self.close = self._stepper.end_profile, self._stepper.close
 

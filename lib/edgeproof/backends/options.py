@@ -1,27 +1,21 @@
 """How a runtime is asked to run a graph."""
 
+import os
 from argparse import Namespace
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
-from edgeproof.backends.onnx.profiles import CPU, short_name
+from edgeproof.backends.processors import CPU, CPU_PROVIDER, short_name
 from edgeproof.errors import StepError
-from edgeproof.running.emulator import folder_under
+from edgeproof.storage.files import sha256_file
 
-CPU_PROVIDER = "CPUExecutionProvider"
+FOLDER_VARIABLE = "EDGEPROOF_EMULATOR"  # to share one between several working folders
 
 
-def target_of(provider: str, graph_format: str) -> str:
-    """One name for each processor. LiteRT's NPU is not AMD's."""
-    if graph_format == "onnx":
-        return short_name(provider)
-    name = provider.strip().lower().removeprefix("litert_")
-    if short_name(name) in (CPU, "xnnpack"):
-        return CPU
-    if name not in ("gpu", "npu"):
-        raise StepError(f"LiteRT has no accelerator {provider}. Give PROVIDER=cpu, gpu or npu.")
-    return f"litert_{name}"
+def emulator_folder(root: Path) -> Path:
+    return Path(os.environ.get(FOLDER_VARIABLE) or root / "cache" / "emulator").absolute()
 
 
 def processor_name(flags: Namespace) -> str:
@@ -68,29 +62,25 @@ class RunOptions:
             raise StepError(
                 "only a CPU is emulated, on this machine. Leave PROVIDER and CLUSTER out."
             )
-        return replace(self, emulate=flags.emulate, emulator=str(folder_under(flags.root)))
+        return replace(self, emulate=flags.emulate, emulator=str(emulator_folder(flags.root)))
 
     @property
     def on_cpu(self) -> bool:
         return short_name(self.provider) == CPU
 
-    def target(self, graph_format: str) -> str:
-        return target_of(self.provider, graph_format)
-
-    def fitted_to(self, graph_format: str) -> "RunOptions":
-        """Refuses the options that the runtime would ignore."""
-        cpu = self.target(graph_format) == CPU
-        if cpu and self.provider_options:
+    def refuse_options_of_no_provider(self) -> None:
+        if self.provider_options:
             raise StepError(
                 "provider options are given, but the provider is the CPU. Set PROVIDER."
             )
-        if graph_format == "onnx":
-            return self
-        if self.session_config or self.provider_library or self.device_type:
-            raise StepError(
-                "session options, --ep-dir and --device-type are ONNX Runtime's. Leave them out."
-            )
-        return replace(self, provider=CPU_PROVIDER) if cpu else self
+
+    def hashes_of_named_files(self) -> dict[str, str]:
+        """Such as AMD's xclbin and config_file, which lie on the machine that runs the graph."""
+        return {
+            f"{key}_sha256": sha256_file(Path(value))
+            for key, value in self.provider_options.items()
+            if os.path.isfile(value)
+        }
 
     def describe(self) -> dict[str, Any]:
         """For keys. What format 1 lacked is left out until set, so its results still serve."""

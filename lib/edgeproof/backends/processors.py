@@ -1,16 +1,19 @@
-"""What is known of each accelerator: its device, its arithmetic, and where it caches graphs."""
+"""What is known of each processor: its name, its device and its arithmetic."""
 
-import os
 import platform
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from edgeproof.backends.onnx.profiles import short_name
-from edgeproof.errors import StepError
+CPU, NPU = "cpu", "vitisai"  # as `short_name` gives them
+CPU_PROVIDER = "CPUExecutionProvider"
+DEVICE_TYPES = ("NPU", "GPU", "CPU")  # in order of preference
 
-_CACHE_FOLDER = re.compile("cache_?(dir|path)", re.IGNORECASE)
+
+def short_name(provider: str) -> str:
+    """One spelling for `VitisAIExecutionProvider`, `vitisai` and `NPU`, and likewise the rest."""
+    name = provider.strip().lower().removesuffix("executionprovider")
+    return NPU if name == "npu" else name
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Traits:
     backend_options: tuple[str, ...] = ()  # which can move it to another kind of device
 
 
-# By `short_name`, or `litert_target`.
+# By `short_name`, or by `Backend.target`.
 TRAITS = {
     "cpu": Traits("CPU"),
     "xnnpack": Traits("CPU"),
@@ -76,28 +79,3 @@ def is_simulated(provider: str, options: Mapping[str, str]) -> bool:
     """An x86 machine has no Hexagon, and QNN's backend for one simulates it there."""
     on_x86 = platform.machine().lower() in ("x86_64", "amd64")
     return on_x86 and short_name(provider) == "qnn" and device_of("qnn", options) == "NPU"
-
-
-def with_own_cache(
-    name: str, given: Mapping[str, str], digest: Callable[[], str]
-) -> dict[str, str]:
-    """Provider options under which no cache can hold another graph's weights.
-
-    VitisAI, TensorRT and Core ML key a compiled graph by its names, shapes or path. So each cache
-    folder gets a subfolder named by the `digest` of all that is compiled.
-    """
-    options = dict(given)
-    if name == "vitisai":
-        if key := next((key for key in options if key in ("cache_key", "cacheKey")), None):
-            raise StepError(f"{key} would let a cache serve another graph's weights. Leave it out")
-        options["cache_key"] = digest()
-    cached = {"vitisai": "cache_dir", "tensorrt": "trt_engine_cache_path"}.get(name)
-    if cached and not {cached, "cacheDir"} & options.keys():
-        options[cached] = os.environ["TMPDIR"]  # the child's own, which goes with it
-    for key in filter(_CACHE_FOLDER.search, options):
-        if options[key]:
-            (folder := Path(options[key]).expanduser() / digest()).mkdir(
-                parents=True, exist_ok=True
-            )
-            options[key] = str(folder)
-    return options

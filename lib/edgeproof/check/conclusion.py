@@ -1,207 +1,198 @@
-"""Say in one sentence what an examination found, and put its evidence into the step."""
+"""Decide what a check has found, and say it in one sentence. Each sentence is written whole."""
 
 import math
 from typing import Any
 
-import numpy as np
-
 from edgeproof.backends.processors import traits_of
-from edgeproof.compare import budget, tasks
-from edgeproof.compare.judge import Judge
-from edgeproof.compare.limits import PRECISIONS
-from edgeproof.errors import Incomplete
-from edgeproof.graphs import Graph
+from edgeproof.backends.registry import backend_of
+from edgeproof.check.result import CheckResult
+from edgeproof.compare import budget
+from edgeproof.compare.kinds.registry import KINDS
+from edgeproof.compare.limits import IF_TOO_COARSE, Limits
+from edgeproof.graphs.precision import PRECISIONS, is_coarser
 from edgeproof.proof.result import Proof
-from edgeproof.running.examine import Examination
-from edgeproof.steps.gates import Check
-from edgeproof.steps.step import Step
+from edgeproof.running.examination import Examination
+from edgeproof.running.noise_runs import REPEATS
+from edgeproof.steps.findings import Conclusion, Finding
 
-_SHOWN_MEANINGS = 6
+# Coarser arithmetic on the provider can cause each of these.
+_OF_ARITHMETIC = (Finding.BUG, Finding.TOO_COARSE, Finding.OVER_LIMIT)
 
 
-def name_precision(step: Step, graph: Graph, claimed: str | None) -> str:
-    """The user's claim. With none, the graph's own precision stands in, and the report says so."""
-    precision = claimed or graph.inferred_precision
-    step.subject.update(precision=precision, precision_source="claimed" if claimed else "inferred")
-    if not claimed:
-        step.notes.append(
-            f"The precision, {precision}, was inferred from the graph, so one that was "
-            "quantized by mistake would go unnoticed. PRECISION= claims one."
+def conclusion_of(result: CheckResult, cpu: dict[str, Any] | None) -> Conclusion:
+    """`cpu` describes the processor of the machine that ran the graph."""
+    proof, limits = result.proof, result.judge.limits
+    if result.stores_two_bits:
+        return Conclusion(
+            Finding.OTHER_PRECISION,
+            f"Not as exact as {limits.precision}: the graph stores weights in 2 bits, for which "
+            "there are no default gates; give limits of your own, with --min-row-snr-db",
         )
-    return precision
+    if proof and proof.fault:
+        return Conclusion(Finding.BUG, f"A bug: {proof.fault}")
+    if proof and proof.fails_on_other_weights(limits.tuned):
+        return _other_weights(proof, limits.tuned)
+    if result.in_fp16:
+        return result.in_fp16
+    if result.examined.whole.passed:
+        return _agreement(result)
+    failure = _failure(result, cpu)
+    if failure.finding in _OF_ARITHMETIC:
+        return _coarser_provider(result) or failure
+    return failure
 
 
-def conclude(
-    step: Step, graph: Graph | None, judge: Judge, found: Examination, target: str = "cpu"
-) -> None:
-    """Raises `Incomplete` if runs remain and nothing has failed yet."""
-    step.checks += found.whole.checks
-    step.controls += found.controls
-    step.fields["meanings"] = {name: str(meaning) for name, meaning in judge.meanings.items()}
-    step.fields["rounding"] = {
-        "max_excess": judge.limits.max_excess,
-        "cases_with_noise_runs": len(found.copies),
-        "nudged_copies": max(found.copies.values(), default=0),
-        "outputs": found.whole.outputs,
-    }
-    proof = found.proof
-    if PRECISIONS[judge.limits.precision].quantizes:
-        stopped = "the proof is not finished; to close that, run it again"
-        proof = proof or Proof(
-            open=stopped if found.unfinished else "only its outputs were compared"
+def _other_weights(proof: Proof, is_claimed_tuned: bool) -> Conclusion:
+    way_out = (
+        "If the graph is of another checkpoint, convert this one; if a tool tuned them, as GPTQ "
+        "does, say so with TUNED=1"
+    )
+    if is_claimed_tuned:
+        way_out = "TUNED=1 accepts those only where the computation is proven"
+    sentence = f"Other weights than the model's: {proof.open}. {way_out}"
+    return Conclusion(Finding.OTHER_WEIGHTS, sentence)
+
+
+def _agreement(result: CheckResult) -> Conclusion:
+    """A quantized graph is the same model only once it is proven."""
+    limits, proof, figures = result.judge.limits, result.proof, _error_in_words(result.examined)
+    within = "within the limit that you gave" if limits.fixed_by_user else "within the limits"
+    unseen = ""
+    if _is_judged_by_noise(result):
+        within = f"within {limits.precision} rounding"
+        unseen = f", and a fault of under {limits.max_excess:g} times that noise would not show"
+    if figures:
+        within += f": {figures}"
+
+    if not proof:
+        return Conclusion(Finding.SAME, f"The same model, {within}{unseen}")
+    if proof.proven:
+        return Conclusion(Finding.SAME, f"Proven to be the same model, {within}")
+    sentence = f"Close, but not proven: the outputs are {within}{unseen}. Open: {proof.open}"
+    return Conclusion(Finding.CLOSE, sentence)
+
+
+def _failure(result: CheckResult, cpu: dict[str, Any] | None) -> Conclusion:
+    examined, limits = result.examined, result.judge.limits
+    figures = _in_brackets(_error_in_words(examined))
+    if stored := _coarser_storage(result):
+        return Conclusion(
+            Finding.OTHER_PRECISION,
+            f"Not as exact as {limits.precision}: the graph stores or computes in {stored}"
+            f"{figures}; if that is meant, check it with PRECISION={stored}",
         )
-        step.checks[:0] = proof.checks  # a failure of these is the cause of the others
-        step.fields.update(proof=proof.describe(), weights_at_fault=list(proof.at_fault))
-    if found.unfinished and found.whole.passed:
-        raise Incomplete(f"{found.unfinished} Run it again to go on.")
-    finding = found.finding or _finding(graph, judge, found, step.env.get("cpu"))
-    if proof:
-        finding = _with_proof(finding, proof, judge.limits.tuned)
-        step.told.insert(0, str(proof))
-    if graph and graph.has_two_bit_weights and not judge.limits.fixed_by_user:
-        step.checks.append(Check("two_bit_weights", True, "==", False))
-        finding = "other_precision", (
-            f"Not as exact as {judge.limits.precision}: the graph stores weights in 2 bits, for "
-            "which there are no default gates; give limits of your own, with --min-row-snr-db"
-        )  # fmt: skip
-    if finding[0] in ("bug", "too_coarse", "over_limit") and not (proof and proof.fault):
-        finding = _coarser_arithmetic(target, judge, found) or finding
-    step.finding, step.conclusion = finding
-    if found.scores:
-        step.fields["scores"] = found.scores
-        step.conclusion += f"; {budget.told(found.scores)}"
-    if inferred := [f"{name}={judge.meanings[name]}" for name in judge.inferred]:
-        more = " and more" if len(inferred) > _SHOWN_MEANINGS else ""
-        listed = "; ".join(inferred[:_SHOWN_MEANINGS])
-        step.notes.append(f"Inferred, and --meaning overrides it: {listed}{more}.")
-    for name in judge.meanings:
-        measures = [case.outputs[name] for case in found.cases.values()]
-        ties, labels = (sum(m.get(key, 0) for m in measures) for key in ("ties", "samples"))
-        if ties:
-            share = f" of {labels} labels ({ties / labels:.2%})" if labels else " places"
-            step.notes.append(f"In {name}, {ties}{share} changed within a near-tie.")
-
-
-def _with_proof(finding: tuple[str, str], proof: Proof, is_claimed_tuned: bool) -> tuple[str, str]:
-    """A quantized graph is the same model, or is called sound, only once it is proven."""
-    word, sentence = finding
-    if proof.fault:
-        return "bug", f"A bug: {proof.fault}"
-    if proof.has_other_weights and not is_claimed_tuned:
-        return "other_weights", (
-            f"Other weights than the model's: {proof.open}. If the graph is of another "
-            "checkpoint, convert this one; if a tool tuned them, as GPTQ does, say so with TUNED=1"
-        )
-    if proof.fails_on_other_weights(is_claimed_tuned):
-        return "other_weights", (
-            f"Other weights than the model's: {proof.open}. TUNED=1 accepts those only where "
-            "the computation is proven"
-        )
-    if proof.proven and word == "same":
-        return word, f"Proven to be t{sentence[1:].partition(', and a fault of')[0]}"
-    if proof.proven and word == "saturation":
-        return word, sentence.replace("A bug, or", "The model, but a range clips, or it is")
-    if proof.proven and word == "bug":
-        return word, f"{sentence}, so an activation's range clips or a kernel is wrong"
-    if word == "same":
-        told = sentence.removeprefix("The same model, ")
-        return "close", f"Close, but not proven: the outputs are {told}. Open: {proof.open}"
-    if word == "too_coarse" and not proof.proven:
-        told = sentence.partition(": rounding explains")[2]
-        return word, f"Too coarse, and not proven: rounding may explain{told}. Open: {proof.open}"
-    return finding
-
-
-def _finding(graph: Graph | None, judge: Judge, found: Examination, cpu: Any) -> tuple[str, str]:
-    limits, whole = judge.limits, found.whole
-    claim, measured = limits.precision, _measured(found)
-    by_noise = bool(measured) and not limits.fixed_by_user
-    if whole.passed and by_noise:
-        hidden = f"a fault of under {limits.max_excess:g} times that noise would not show"
-        return "same", f"The same model, within {claim} rounding: {measured}, and {hidden}"
-    if whole.passed:
-        whose = "the limit that you gave" if limits.fixed_by_user else "the limits"
-        return "same", f"The same model, within {whose}" + (f": {measured}" if measured else "")
-    own = graph.inferred_precision if graph else claim
-    order, figures = list(PRECISIONS), f" ({measured})" if measured else ""
-    coarser = order.index(own) > order.index(claim)
-    uncovered = not set(PRECISIONS[own].weight_types) <= set(PRECISIONS[claim].rounds)
-    if coarser and found.copies and (uncovered or not whole.unexplained):
-        return "other_precision", (
-            f"Not as exact as {claim}: the graph stores or computes in {own}{figures}; "
-            f"if that is meant, check it with PRECISION={own}"
-        )
-    if any(check.name == "repeat_snr_db" for check in whole.unexplained):
-        return "bug", "A bug: the graph draws random numbers, so export it in eval mode"
-    if whole.unexplained:
-        first = whole.unexplained[0]
-        seen = figures if first.name == "excess" else f" ({first.name}, {first.detail})"
-        if graph and cpu and first.name == "excess" and _may_saturate(graph, cpu):
-            return "saturation", (
-                f"A bug, or this processor: {claim} rounding does not explain the difference{seen}"
-                ", but with no VNNI its sums of 8-bit products can saturate; keep the weights to "
-                "7 bits, as `make quantize` does, or check on the processor that you ship to"
-            )
-        return "bug", f"A bug: {claim} rounding does not explain the difference{seen}"
-    failed = [check.name for check in whole.checks if not check.passed]
-    if found.scores and failed == [budget.DROP_BOUND]:
-        return "too_few_samples", budget.too_few_in_words(found.scores)
-    if not by_noise:
+    if examined.whole.unexplained:
+        return _beyond_rounding(result, cpu)
+    failed = [check.name for check in examined.whole.checks if not check.passed]
+    if examined.scores and failed == [budget.DROP_BOUND]:
+        return Conclusion(Finding.TOO_FEW_SAMPLES, budget.too_few_in_words(examined.scores))
+    if not _is_judged_by_noise(result):
         whose = "a limit that you gave" if limits.given else "a limit"
-        return "over_limit", f"The graph misses {whose}{figures}"
-    sound = f"Sound, but too coarse: rounding explains the difference{figures}, yet it matters"
-    losses = (
-        tasks.what_was_lost([case.outputs[name] for case in found.cases.values()], measures)
-        for name, measures in whole.outputs.items()
-    )
-    if lost := next(filter(None, losses), ""):
-        sound += f": {lost}"
-    remedy = PRECISIONS[claim].if_too_coarse
-    if PRECISIONS[claim].quantizes and not (
-        limits.max_drop or found.scores and "drop_bound" in found.scores
-    ):
+        return Conclusion(Finding.OVER_LIMIT, f"The graph misses {whose}{figures}")
+    return _too_coarse(result)
+
+
+def _coarser_storage(result: CheckResult) -> str | None:
+    """The graph's own precision, if that is coarser than the claim and accounts for the failure."""
+    claim, examined = result.judge.limits.precision, result.examined
+    if not (result.graph and examined.copies):
+        return None
+    stored = result.graph.inferred_precision
+    if not is_coarser(stored, than=claim):
+        return None
+    noise_covers_it = set(PRECISIONS[stored].weight_types) <= set(PRECISIONS[claim].rounds)
+    if noise_covers_it and examined.whole.unexplained:
+        return None
+    return stored
+
+
+def _beyond_rounding(result: CheckResult, cpu: dict[str, Any] | None) -> Conclusion:
+    unexplained, graph = result.examined.whole.unexplained, result.graph
+    if any(check.name == REPEATS for check in unexplained):
+        sentence = "A bug: the graph draws random numbers, so export it in eval mode"
+        return Conclusion(Finding.BUG, sentence)
+    first = unexplained[0]
+    evidence = f"{first.name}, {first.detail}"
+    if first.name == "excess":
+        evidence = _error_in_words(result.examined)
+    claim, is_proven = result.judge.limits.precision, result.proof and result.proof.proven
+    cause = f"{claim} rounding does not explain the difference{_in_brackets(evidence)}"
+
+    if graph and cpu and first.name == "excess" and backend_of(graph).may_saturate(graph, cpu):
+        doubt = "The model, but a range clips, or it is" if is_proven else "A bug, or"
+        return Conclusion(
+            Finding.SATURATION,
+            f"{doubt} this processor: {cause}, but with no VNNI its sums of 8-bit products can "
+            "saturate; keep the weights to 7 bits, as `make quantize` does, or check on the "
+            "processor that you ship to",
+        )
+    if is_proven:
+        sentence = f"A bug: {cause}, so an activation's range clips or a kernel is wrong"
+        return Conclusion(Finding.BUG, sentence)
+    return Conclusion(Finding.BUG, f"A bug: {cause}")
+
+
+def _too_coarse(result: CheckResult) -> Conclusion:
+    examined, limits, proof = result.examined, result.judge.limits, result.proof
+    cost = f"the difference{_in_brackets(_error_in_words(examined))}, yet it matters"
+    if loss := _loss_in_words(result):
+        cost += f": {loss}"
+    remedy = IF_TOO_COARSE[limits.precision]
+    has_a_budget = limits.max_drop or "drop_bound" in (examined.scores or {})
+    if PRECISIONS[limits.precision].quantizes and not has_a_budget:
         remedy += "; or say what may be lost, with MAX_DROP="
-    return "too_coarse", f"{sound}; {remedy}"
+
+    if proof and not proof.proven:
+        return Conclusion(
+            Finding.TOO_COARSE,
+            f"Too coarse, and not proven: rounding may explain {cost}; {remedy}. "
+            f"Open: {proof.open}",
+        )
+    sentence = f"Sound, but too coarse: rounding explains {cost}; {remedy}"
+    return Conclusion(Finding.TOO_COARSE, sentence)
 
 
-def _coarser_arithmetic(target: str, judge: Judge, found: Examination) -> tuple[str, str] | None:
+def _coarser_provider(result: CheckResult) -> Conclusion | None:
     """If the provider may compute below the claimed precision, and the error is of that size."""
-    traits, claim, order = traits_of(target), judge.limits.precision, list(PRECISIONS)
-    own, outputs = traits.computes_in, found.whole.outputs.values()
-    if not own or order.index(own) <= order.index(claim) or len(outputs) < len(judge.meanings):
+    traits, claim = traits_of(result.target), result.judge.limits.precision
+    own, outputs = traits.computes_in, result.examined.whole.outputs
+    if not (own and is_coarser(own, than=claim)) or len(outputs) < len(result.judge.meanings):
         return None
-    snr = min(measures["snr_db"] for measures in outputs)
-    if not snr >= PRECISIONS[own].limits.min_rounding_snr_db:
+    snr_db = min(measures["snr_db"] for measures in outputs.values())
+    if not snr_db >= Limits.of(own).min_rounding_snr_db:
         return None
-    way = f"PROVIDER_OPTIONS='{traits.exact_with}' turns that off" if traits.exact_with else ""
-    return "other_precision", (
-        f"Not as exact as {claim} ({snr:.0f} dB), and the likely cause is that {target} computes "
-        f"in {own}: {way or 'no option turns that off'}; if it is meant, claim PRECISION={own}"
+    switch = f"PROVIDER_OPTIONS='{traits.exact_with}'" if traits.exact_with else "no option"
+    return Conclusion(
+        Finding.OTHER_PRECISION,
+        f"Not as exact as {claim} ({snr_db:.0f} dB), and the likely cause is that {result.target} "
+        f"computes in {own}: {switch} turns that off; if it is meant, claim PRECISION={own}",
     )
 
 
-def _may_saturate(graph: Graph, cpu: dict[str, Any]) -> bool:
-    """onnxruntime's AVX2 kernels add pairs of products in 16 bits, which 7-bit weights fit."""
-    features = cpu["features"]
-    at_risk = graph.format == "onnx" and "AVX2" in features and "AVX512VNNI" not in features
-    stored = (c for c in graph.constants if c.dtype == "int8" and len(c.shape) > 1)
-    starts = (
-        np.fromfile(graph.path.parent / c.file, "i1", min(len(c.span), 1 << 16), offset=c.span[0])
-        for c in stored
-        if c.span
-    )
-    return at_risk and graph.quantizes_activations and any(x.max(initial=0) > 64 for x in starts)
+def _is_judged_by_noise(result: CheckResult) -> bool:
+    return bool(_error_in_words(result.examined)) and not result.judge.limits.fixed_by_user
 
 
-def _measured(found: Examination) -> str:
-    """Of the output that is nearest to being a bug."""
-    outputs = {name: m for name, m in found.whole.outputs.items() if "excess" in m}
-    if not found.copies or not outputs:
+def _error_in_words(examined: Examination) -> str:
+    """Of the output that is nearest to being a bug. Empty if no noise was measured."""
+    outputs = {name: m for name, m in examined.whole.outputs.items() if "excess" in m}
+    if not (examined.copies and outputs):
         return ""
     name = max(outputs, key=lambda name: outputs[name]["excess"])
-    excess, noise = outputs[name]["excess"], outputs[name]["noise_snr_db"]
-    level = (
-        f"which lies {noise:.0f} dB below the signal" if math.isfinite(noise) else "which is nil"
-    )
+    excess, noise_db = outputs[name]["excess"], outputs[name]["noise_snr_db"]
     times = f"{excess:.0f}" if excess >= 10 else f"{excess:.1f}"
-    return f"the error in {name} is {times} times the rounding noise, {level}"
+    level = f"lies {noise_db:.0f} dB below the signal" if math.isfinite(noise_db) else "is nil"
+    return f"the error in {name} is {times} times the rounding noise, which {level}"
+
+
+def _loss_in_words(result: CheckResult) -> str:
+    """Of the first output whose task has words for it."""
+    for name, whole in result.examined.whole.outputs.items():
+        cases = [case.outputs[name] for case in result.examined.cases.values()]
+        if loss := KINDS[result.judge.meanings[name].kind].loss_in_words(cases, whole):
+            return loss
+    return ""
+
+
+def _in_brackets(words: str) -> str:
+    return f" ({words})" if words else ""

@@ -5,20 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.backends.onnx.fp16_copy import RANGES, RoundedCopy, has_fp16
+from edgeproof.backends.registry import backend_of
 from edgeproof.compare.comparison import Comparison
 from edgeproof.compare.judge import Judge
-from edgeproof.compare.limits import PRECISIONS
-from edgeproof.errors import Incomplete, StepError, install_advice
-from edgeproof.running.examine import Examination
+from edgeproof.compare.limits import IF_TOO_COARSE
+from edgeproof.errors import Incomplete, StepError
+from edgeproof.graphs.copies import RANGES, Fp16Copy
+from edgeproof.graphs.precision import HALF_MAX
+from edgeproof.running.examination import Examination
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.workload import Workload
+from edgeproof.steps.findings import Conclusion, Finding
 from edgeproof.steps.gates import Check, Control
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
 
 LEFT_OPEN = "A CPU computes most of fp16 in fp32: overflow on fp16 hardware is still open."
-HALF_MAX = PRECISIONS["fp16"].largest
 _SHOWN_NODES = 10
 _SKIP = "FP16_ON_CPU=1 skips this, for a graph that ships to a CPU"
 # Here the rounding is its own measure of noise, so these say nothing.
@@ -40,8 +42,8 @@ class Ranges:
         return np.max(list(self.peaks.values()), 0)
 
     def first_overflow(self, case: str, in_masks: bool = False) -> str | None:
-        found = np.flatnonzero(np.isinf((self.mask_peaks if in_masks else self.peaks)[case]))
-        return self.nodes[found[0]] if found.size else None
+        infinite = np.flatnonzero(np.isinf((self.mask_peaks if in_masks else self.peaks)[case]))
+        return self.nodes[infinite[0]] if infinite.size else None
 
     def least_headroom(self) -> list[dict[str, Any]]:
         """Up to the first overflow, behind which no value means anything."""
@@ -54,7 +56,7 @@ class Ranges:
         ]
 
 
-def measure_ranges(loop: CheckLoop, work: Workload, copy: RoundedCopy) -> Ranges:
+def measure_ranges(loop: CheckLoop, work: Workload, copy: Fp16Copy) -> Ranges:
     def missing() -> list[str]:
         return [case for case, key in work.keys.items() if loop.missing([key], copy)]
 
@@ -77,31 +79,31 @@ def measure_ranges(loop: CheckLoop, work: Workload, copy: RoundedCopy) -> Ranges
 
 
 def check_in_fp16(
-    step: Step, loop: CheckLoop, judge: Judge, work: Workload, found: Examination, skip: bool
-) -> None:
-    """For a graph that ran on the CPU. Its gates, and what they find, are added to `found`."""
-    graph, copy = loop.graph, RoundedCopy(loop.graph, step.root)
-    if not has_fp16(graph):
-        step.notes += [LEFT_OPEN] if "fp16" in (judge.limits.precision, graph.precision) else []
-        return
+    step: Step, loop: CheckLoop, judge: Judge, work: Workload, examined: Examination, skip: bool
+) -> Conclusion | None:
+    """For a graph that ran on the CPU. Its gates join `examined`. Returns why it fails, if so."""
+    graph, copy = loop.graph, backend_of(loop.graph).fp16_copy(loop.graph, step.root)
+    if not copy:
+        if "fp16" in (judge.limits.precision, graph.precision):
+            step.notes.append(LEFT_OPEN)
+        return None
     step.fields["fp16"] = {"rounded": False}
-    if skip or not (copy.can_be_built or copy.for_a_host.is_file()):
-        how = "" if skip else f" To check it, install onnx. {install_advice('onnx', 'onnx-tools')}"
-        step.notes.append(LEFT_OPEN + how)
-        return
-    if found.unfinished or not found.whole.passed:
-        return
+    if skip or copy.obstacle:
+        step.notes.append(LEFT_OPEN if skip else f"{LEFT_OPEN} {copy.obstacle}")
+        return None
+    if examined.unfinished or not examined.whole.passed:
+        return None
     try:
         ranges = measure_ranges(loop, work, copy)
     except Incomplete as stop:
-        found.unfinished = str(stop)
-        return
+        examined.unfinished = str(stop)
+        return None
     except StepError as error:
         raise StepError(f"the copy that rounds to fp16 did not run: {error} {_SKIP}.") from error
     whole, culprit = judge_rounded(loop, judge, work, copy, ranges)
-    found.whole.checks += [replace(check, name=f"fp16_{check.name}") for check in whole.checks]
+    examined.whole.checks += [replace(check, name=f"fp16_{check.name}") for check in whole.checks]
     planted = Check("planted_overflow", ranges.planted_overflow_shows, "==", False)
-    found.controls.append(Control.judged("overflow planted in the fp16 copy", [planted]))
+    examined.controls.append(Control.judged("overflow planted in the fp16 copy", [planted]))
     tightest = ranges.least_headroom()
     step.fields["fp16"] = {
         "rounded": True,
@@ -109,17 +111,16 @@ def check_in_fp16(
         "least_headroom": tightest,
         "snr_db": {name: measures["snr_db"] for name, measures in whole.outputs.items()},
     }
-    if not whole.passed:
-        found.finding = _finding(culprit)
-    elif culprit:
+    if whole.passed and culprit:
         step.notes.append(f"In fp16 {culprit} overflows, though the outputs hold on these inputs.")
     if tightest and not culprit:
         named = ", ".join(f"{n['node']} {n['headroom']:.3g}x" for n in tightest[:3])
         step.notes.append(f"The least headroom in fp16: {named}.")
+    return None if whole.passed else _failure(culprit)
 
 
 def judge_rounded(
-    loop: CheckLoop, judge: Judge, work: Workload, copy: RoundedCopy, ranges: Ranges
+    loop: CheckLoop, judge: Judge, work: Workload, copy: Fp16Copy, ranges: Ranges
 ) -> tuple[Comparison, str | None]:
     """All cases together, and the first node to overflow, in a case that fails if one does.
 
@@ -147,13 +148,15 @@ def judge_rounded(
     return whole, min(culprits)[-1] if culprits else None
 
 
-def _finding(culprit: str | None) -> tuple[str, str]:
+def _failure(culprit: str | None) -> Conclusion:
     if culprit:
-        return "overflow", (
+        return Conclusion(
+            Finding.OVERFLOW,
             f"Right on a CPU, wrong on fp16 hardware: {culprit} is the first node to overflow; "
-            f"keep it and its readers in fp32, as `make qualify` does. {_SKIP}"
+            f"keep it and its readers in fp32, as `make qualify` does. {_SKIP}",
         )
-    return "too_coarse", (
+    return Conclusion(
+        Finding.TOO_COARSE,
         "Sound, but too coarse once each tensor is rounded to fp16; "
-        f"{PRECISIONS['fp16'].if_too_coarse}. {_SKIP}"
+        f"{IF_TOO_COARSE['fp16']}. {_SKIP}",
     )

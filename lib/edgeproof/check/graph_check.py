@@ -1,25 +1,29 @@
 """Check any graph against its reference: the loop, the judge and the placement, put together."""
 
-import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from edgeproof.backends.options import RunOptions
+from edgeproof.backends.protocol import SessionFacts
+from edgeproof.backends.registry import backend_of
 from edgeproof.check import placement
-from edgeproof.check.conclusion import conclude
 from edgeproof.check.fp16_check import check_in_fp16
+from edgeproof.check.next_command import locate_command
 from edgeproof.check.pictures import worst_picture
+from edgeproof.check.reporting import conclude
+from edgeproof.check.result import CheckResult
 from edgeproof.compare import scores
+from edgeproof.compare.cases import Cases, OutputOptions
 from edgeproof.compare.judge import Judge
-from edgeproof.compare.limits import PRECISIONS, Limits
-from edgeproof.compare.reference import Cases, OutputOptions, Reference, about_file
+from edgeproof.compare.limits import Limits
+from edgeproof.compare.reference import Reference
 from edgeproof.graphs import Graph
-from edgeproof.graphs.kv_cache import has_cache
+from edgeproof.graphs.precision import PRECISIONS
 from edgeproof.proof.proving import prove
 from edgeproof.running.controls import run_wrong
-from edgeproof.running.examine import Examination, examine
+from edgeproof.running.examination import Examination
+from edgeproof.running.examine import examine
 from edgeproof.running.example import describe_example
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.workers import Run, Schedule
@@ -50,7 +54,7 @@ def check_graph(
     fp16_on_cpu: bool = False,
 ) -> Checked:
     """Run what is missing, then judge every case afresh. The evidence goes into `step`."""
-    options = options.fitted_to(graph.format)
+    options = backend_of(graph).fit(options)
     judge, work = Judge(graph.outputs, reference, limits, outputs), Workload(graph, reference)
     begin(step, judge, work)
     scores.refuse_unmeasurable_budget(judge)
@@ -59,14 +63,14 @@ def check_graph(
         graph, reference.path, limits.precision, outputs
     )
     with CheckLoop(step, graph, options, schedule) as loop:
-        found = run_and_judge(step, loop, judge, work, fp16_on_cpu)
+        result = run_and_judge(step, loop, judge, work, fp16_on_cpu)
     step.notes += _left_open(graph, judge, options)
-    if shown := worst_picture(judge, found):
+    if shown := worst_picture(judge, result.examined):
         step.fields["worst_picture"] = shown
     unmatched = reference.unmatched
     detail = f"{', '.join(unmatched[:8])}; --exclude leaves one out" if unmatched else ""
     step.checks.append(Check("reference_tensors_not_in_graph", len(unmatched), "==", 0, detail))
-    return Checked(case_fields(found), finish(step, loop, judge, found))
+    return Checked(case_fields(result.examined), finish(step, loop, result))
 
 
 def _recall_recipe(step: Step, graph: Graph, reference: Cases) -> None:
@@ -91,48 +95,52 @@ def begin(step: Step, judge: Judge, work: Workload) -> None:
 
 def run_and_judge(
     step: Step, loop: CheckLoop, judge: Judge, work: Workload, fp16_on_cpu: bool
-) -> Examination:
+) -> CheckResult:
     """The graph as it ships, its example for a bundle, the copy that rounds to fp16, and the
     proof of a quantized graph."""
     options = loop.options
-
-    def add_example() -> None:
-        config = options.session_config if options.on_cpu else {}
-        for feed, told in work.examples():
-            key = CaseKey(f"example {content_key(of=feed)[:8]}", content_key(feed=feed), True)
-            if (outputs := run_wrong(loop, Run([key], feed.copy))) is not None:
-                sample = describe_example(outputs, judge.limits.min_row_snr_db, config)
-                step.fields["example"] = {"case": "example", **sample, **told}
-                return
-            no_outputs = describe_example({}, judge.limits.min_row_snr_db, config)
-            step.fields["example"] = {"case": "example", **no_outputs, **told, "runs": False}
-
-    found = examine(loop, judge, work, while_loaded=add_example)
-    found.add_scores(judge)
+    examined = examine(
+        loop, judge, work, while_loaded=lambda: _add_example(step, loop, judge, work)
+    )
+    examined.add_scores(judge)
+    target = backend_of(loop.graph).target(options.provider)
+    result = CheckResult(loop.graph, judge, examined, target)
     if options.on_cpu and not options.emulate:  # Arm computes in fp16 itself
-        check_in_fp16(step, loop, judge, work, found, fp16_on_cpu)
+        result.in_fp16 = check_in_fp16(step, loop, judge, work, examined, fp16_on_cpu)
     loop.unload()
-    prove(step, judge, work, found, options, loop.schedule)
-    proof = found.proof
+    result.proof = proof = prove(step, judge, work, examined, options, loop.schedule)
+
     is_tuned = proof and proof.has_other_weights and proof.computation == "same"
-    if is_tuned and judge.limits.tuned and found.whole.unexplained:
+    if is_tuned and judge.limits.tuned and examined.whole.unexplained:
         # The weights were moved on purpose, so no noise says how far the outputs may move.
-        unmeasured = judge.for_graph(judge.tensors)
-        found = examine(loop, unmeasured, work, noise=False)
-        found.add_scores(unmeasured)
-        found.proof = proof
-    return found
+        without_noise = judge.for_graph(judge.tensors)
+        result.examined = examine(loop, without_noise, work, noise=False)
+        result.examined.add_scores(without_noise)
+    return result
 
 
-def finish(step: Step, loop: CheckLoop, judge: Judge, found: Examination) -> list[dict[str, Any]]:
+def _add_example(step: Step, loop: CheckLoop, judge: Judge, work: Workload) -> None:
+    """The first made-up input that the graph takes; or else the last, with no outputs."""
+    config = loop.options.session_config if loop.options.on_cpu else {}
+    for feed, about in work.examples():
+        key = CaseKey(f"example {content_key(of=feed)[:8]}", content_key(feed=feed), control=True)
+        outputs = run_wrong(loop, Run([key], feed.copy))
+        sample = describe_example(outputs or {}, judge.limits.min_row_snr_db, config)
+        step.fields["example"] = {"case": "example", **sample, **about}
+        if outputs is not None:
+            return
+        step.fields["example"]["runs"] = False
+
+
+def finish(step: Step, loop: CheckLoop, result: CheckResult) -> list[SessionFacts]:
     """Conclude, and gate the placement. Returns the facts of each load that gave a case."""
-    graph, options = loop.graph, loop.options
-    step.fields.update(gates=judge.describe(found.whole.checks), cases=case_fields(found))
-    step.count = CaseCount(len(judge.reference.cases), len(found.entries))
-    conclude(step, graph, judge, found, options.target(graph.format))
-    numbers = sorted({entry["session"] for entry in found.entries.values()})
+    judge, examined = result.judge, result.examined
+    step.fields.update(gates=judge.describe(examined.whole.checks), cases=case_fields(examined))
+    step.count = CaseCount(len(judge.reference.cases), len(examined.entries))
+    conclude(step, result)
+    numbers = sorted({entry["session"] for entry in examined.entries.values()})
     sessions = [loop.store.session(number) for number in numbers]
-    placement.judge(step, graph, options, sessions)
+    placement.judge(step, loop.graph, loop.options, sessions)
     return sessions
 
 
@@ -146,16 +154,16 @@ def _name_source(step: Step, graph: Graph, recorded: Mapping[str, Any]) -> None:
     step.fields["source"] = source
 
 
-def case_fields(found: Examination) -> list[dict[str, Any]]:
+def case_fields(examined: Examination) -> list[dict[str, Any]]:
     return [
         {
             "id": case,
             "passed": comparison.passed,
-            "seconds": found.entries[case]["seconds"],
-            "nudged_copies": found.copies.get(case, 0),
+            "seconds": examined.entries[case]["seconds"],
+            "nudged_copies": examined.copies.get(case, 0),
             "outputs": comparison.outputs,
         }
-        for case, comparison in found.cases.items()
+        for case, comparison in examined.cases.items()
     ]
 
 
@@ -179,27 +187,3 @@ def _left_open(graph: Graph, judge: Judge, options: RunOptions) -> list[str]:
     if halves := [n for n in judge.meanings if reference.mantissa_bits(reference.cases[0], n) < 23]:
         notes.append(f"The reference holds {halves[0]} in 16 bits, and shows nothing finer.")
     return notes
-
-
-def locate_command(
-    graph: Graph,
-    reference: Path | None,
-    precision: str,
-    outputs: OutputOptions | None,
-    baseline: Path | None = None,
-    **more: object,
-) -> str:
-    """The command that finds the place of the fault, ready to paste. `more` are its variables."""
-    variables = {"GRAPH": graph.path, "BASELINE": baseline, "REFERENCE": reference, **more}
-    variables["PRECISION"] = precision
-    if not (baseline or more.get("MODEL") or (reference and about_file(reference).get("weights"))):
-        variables["MODEL"] = "<its model>"
-    flags = outputs.as_flags() if outputs else []
-    flags += (
-        [f"--signature={graph.signature}"]
-        if graph.other_signatures and not has_cache(graph)
-        else []
-    )
-    variables["ARGS"] = shlex.join(flags)
-    words = (f"{name}={shlex.quote(str(value))}" for name, value in variables.items() if value)
-    return f"make locate {' '.join(words)}"

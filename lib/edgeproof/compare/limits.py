@@ -1,4 +1,4 @@
-"""The one table of precisions: how each rounds, and the limits that a claim of it brings.
+"""The limits that a claim of each precision brings, and those of the presets.
 
 A pass is for the precision that the user claims. Nothing here needs NumPy.
 """
@@ -9,13 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from edgeproof.errors import StepError
+from edgeproof.graphs.precision import PRECISIONS
 
-_FLOATS = ("float64", "float32", "float16", "bfloat16")
-_EIGHT_BITS = ("int8", "uint8", "float8e4m3fn", "float8e4m3fnuz", "float8e5m2", "float8e5m2fnuz")
-_FOUR_BITS = ("int4", "uint4", "float4e2m1", "float4bnb")
-TWO_BITS = ("int2", "uint2")  # coarser than any precision that can be claimed
 DROP_RISK = 0.05
-_BYTES = (*_FLOATS, "int16", "uint16", *_EIGHT_BITS)
 
 
 @dataclass(frozen=True)
@@ -58,7 +54,7 @@ class Limits:
         changes: dict[str, Any] = {k: v for k, v in given.items() if v is not None}
         if not 0 < changes.get("max_drop", 1) <= 100:
             raise StepError("MAX_DROP is in points, above 0 and up to 100. Give one such as 1.")
-        return replace(PRECISIONS[precision].limits, **changes, given=tuple(sorted(changes)))
+        return replace(_DEFAULTS[precision], **changes, given=tuple(sorted(changes)))
 
     @classmethod
     def from_flags(cls, precision: str, flags: Namespace) -> "Limits":
@@ -79,6 +75,14 @@ class Limits:
     def task_gate(self, name: str) -> bool:
         """Whether that limit on the cost of rounding applies."""
         return self.max_drop is None or name in self.given
+
+    @property
+    def gates_by_default(self) -> bool:
+        """Whether values are held to the default gates, which any fixed limit replaces."""
+        return self.max_excess is not None and not self.fixed_by_user
+
+    def gates_values(self, name: str) -> bool:
+        return name in self.given or self.gates_by_default
 
     @property
     def max_case_excess(self) -> float:
@@ -125,60 +129,31 @@ FLAGS = {
 }
 
 
-@dataclass(frozen=True)
-class Precision:
-    weight_types: tuple[str, ...]  # a file that stores its weights in these is of this precision
-    rounds: tuple[str, ...]  # the types whose rounding counts as noise under this claim
-    mantissa_bits: int  # of the floats in which it computes
-    largest: float  # a converter must clamp a mask that lies beyond this
-    if_too_coarse: str
-    limits: Limits
-    kl_budget: float  # of a language model's mean token
-
-    @property
-    def quantizes(self) -> bool:
-        return "int8" in self.rounds
-
-
-_HALF_MAX = 65504.0
-# From the finest to the coarsest.
-PRECISIONS = {
-    "fp32": Precision(
-        ("float32",), _FLOATS[:2], 23, math.inf,
-        "look for a cast or a quantizer in the graph, or for inputs that magnify rounding",
-        Limits("fp32", 5.0, 80.0, 1e-3, 1e-6, 0.9999, 40.0, 80.0, 1e-3), 1e-6,
-    ),
-    "tf32": Precision(
-        (), _FLOATS, 10, math.inf,
-        "turn TF32 off in the provider",
-        Limits("tf32", 4.0, 35.0, 0.01, 1e-3, 0.99, 15.0, 35.0, 0.05), 1e-3,
-    ),
-    "fp16": Precision(
-        ("float16",), _FLOATS, 10, _HALF_MAX,
-        "keep the norms and the last layers in fp32",
-        Limits("fp16", 4.0, 35.0, 0.01, 1e-3, 0.99, 15.0, 35.0, 0.05), 1e-3,
-    ),
-    "bf16": Precision(
-        ("bfloat16",), _FLOATS, 7, math.inf,
-        "use fp16, or keep the norms and the last layers in fp32",
-        Limits("bf16", 4.0, 20.0, 0.05, 0.01, 0.98, 10.0, 20.0, 0.3), 0.01,
-    ),
-    "int8": Precision(
-        _EIGHT_BITS, _BYTES, 23, _HALF_MAX,
-        "quantize per channel or the weights only, check the calibrated ranges, or keep the most "
-        "harmful layers in float, as `make quantize` does",
-        Limits("int8", 3.0, 15.0, 0.05, 0.02, 0.98, 10.0, 15.0, 0.5), 0.05,
-    ),
-    "int4": Precision(
-        _FOUR_BITS, (*_BYTES, *_FOUR_BITS), 23, _HALF_MAX,
-        "use smaller blocks, keep the most harmful layers in 8 bits, or use int8",
-        Limits("int4", 3.0, 8.0, 0.25, 0.2, 0.85, 3.0, 6.0, 1.5), 0.6,
-    ),
-}  # fmt: skip
+_DEFAULTS = {
+    # Then: max_excess, min_rounding_snr_db, max_probability_difference, max_kl_divergence,
+    # min_cosine, min_variation_snr_db, min_row_snr_db and max_relative_error.
+    "fp32": Limits("fp32", 5.0, 80.0, 1e-3, 1e-6, 0.9999, 40.0, 80.0, 1e-3),
+    "tf32": Limits("tf32", 4.0, 35.0, 0.01, 1e-3, 0.99, 15.0, 35.0, 0.05),
+    "fp16": Limits("fp16", 4.0, 35.0, 0.01, 1e-3, 0.99, 15.0, 35.0, 0.05),
+    "bf16": Limits("bf16", 4.0, 20.0, 0.05, 0.01, 0.98, 10.0, 20.0, 0.3),
+    "int8": Limits("int8", 3.0, 15.0, 0.05, 0.02, 0.98, 10.0, 15.0, 0.5),
+    "int4": Limits("int4", 3.0, 8.0, 0.25, 0.2, 0.85, 3.0, 6.0, 1.5),
+}
+# Of a language model's mean token, in nats.
+_KL_BUDGETS = {"fp32": 1e-6, "tf32": 1e-3, "fp16": 1e-3, "bf16": 0.01, "int8": 0.05, "int4": 0.6}
+IF_TOO_COARSE = {
+    "fp32": "look for a cast or a quantizer in the graph, or for inputs that magnify rounding",
+    "tf32": "turn TF32 off in the provider",
+    "fp16": "keep the norms and the last layers in fp32",
+    "bf16": "use fp16, or keep the norms and the last layers in fp32",
+    "int8": "quantize per channel or the weights only, check the calibrated ranges, or keep the "
+    "most harmful layers in float, as `make quantize` does",
+    "int4": "use smaller blocks, keep the most harmful layers in 8 bits, or use int8",
+}
 
 
 def _entry(precision: str, **changes: Any) -> Limits:
-    return replace(PRECISIONS[precision].limits, **changes, preset=True)
+    return replace(_DEFAULTS[precision], **changes, preset=True)
 
 
 def _prefill(
@@ -236,11 +211,9 @@ class Budget:
     @classmethod
     def from_flags(cls, precision: str, flags: Namespace) -> "Budget":
         given = {name: getattr(flags, name) for name in BUDGET_FLAGS}
-        mean = (
-            PRECISIONS[precision].kl_budget
-            if given["max_kl_mean"] is None
-            else given["max_kl_mean"]
-        )
+        mean = given["max_kl_mean"]
+        if mean is None:
+            mean = _KL_BUDGETS[precision]
         changes = {name: limit for name, limit in given.items() if limit is not None}
         if drop := Limits.of(precision, max_drop=flags.max_drop).max_drop:
             return replace(cls(None, None, max_drop=drop), **changes)

@@ -69,3 +69,7 @@ def top_label_gap(reference: np.ndarray, output: np.ndarray) -> np.ndarray:
 
 def unit_rows(rows: np.ndarray) -> np.ndarray:
     return np.asarray(rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-300))
+
+
+def classes_last(values: np.ndarray, axis: int | None) -> np.ndarray:
+    return values[..., None] if axis is None or not values.ndim else np.moveaxis(values, axis, -1)

@@ -2,20 +2,17 @@
 
 import copy
 import re
-from abc import ABC, abstractmethod
-from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from edgeproof.compare.meaning import Meaning
+from edgeproof.compare.cases import LABEL, Cases, Tail
+from edgeproof.compare.kinds.registry import parse_meaning
 from edgeproof.compare.noise import Rounding
 from edgeproof.errors import StepError
 from edgeproof.storage import strict_json
@@ -23,114 +20,6 @@ from edgeproof.storage.arrays import ArrayFile, Arrays, NamedArrays, stacked
 
 ONLY_CASE = "case"
 AS_OUTPUT = ":output"  # ends the stored name of an output that is named as an input is
-# `<case>_::label<row>` is a sample's label, and `::labels` says in JSON what the labels are.
-LABEL = "::label"
-UNLABELLED = np.zeros(0, bool)  # in place of the label of a sample that cannot be scored on it
-
-
-def is_unlabelled(label: np.ndarray) -> bool:
-    return label.shape == UNLABELLED.shape and label.dtype == UNLABELLED.dtype
-
-
-@dataclass(frozen=True)
-class OutputOptions:
-    """What the user says of a graph's tensors, beside what the reference holds."""
-
-    logits: Collection[str] | None = None
-    exclude: Collection[str] = ()  # names, or patterns as in a shell
-    meanings: Mapping[str, Any] = field(default_factory=dict)
-    rename: Mapping[str, str] = field(default_factory=dict)  # the graph's name -> the stored one
-
-    @classmethod
-    def from_flags(cls, flags: Namespace) -> "OutputOptions":
-        return cls(flags.logits, flags.exclude, dict(flags.meaning), dict(flags.rename))
-
-    def as_flags(self) -> list[str]:
-        flags = [f"--exclude={entry}" for entry in self.exclude]
-        flags += [
-            f"--meaning={name}={m}" for name, m in self.meanings.items() if isinstance(m, str)
-        ]
-        flags += [f"--rename={name}={stored}" for name, stored in self.rename.items()]
-        return flags if self.logits is None else [*flags, "--logits", *self.logits]
-
-    def excluded(self, names: Collection[str]) -> dict[str, list[str]]:
-        """What each entry of `exclude` leaves out. A tensor's own name is never a pattern."""
-        return {
-            entry: [entry] if entry in names else [n for n in names if fnmatchcase(n, entry)]
-            for entry in self.exclude
-        }
-
-
-@dataclass(frozen=True)
-class Tail:
-    """The rest of a model, for a graph that ends before it: `run` takes the graph's inputs and
-    outputs, and gives the model's own output."""
-
-    output: str
-    key: str
-    run: Callable[[Arrays, Arrays], Arrays]
-
-
-class Cases(ABC):
-    """What the judge needs of any kind of reference."""
-
-    path: Path
-    cases: list[str]
-    output_names: list[str]
-    tail: Tail | None = None
-    weight_files: Sequence[Path] = ()  # of its model, in place of those that it points to
-    searched: frozenset[str] | None = None  # the keys of the samples that chose the graph, if known
-
-    @abstractmethod
-    def output(self, case: str, name: str) -> np.ndarray: ...
-
-    def outputs(self, case: str) -> Arrays:
-        return {name: self.output(case, name) for name in self.output_names}
-
-    def inputs(self, case: str) -> Arrays:
-        return {}
-
-    def where(self, case: str, name: str) -> str:
-        return f"{self.title(case)}, output {name}"
-
-    @property
-    def about(self) -> dict[str, Any]:
-        """What its recorder says of the whole."""
-        return {}
-
-    def title(self, case: str) -> str:
-        samples = self.samples(case)
-        return f"case {case}" + (f" ({samples[0]!r})" if len(samples) == 1 else "")
-
-    def samples(self, case: str) -> Sequence[str]:
-        """The user's own text or file for each sample of the batch, if that was recorded."""
-        return ()
-
-    @property
-    def about_labels(self) -> dict[str, Any]:
-        """Their `kind`, if the samples have any, and the `names` of the model's own."""
-        return {}
-
-    def labels(self, case: str) -> list[np.ndarray]:
-        return []
-
-    def stored_name(self, name: str) -> str:
-        return name
-
-    def stated_meaning(self, name: str) -> dict[str, Any]:
-        return {}
-
-    def mantissa_bits(self, case: str, name: str) -> int:
-        """Of the type in which the output was recorded."""
-        return 23
-
-    def rounding(self, case: str, name: str) -> Rounding | None:
-        """Known only for the cases that also ran in float64."""
-        return None
-
-    def run_in_float64(self, case: str) -> bool:
-        """For a case that is about to fail. Returns whether its rounding is newly known."""
-        return False
 
 
 def about(arrays: NamedArrays) -> dict[str, Any]:
@@ -239,7 +128,7 @@ class Reference(Cases):
         return self._outputs[name]
 
     def stated_meaning(self, name: str) -> dict[str, Any]:
-        stated = Meaning.parse(self._facts(self.cases[0], name).get("meaning", {}), self.path)
+        stated = parse_meaning(self._facts(self.cases[0], name).get("meaning", {}), self.path)
         for ours, stored in self._inputs.items():
             if (stated.get("valid") or "").removeprefix("~") == stored:
                 return {**stated, "valid": stated["valid"].replace(stored, ours)}
@@ -262,43 +151,50 @@ class Reference(Cases):
 
     def _find_cases(self) -> dict[str, str]:
         """Each case and the prefix of its arrays. One that lacks an array is refused."""
-        names, tensors = self._names, self._tensors
-        if not names:
+        prefixes = self._possible_prefixes()
+        complete = [prefix for prefix in prefixes if not self._lacking(prefix)]
+        self._refuse_broken_cases(prefixes, set(complete))
+        cases = {prefix[:-1] if prefix else ONLY_CASE: prefix for prefix in complete}
+        if len(cases) != len(complete):
+            raise StepError(f"{self.path} mixes bare names with a case {ONLY_CASE!r}. Rename it.")
+        return cases
+
+    def _lacking(self, prefix: str) -> list[str]:
+        return [prefix + tensor for tensor in self._tensors if prefix + tensor not in self._names]
+
+    def _possible_prefixes(self) -> Collection[str]:
+        """`a_attention_mask` may be the `attention_mask` of the case `a`, or the `mask` of the case
+        `a_attention`. The reading wins in which the case lacks fewer of its tensors."""
+        if not self._names:
             raise StepError(f"{self.path} holds no arrays. Record at least one case.")
-        # `a_attention_mask` may be (a, attention_mask) or (a_attention, mask): the reading in
-        # which the case has more of its tensors wins.
         prefixes: dict[str, None] = {}
-        for name in names:
-            readings = [name.removesuffix(t) for t in tensors if f"_{name}".endswith(f"_{t}")]
-            if readings:
-                prefixes[max(readings, key=lambda p: sum(p + t in names for t in tensors))] = None
+        for name in self._names:
+            tensors = (tensor for tensor in self._tensors if f"_{name}".endswith(f"_{tensor}"))
+            if readings := list(map(name.removesuffix, tensors)):
+                prefixes[min(readings, key=lambda prefix: len(self._lacking(prefix)))] = None
         if not prefixes:
             raise StepError(
-                f"{self.path} has no array for the graph's tensors ({', '.join(tensors)}); it "
-                f"holds {', '.join(list(names)[:4])}. Name its arrays <case>_<tensor>, or map the "
-                "names with --rename GRAPH=STORED."
+                f"{self.path} has no array for the graph's tensors ({', '.join(self._tensors)}); "
+                f"it holds {', '.join(list(self._names)[:4])}. Name its arrays <case>_<tensor>, "
+                "or map the names with --rename GRAPH=STORED."
             )
-        complete = [p for p in prefixes if all(p + t in names for t in tensors)]
-        whole = set(complete)
+        return prefixes
+
+    def _refuse_broken_cases(self, prefixes: Collection[str], complete: set[str]) -> None:
+        """`a_extra_logits` in every case is a tensor that the graph lacks, not a broken case."""
 
         @cache
         def follows_every_case(tail: str) -> bool:
             return all(prefix + tail in prefixes for prefix in complete)
 
-        for prefix in sorted(prefixes.keys() - whole):
-            missing = [prefix + t for t in tensors if prefix + t not in names]
-            # `a_extra_logits` in every case is a tensor that the graph lacks, not a broken case.
-            tails = [prefix[cut:] for cut in range(len(prefix)) if prefix[:cut] in whole]
+        for prefix in sorted(set(prefixes) - complete):
+            tails = [prefix[cut:] for cut in range(len(prefix)) if prefix[:cut] in complete]
             if not any(map(follows_every_case, tails)):
                 raise StepError(
-                    f"{self.path}: case {prefix[:-1] or ONLY_CASE!r} lacks {', '.join(missing)}. "
-                    "Record every input and output of the graph for every case, or map the names "
-                    "with --rename GRAPH=STORED."
+                    f"{self.path}: case {prefix[:-1] or ONLY_CASE!r} lacks "
+                    f"{', '.join(self._lacking(prefix))}. Record every input and output of the "
+                    "graph for every case, or map the names with --rename GRAPH=STORED."
                 )
-        cases = {prefix[:-1] if prefix else ONLY_CASE: prefix for prefix in complete}
-        if len(cases) != len(complete):
-            raise StepError(f"{self.path} mixes bare names with a case {ONLY_CASE!r}. Rename it.")
-        return cases
 
     def _unmatched_tensors(self) -> list[str]:
         prefixes = set(self._prefixes.values())

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from edgeproof.compare.reference import Cases
+from edgeproof.compare.cases import Cases
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.keys import content_key
 

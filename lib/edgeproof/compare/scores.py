@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.compare import budget, scorers
-from edgeproof.compare.answers import AnswerReader
+from edgeproof.compare import budget
+from edgeproof.compare.cases import is_unlabelled
 from edgeproof.compare.judge import Judge
-from edgeproof.compare.reference import is_unlabelled
-from edgeproof.compare.scorers import Scorer
+from edgeproof.compare.kinds.registry import KINDS
+from edgeproof.compare.scorer import Scorer
 from edgeproof.errors import StepError
 from edgeproof.steps.gates import Check
 from edgeproof.storage.arrays import Arrays
@@ -38,7 +38,7 @@ def measure(judge: Judge, outputs_of: Callable[[str], Arrays]) -> budget.Scores 
         if rows:
             _add_case(judge, all_scorers, case, outputs_of(case), rows)
     with np.errstate(all="ignore"):
-        results = list(filter(None, (scorer.scores() for scorer in all_scorers)))
+        results = list(filter(None, (scorer.scores(judge.limits) for scorer in all_scorers)))
     for scores in results:
         scores["held_out"] = judge.reference.searched is not None
 
@@ -64,17 +64,22 @@ def drop_in_one_case(judge: Judge, case: str, outputs: Arrays) -> Iterator[Check
 
 def _scorers(judge: Judge, with_labels: bool) -> list[Scorer]:
     """A budget lifts the gates of every output, so under one each of them is scored."""
-    readers = [AnswerReader(judge, name) for name in judge.meanings]
-    found: list[Scorer] = []
-    kind_of_label = judge.reference.about_labels.get("kind") if with_labels else None
-    for reader in readers if kind_of_label else ():
-        if scorer := scorers.with_labels(reader, str(kind_of_label)):
-            found.append(scorer)
-            readers.remove(reader)
-            break
+    labelled = _labelled_scorer(judge) if with_labels else None
+    scorers = [labelled] if labelled else []
     if judge.limits.max_drop:
-        found += [scorer for reader in readers for scorer in scorers.against_pytorch(reader)]
-    return found
+        for output in judge.outputs.values():
+            if not (labelled and labelled.output is output):
+                scorers += KINDS[output.meaning.kind].scorers_against_pytorch(output)
+    return scorers
+
+
+def _labelled_scorer(judge: Judge) -> Scorer | None:
+    """Of the first output that can be scored on the reference's labels."""
+    kind_of_label = str(judge.reference.about_labels.get("kind"))
+    for output in judge.outputs.values():
+        if scorer := KINDS[output.meaning.kind].scorer_with_labels(output, kind_of_label):
+            return scorer
+    return None
 
 
 def _add_case(
@@ -84,9 +89,11 @@ def _add_case(
     expected, got = judge.expected(case), judge.as_compared(case, got)
     labels = judge.reference.labels(case)
     for scorer in all_scorers:
-        if not expected[scorer.reader.name].size:
+        output = scorer.output
+        if not expected[output.name].size:
             continue
-        theirs, ours = scorer.reader.read(case, expected), scorer.reader.read(case, got)
+        kind = KINDS[output.meaning.kind]
+        theirs, ours = kind.answers(output, case, expected), kind.answers(output, case, got)
         if scorer.labelled:
             for row in rows or ():
                 if not is_unlabelled(labels[row]):

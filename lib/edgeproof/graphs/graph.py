@@ -1,4 +1,4 @@
-"""One description for an ONNX or a LiteRT file."""
+"""One description for a graph file of any format."""
 
 import shutil
 from collections.abc import Mapping
@@ -6,15 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from edgeproof.compare.limits import PRECISIONS, TWO_BITS
+from edgeproof.graphs.precision import PRECISIONS, TWO_BITS
 
 DECODE_ADVICE = "This graph carries a KV cache, which `make decode-check GRAPH= MODEL=` proves."
 LARGE_BYTES = 2 << 30
-_RANDOM = {
-    "Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
-    "RandomUniformLike", "MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM",
-    "RANDOM_UNIFORM_INT", "STABLEHLO_RNG_BIT_GENERATOR", "CUSTOM",
-}  # fmt: skip
+NO_TENSOR = "not a tensor"  # the type of a sequence, a map, or an optional output
 
 
 @dataclass(frozen=True)
@@ -47,19 +43,22 @@ class Constant:
 @dataclass(frozen=True)
 class Graph:
     path: Path
-    format: str  # "onnx" or "tflite"
+    format: str
     inputs: Mapping[str, Tensor]
     outputs: Mapping[str, Tensor]
     weights: Mapping[str, int]  # the number of stored values of each type
     operators: Mapping[str, int]
     external_files: tuple[Path, ...] = ()
     opset: Mapping[str, int] = field(default_factory=dict)
-    domains: tuple[str, ...] = ("tflite",)  # of the operators that it uses
+    domains: tuple[str, ...] = ()  # of the operators that it uses
     signature: str | None = None
     other_signatures: tuple[str, ...] = ()
     stateful: bool = False  # a run leaves something behind for the next
     rounds_to: frozenset[str] = frozenset()  # the types to which it casts or quantizes
     quantizes_activations: bool = False
+    may_draw_random_numbers: bool = False
+    is_compiled: bool = False  # only the provider that compiled it can load it
+    widens_weights: bool = False  # its runtime keeps narrower weights in fp32
     section: range | None = None  # where in its file it lies, if that is a package
     constants: tuple[Constant, ...] = field(default=(), repr=False)  # those that were rounded
 
@@ -83,7 +82,7 @@ class Graph:
     @property
     def is_large(self) -> bool:
         """Whether its weights in fp32, as XNNPACK may pack them, are too many to keep in memory."""
-        widened = self.weights if "DEQUANTIZE" in self.operators else ["float32"]
+        widened = self.weights if self.widens_weights else ["float32"]
         return 4 * sum(self.weights.get(dtype, 0) for dtype in widened) > LARGE_BYTES
 
     def share(self, precision: str) -> float:
@@ -111,15 +110,6 @@ class Graph:
             for name, entry in reversed(PRECISIONS.items())
             if name == self.precision or self.rounds_to.intersection(entry.weight_types)
         )
-
-    @property
-    def is_compiled(self) -> bool:
-        """Whether only the provider that compiled it can load it."""
-        return "EPContext" in self.operators
-
-    @property
-    def may_draw_random_numbers(self) -> bool:
-        return not _RANDOM.isdisjoint(self.operators)
 
     def describe(self) -> dict[str, Any]:
         def tensors(group: Mapping[str, Tensor]) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from edgeproof.compare.limits import PRECISIONS
 from edgeproof.graphs.graph import Constant, Graph, Tensor
+from edgeproof.graphs.precision import PRECISIONS
 from edgeproof.storage.arrays import Arrays, from_bfloat16
 
 _METHOD = 1  # stored noise runs are filed under it

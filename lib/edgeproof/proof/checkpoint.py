@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.graphs import SUFFIXES, Graph, read_graph
+from edgeproof.backends.registry import is_graph, read_graph
+from edgeproof.graphs import Graph
 from edgeproof.storage.safetensors import FLOAT_TYPES, StoredTensor, read_header
 
 _OF_A_GRAPH = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
@@ -64,10 +65,8 @@ class Checkpoint:
     def __init__(self, files: Sequence[Path]) -> None:
         self.tensors: dict[str, Original] = {}
         for number, file in enumerate(files):
-            is_graph = file.suffix.lower() in SUFFIXES
-            for name, stored in (
-                float_constants(read_graph(file)) if is_graph else read_header(file)
-            ).items():
+            tensors = float_constants(read_graph(file)) if is_graph(file) else read_header(file)
+            for name, stored in tensors.items():
                 if stored.dtype in FLOAT_TYPES and all(stored.shape):
                     name = f"{file.parent.name}/{name}" if name in self.tensors and number else name
                     self.tensors[name] = Original(name, stored.shape, partial(_as_float32, stored))

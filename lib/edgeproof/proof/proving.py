@@ -3,25 +3,28 @@
 What its rounding costs is the third question, which the check of the graph as it ships answers.
 """
 
-import copy
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from edgeproof.backends.options import RunOptions
+from edgeproof.backends.registry import backend_of, is_graph
 from edgeproof.compare.judge import Judge
-from edgeproof.compare.limits import PRECISIONS, Limits
+from edgeproof.compare.limits import Limits
 from edgeproof.console import say
 from edgeproof.errors import Incomplete, StepError, first_line
-from edgeproof.graphs import SUFFIXES, Graph
+from edgeproof.graphs import Graph
+from edgeproof.graphs.precision import PRECISIONS
 from edgeproof.graphs.quantized import NotUnderstood
-from edgeproof.proof.restoring import Restored, Weights, in_float, restore
+from edgeproof.proof.restoring import Restored, Weights, restore
 from edgeproof.proof.result import Proof
 from edgeproof.proof.weights import judge_weights, odd_folds
-from edgeproof.running.examine import Examination, examine
+from edgeproof.running.examination import Examination
+from edgeproof.running.examine import examine
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.workers import Schedule
 from edgeproof.running.workload import Workload
@@ -54,7 +57,12 @@ class _Jittered:
 
     def write(self, folder: Path) -> Graph:
         copied, random = self.graph.copy_to(folder), np.random.default_rng(self.copy)
-        weights = (w for one in in_float(self.stored) for w in one.weights if w.name in self.places)
+        weights = (
+            w
+            for one in backend_of(self.stored).in_float(self.stored)
+            for w in one.weights
+            if w.name in self.places
+        )
         for weight in weights if self.copy else ():
             file, offset, dtype = self.places[weight.name]
             values = np.memmap(folder / file, dtype, "r+", offset, weight.shape or 1)
@@ -67,22 +75,27 @@ def prove(
     step: Step,
     judge: Judge,
     work: Workload,
-    found: Examination,
+    shipped: Examination,
     options: RunOptions,
     schedule: Schedule,
-) -> None:
-    """Adds the proof to `found`, if the claim is a quantized one and the shipped graph has run."""
-    if PRECISIONS[judge.limits.precision].quantizes and not found.unfinished and work.is_provable:
-        try:
-            found.proof = Prover(step, judge, work, options, schedule).prove()
-        except Incomplete as stop:
-            found.unfinished = str(stop)
-    if found.proof and found.proof.fails_on_other_weights(judge.limits.tuned):
-        found.proof.checks.append(Check("other_weights", True, "==", False, found.proof.open))
-    own = work.graph.inferred_precision
-    if found.proof and found.proof.fault and not PRECISIONS[own].quantizes:
-        cause = f"it stores {own}, and is not the model at that precision, as if it was rounded"
-        found.proof = Proof(open=f"{cause}; to close that, check the graph that holds the integers")
+) -> Proof | None:
+    """None unless the claim is a quantized one, and the graph as it ships has run."""
+    if not (PRECISIONS[judge.limits.precision].quantizes and work.is_provable):
+        return None
+    if shipped.unfinished:
+        return None
+    try:
+        proof = Prover(step, judge, work, options, schedule).prove()
+    except Incomplete as stop:
+        shipped.unfinished = str(stop)
+        return None
+    stored = work.graph.inferred_precision
+    if proof.fault and not PRECISIONS[stored].quantizes:
+        cause = f"it stores {stored}, and is not the model at that precision, as if it was rounded"
+        return Proof(open=f"{cause}; to close that, check the graph that holds the integers")
+    if proof.fails_on_other_weights(judge.limits.tuned):
+        proof.checks.append(Check("other_weights", True, "==", False, proof.open))
+    return proof
 
 
 def send_restored(declared: Files, graph: Graph, weights: Weights) -> None:
@@ -121,7 +134,7 @@ class Prover:
         self._hashes = [step.input(file).sha256 for file in work.graph.files]
         self._no_weights = f"{Weights.why_none}; {GIVE_THE_MODEL}"
         given = work.reference.weight_files
-        self._may_ask_for_floats = not any(file.suffix.lower() in SUFFIXES for file in given)
+        self._may_ask_for_floats = not any(is_graph(file) for file in given)
 
     def prove(self) -> Proof:
         """Raises `Incomplete` if runs remain."""
@@ -185,9 +198,7 @@ class Prover:
                 found = self._examine(loop, work, exact, noise=in_halves)
                 is_exact = not found.whole.unexplained if in_halves else found.whole.passed
                 if not is_exact and unpaired:
-                    work = copy.copy(work)
-                    stored = self._work.graph
-                    work.nudge = lambda _, n: _Jittered(graph, stored, unpaired, n)  # type: ignore[method-assign, assignment, return-value]
+                    work = work.with_copies(partial(_Jittered, graph, self._work.graph, unpaired))
                     found = self._examine(loop, work, Limits.of(self._judge.limits.precision))
                 elif not (is_exact or in_halves):
                     found = self._examine(loop, work, exact)

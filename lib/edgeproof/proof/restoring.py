@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from edgeproof.backends.registry import backend_of, is_graph, read_graph
 from edgeproof.console import progress
 from edgeproof.errors import StepError
-from edgeproof.graphs import SUFFIXES, Graph, read_graph
-from edgeproof.graphs.quantized import InFloat, NotUnderstood, Places, Quantized
+from edgeproof.graphs import Graph
+from edgeproof.graphs.quantized import NotUnderstood, Places, Quantized
 from edgeproof.proof.checkpoint import Checkpoint, float_constants
 from edgeproof.proof.weights import Measured, Restorer, is_matrix, lost_matrices
 from edgeproof.recording.model_file import model_file
@@ -54,7 +55,7 @@ class Weights:
 
 
 def _hash_with_its_data(file: Path) -> str:
-    if file.suffix.lower() not in SUFFIXES:
+    if not is_graph(file):
         return sha256_file(file)
     return content_key(files=list(map(sha256_file, read_graph(file).files)))
 
@@ -91,19 +92,6 @@ class Restored:
     def graph(self, like: Graph) -> Graph:
         main, *others = (file.path for file in self.hashed)
         return replace(read_graph(main, like.signature), external_files=tuple(others))
-
-
-def in_float(graph: Graph) -> list[InFloat]:
-    """One for each graph file: a decoder may have its prefill in a second."""
-    if graph.format != "onnx":
-        from edgeproof.backends.litert.in_float import TfliteInFloat
-
-        return [TfliteInFloat(graph)]
-    from edgeproof.backends.onnx.in_float import OnnxInFloat
-
-    if graph.is_compiled:
-        raise NotUnderstood("it is compiled for a provider", "check the graph it was made from")
-    return [OnnxInFloat(path) for path in graph.files if path.suffix.lower() == ".onnx"]
 
 
 def restorer_for(
@@ -144,7 +132,7 @@ def _write(
 ) -> dict[str, Any]:
     checkpoint, restorer = restorer_for(graph, files, unfolded)
     try:
-        copies = in_float(graph)
+        copies = backend_of(graph).in_float(graph)
         count, places, paths = sum(len(copy.weights) for copy in copies), Places(), list[str]()
         with progress("restoring the weights" if count > 200 else "", count) as advance:
 
@@ -180,31 +168,20 @@ def tuning_note(graph: Graph, originals: Sequence[Path]) -> str:
     """For the metadata of a graph that we quantized: which matrices we tuned, and from what."""
     restorer = restorer_for(graph, originals)[1]
     with suppress(NotUnderstood):
-        for weight in filter(is_matrix, in_float(graph)[0].weights):
+        for weight in filter(is_matrix, backend_of(graph).in_float(graph)[0].weights):
             restorer.restore(weight)
-    return json.dumps(_fingerprints(restorer.measured))
+    return json.dumps(fingerprints(restorer.measured))
 
 
-def _fingerprints(measured: Sequence[Measured]) -> list[Any]:
+def fingerprints(measured: Sequence[Measured]) -> list[Any]:
     return [found.fingerprint for found in measured if not found.is_on_grid]
 
 
-def note_tuned(root: Path, graph: Graph, originals: Sequence[Path]) -> None:
-    """Write that note into an ONNX graph, unless it has one. It takes all the work of restoring
-    the graph, so that is kept for the proof."""
-    from edgeproof.backends.onnx.editing import Model, metadata_entry
-
-    if TUNED in Model(graph.path).metadata:
-        return
-    weights = Weights.of(graph.path, {}, originals)
-    with suppress(NotUnderstood):
-        restored = restore(root, graph, list(map(sha256_file, graph.files)), weights)
-        ours = _fingerprints(restored.measured)
-        with graph.path.open("ab") as stream:
-            stream.write(metadata_entry(TUNED, json.dumps(ours)))
-        hashes = list(map(sha256_file, graph.files))
-        with exclusive(folder := _folder(root, hashes, weights, ())):
-            facts = {**restored.facts, "ours": ours, "graph_sha256": hashes}
-            strict_json.write_cached(restored.folder / FACTS, facts)
-            shutil.rmtree(folder, ignore_errors=True)
-            restored.folder.rename(folder)
+def keep_for_noted_graph(root: Path, restored: Restored, noted: Graph, weights: Weights) -> None:
+    """The note changes the graph's hash, but not its restored form, which the proof will need."""
+    hashes = list(map(sha256_file, noted.files))
+    with exclusive(folder := _folder(root, hashes, weights, ())):
+        facts = {**restored.facts, "ours": fingerprints(restored.measured), "graph_sha256": hashes}
+        strict_json.write_cached(restored.folder / FACTS, facts)
+        shutil.rmtree(folder, ignore_errors=True)
+        restored.folder.rename(folder)

@@ -179,30 +179,38 @@ def judge_weights(
 
     `ours` has the fingerprints of the matrices that we tuned, if we wrote the graph.
     """
-    off = [found for found in measured if not found.is_on_grid]
-    on_grid = Counter((found.like, found.bits) for found in measured if found.is_on_grid)
-    usual = float(np.clip(np.median([found.slope for found in off] or [1]), 0.92, 1))
+    off_their_grid = [matrix for matrix in measured if not matrix.is_on_grid]
+    usual_slope = float(np.clip(np.median([m.slope for m in off_their_grid] or [1]), 0.92, 1))
     # If none of a graph's matrices is as we made it, they are all of another checkpoint.
-    accounted_for = on_grid or any(_was_tuned_by_us(found, ours or ()) for found in off)
-    is_partly_ours = ours is not None and bool(accounted_for)
+    is_our_graph = ours is not None and any(
+        matrix.is_on_grid or _was_tuned_by_us(matrix, ours) for matrix in measured
+    )
     faults, tuned = {}, []
-    for found in off:
-        share = f"{found.off_share:.2%} of its values lie off their grid"
-        distance = min(abs(found.slope - 1), abs(found.slope - usual))
-        kin = [other for other in measured if other is not found and other.bits == found.bits]
-        is_alone = all(other.like != found.like for other in kin)
-        was_scaled_before = found.is_scaled and distance > _SLOPE_OF_TUNING
-        if ours and _was_tuned_by_us(found, ours) and not was_scaled_before:
+    for matrix in off_their_grid:
+        distance = min(abs(matrix.slope - 1), abs(matrix.slope - usual_slope))
+        was_scaled_before = matrix.is_scaled and distance > _SLOPE_OF_TUNING
+        if ours and _was_tuned_by_us(matrix, ours) and not was_scaled_before:
             continue
-        if found.is_scaled or distance > _SLOPE_OF_TUNING + found.slope_doubt:
-            faults[found.name] = f"it is {found.slope:.3f} times as large"
-        elif is_partly_ours:
-            faults[found.name] = share
-        elif on_grid[found.like, found.bits] or (is_alone and kin and len(off) == 1):
-            faults[found.name] = f"{share}, and those of its like lie on theirs"
+        share = f"{matrix.off_share:.2%} of its values lie off their grid"
+        if matrix.is_scaled or distance > _SLOPE_OF_TUNING + matrix.slope_doubt:
+            faults[matrix.name] = f"it is {matrix.slope:.3f} times as large"
+        elif is_our_graph:
+            faults[matrix.name] = share
+        elif _is_alone_off_its_grid(matrix, measured):
+            faults[matrix.name] = f"{share}, and those of its like lie on theirs"
         else:
-            tuned.append(found.name)
+            tuned.append(matrix.name)
     return faults, tuned
+
+
+def _is_alone_off_its_grid(matrix: Measured, measured: Sequence[Measured]) -> bool:
+    """A tool that tunes one matrix tunes the same one in every layer. A matrix with no like in
+    other layers is alone if all others lie on their grids."""
+    others = [other for other in measured if other is not matrix]
+    of_its_bits = [other for other in others if other.bits == matrix.bits]
+    if alike := [other for other in of_its_bits if other.like == matrix.like]:
+        return any(other.is_on_grid for other in alike)
+    return bool(of_its_bits) and all(other.is_on_grid for other in others)
 
 
 def odd_folds(measured: Sequence[Measured]) -> list[str]:

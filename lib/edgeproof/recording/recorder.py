@@ -9,9 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.compare.meaning import Meaning, infer, masks
+from edgeproof.compare.cases import LABEL
+from edgeproof.compare.inference import infer
+from edgeproof.compare.kinds.registry import parse_meaning
+from edgeproof.compare.meaning import masks
 from edgeproof.compare.noise import Rounding
-from edgeproof.compare.reference import AS_OUTPUT, LABEL
+from edgeproof.compare.reference import AS_OUTPUT
 from edgeproof.errors import StepError, require
 from edgeproof.graphs import Tensor
 from edgeproof.recording.model_file import model_file, write_model_file
@@ -38,7 +41,7 @@ class Recorder:
         self._input_names, self._output_names = input_names, output_names
         try:
             self._meanings = {
-                n: Meaning.parse(m, f"meanings[{n!r}]") for n, m in (meanings or {}).items()
+                n: parse_meaning(m, f"meanings[{n!r}]") for n, m in (meanings or {}).items()
             }
         except StepError as error:
             raise ValueError(str(error)) from None

@@ -18,6 +18,7 @@ if __name__ == "__main__":
 
 from edgeproof import machine
 from edgeproof.backends.options import RunOptions
+from edgeproof.backends.registry import backend_of
 from edgeproof.errors import first_line
 from edgeproof.graphs import Graph
 from edgeproof.storage.arrays import Arrays
@@ -25,13 +26,6 @@ from edgeproof.storage.arrays import Arrays
 
 def _listing(folder: Path) -> list[str]:
     return sorted(path.name for path in folder.iterdir())
-
-
-def _needs_interpreter(graph: Graph) -> bool:
-    """CompiledModel cannot reset a graph's state, and sizes its outputs before the run."""
-    sized_by_values = {"NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "UNIQUE", "WHERE"}
-    dynamic = any("?" in (tensor.shape or ()) for tensor in graph.outputs.values())
-    return graph.stateful or dynamic or not sized_by_values.isdisjoint(graph.operators)
 
 
 class Session:
@@ -44,18 +38,6 @@ class Session:
             with log.open("wb") as stream:
                 for descriptor in (1, 2):
                     os.dup2(stream.fileno(), descriptor)
-        backend: Any
-        if options.engine:
-            from edgeproof.backends import engines as backend
-        elif options.decoder:
-            from edgeproof.backends import decoding as backend
-        elif graph.format == "onnx":
-            from edgeproof.backends.onnx import session as backend
-        elif _needs_interpreter(graph):
-            from edgeproof.backends.litert import interpreted as backend
-        else:
-            from edgeproof.backends.litert import compiled as backend
-
         self._folder, self._temp = graph.path.parent, Path(os.environ["TMPDIR"])
         before = {
             "memory_before_compile": machine.memory(),
@@ -63,7 +45,7 @@ class Session:
             "tmpdir": self._temp.name,
             "tmpdir_before": _listing(self._temp),
         }
-        self._model = backend.Model(graph, options, log)
+        self._model = backend_of(graph).load(graph, options, log)
         return {**before, **self._model.facts, "memory_after_compile": machine.memory()}
 
     def run(self, feed: Arrays) -> tuple[Arrays, float, float]:

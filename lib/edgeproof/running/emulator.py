@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from edgeproof import machine
+from edgeproof.backends.protocol import Backend
 from edgeproof.console import say
 from edgeproof.errors import StepError, missing_extra, nearest
 from edgeproof.kit import LIBRARY
@@ -20,20 +21,11 @@ from edgeproof.storage import strict_json
 from edgeproof.storage.files import exclusive
 from edgeproof.storage.sealed import kept_folder
 
-FOLDER_VARIABLE = "EDGEPROOF_EMULATOR"  # to share one between several working folders
 _INSTALLERS = ("micromamba", "mamba", "conda")
 _QEMU = "qemu-execve-aarch64>=10"  # Debian 12's 7.2 crashes in these runtimes
 _PYTHON = f"{sys.version_info[0]}.{sys.version_info[1]}"  # the two sides share their pickles
-_WHEELS = {
-    "onnx": ("numpy", "onnxruntime"),
-    "tflite": ("numpy", "ai-edge-litert", "flatbuffers", "ml-dtypes", "typing-extensions"),
-}
 _PLATFORMS = ("manylinux_2_28_aarch64", "manylinux_2_27_aarch64", "manylinux2014_aarch64")
 _ASK_CPU = "import json; from edgeproof import machine; print(json.dumps(machine.cpu()))"
-
-
-def folder_under(root: Path) -> Path:
-    return Path(os.environ.get(FOLDER_VARIABLE) or root / "cache" / "emulator").absolute()
 
 
 def obstacle(folder: Path) -> str:
@@ -50,18 +42,18 @@ def is_set_up(folder: Path) -> bool:
 
 
 class Emulator:
-    """It is set up as it is made, for the runtime of that format."""
+    """It is set up as it is made, for that backend's runtime."""
 
-    def __init__(self, folder: Path, cpu: str, graph_format: str) -> None:
+    def __init__(self, folder: Path, cpu: str, backend: Backend) -> None:
         if cause := obstacle(folder):
             raise StepError(f"{cause}.")
         self._folder, self._cpu, self._arm = folder, cpu, folder / f"python{_PYTHON}"
         self._qemu = folder / "qemu" / "bin" / "qemu-execve-aarch64"
-        versions = {name: machine.package_version(name) for name in _WHEELS[graph_format]}
-        self.runtime = _WHEELS[graph_format][1]
+        versions = {name: machine.package_version(name) for name in backend.emulated_packages}
+        self.runtime = backend.package
         self.version = versions[self.runtime]
         if not self.version:
-            raise missing_extra(self.runtime, "onnx" if graph_format == "onnx" else "litert")
+            raise missing_extra(self.runtime, backend.name)
         self._site = self._arm / f"{self.runtime}-{self.version}-numpy-{versions['numpy']}"
         wheels = [f"{name}=={version}" if version else name for name, version in versions.items()]
         if not is_set_up(folder):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from edgeproof.compare.reference import Cases
+from edgeproof.compare.cases import Cases
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph, Tensor
 from edgeproof.storage.arrays import Arrays

@@ -7,25 +7,24 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from edgeproof.backends.onnx.fp16_copy import RoundedCopy
 from edgeproof.backends.options import RunOptions
+from edgeproof.backends.registry import read_graph
 from edgeproof.console import progress
 from edgeproof.errors import StepError
-from edgeproof.graphs import Graph, read_graph
+from edgeproof.graphs import Graph
+from edgeproof.graphs.copies import Copy
 from edgeproof.graphs.graph import DECODE_ADVICE
 from edgeproof.graphs.kv_cache import has_cache
-from edgeproof.graphs.nudge import Nudge
-from edgeproof.running.runner import RunRefused
+from edgeproof.running.runner import Result, RunRefused
 from edgeproof.running.workers import LocalWorker, Run, Schedule, Session, Workers
 from edgeproof.steps import unreal
 from edgeproof.steps.step import Step
+from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.files import HashedFile, exclusive
 from edgeproof.storage.keys import content_key
 from edgeproof.storage.store import CaseKey, Store
-
-Copy = Nudge | RoundedCopy
 
 
 def open_graph(step: Step, path: Path, signature: str | None = None) -> Graph:
@@ -40,6 +39,12 @@ def open_graph(step: Step, path: Path, signature: str | None = None) -> Graph:
 
 def _now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+class _WrittenCopy(NamedTuple):
+    copy: Copy
+    folder: Path
+    graph: Future[Graph]
 
 
 class StoredCases:
@@ -64,7 +69,7 @@ class StoredCases:
         skip_refused: bool = False,
         nudge: Copy | None = None,
     ) -> None:
-        pass
+        """Compute what is missing. With stored cases alone, it stays missing."""
 
     def prepare(self, nudge: Copy) -> None:
         """Say which copy will run next, so that it can be written meanwhile."""
@@ -92,10 +97,12 @@ class CheckLoop(StoredCases):
         self.schedule = schedule or Schedule()
         self._log_name = log_name or (lambda n: f"{step.name}_{self.key[:8]}_{n}.runtime.log")
         self._is_aside = bool(aside)
-        self._files = list(aside or map(step.input, graph.files)) if keep else []
+        self._files: list[HashedFile] = []  # the hashes of a graph whose cases are kept
+        if keep:
+            self._files = list(aside or map(step.input, graph.files))
         self._sessions: list[tuple[Store, Session]] = []
         self._loaded: Copy | None = None
-        self._copy: tuple[Copy, Path, Future[Graph]] | None = None  # the one that is on disk
+        self._on_disk: _WrittenCopy | None = None
         self._runs_started = 0
 
     def __enter__(self) -> "CheckLoop":
@@ -103,26 +110,32 @@ class CheckLoop(StoredCases):
             stack.callback(self._remove_copy)
             self._writer = stack.enter_context(ThreadPoolExecutor(1))
             self._workers = stack.enter_context(closing(self._start_workers()))
-            header = {
-                "graph_sha256": [file.sha256 for file in self._files],
-                "signature": self.graph.signature,
-                "identity": self._workers.identity,
-                "options": self.options.describe(),
-            }
-            # The step may hold the store of that very graph.
-            self.key = content_key(**header, **({"aside": True} if self._is_aside else {}))
-            if self._keep:
-                self.store = Store.under(self._step.root, self.key)
-                stack.enter_context(exclusive(self.store.folder))
-                self._step.key = self._step.key if self._is_aside else self.key
-                self._step.stores.append(self.key)
-            else:
-                self.store = Store(self._step.scratch())
-            self.store.write_header({"key": self.key, **header})
-            if not self._is_aside:
-                describe_runtime(self._step, self.store)
+            self._open_store(stack)
             self._cleanup = stack.pop_all()
         return self
+
+    def _open_store(self, stack: ExitStack) -> None:
+        header = {
+            "graph_sha256": [file.sha256 for file in self._files],
+            "signature": self.graph.signature,
+            "identity": self._workers.identity,
+            "options": self.options.describe(),
+        }
+        self.key = content_key(**header)
+        if self._is_aside:  # the step may have locked the store of that very graph
+            self.key = content_key(**header, aside=True)
+        if self._keep:
+            self.store = Store.under(self._step.root, self.key)
+            stack.enter_context(exclusive(self.store.folder))
+            self._step.stores.append(self.key)
+        else:
+            self.store = Store(self._step.scratch())
+        self.store.write_header({"key": self.key, **header})
+        if self._is_aside:
+            return
+        describe_runtime(self._step, self.store)
+        if self._keep:
+            self._step.key = self.key
 
     @property
     def sessions(self) -> list[Session]:
@@ -143,60 +156,58 @@ class CheckLoop(StoredCases):
         skip_refused: bool = False,
         nudge: Copy | None = None,
     ) -> None:
-        """Run and commit until the deadline. A feed that the runtime refuses is an error."""
+        """Run and commit until the deadline, on the graph or on its copy `nudge`.
+
+        A feed that the graph's runtime refuses is an error, unless `skip_refused` is set.
+        """
         if not runs or self._is_late():
             return
         copy = None if nudge and nudge.inputs_only else nudge
         self._load(copy)
-        store, saved = self.store_of(nudge), set()
-        outcomes = self._workers.compute(self._in_time(runs), lambda: self._begin(copy))
+        store, sessions_written = self.store_of(nudge), set()
+        outcomes = self._workers.compute(self._in_time(runs), lambda: self._begin_session(copy))
         with progress(label, len(runs)) as advance:
             for run, result, session in outcomes:
                 advance(1)
-                facts: dict[str, Any] = {"session": session.number, "rows_in_run": len(run.keys)}
-                if not isinstance(result, RunRefused):
-                    outputs = run.split(result.outputs)
-                    facts["seconds"] = result.seconds
-                    facts["seconds_with_copies"] = result.seconds_with_copies
-                    facts.update(run.measure(result.outputs))
-                elif nudge:  # such a case shows no noise, and need not be tried again
-                    outputs = [{} for _ in run.keys]
-                    session.facts.setdefault("load_seconds", None)
-                elif skip_refused:
-                    continue
-                else:
+                if isinstance(result, RunRefused) and not nudge:
+                    if skip_refused:
+                        continue
                     raise RunRefused(f"case {run.keys[0].id!r}: {result}")
                 self._confirm_graph()
-                if session.number not in saved:
+                if session.number not in sessions_written:
+                    session.facts.setdefault("load_seconds", None)  # if its first run was refused
                     store.write_session(session.number, session.facts)
-                    saved.add(session.number)
-                for key, arrays in zip(run.keys, outputs, strict=True):
-                    store.commit(key, arrays, facts)
+                    sessions_written.add(session.number)
+                _commit(store, run, result, session)
 
-    def _load(self, nudge: Copy | None) -> None:
+    def _load(self, copy: Copy | None) -> None:
         """One graph is in memory, and one copy on disk, at a time."""
-        if nudge == self._loaded:
+        if copy == self._loaded:
             return
         self.unload()
-        if nudge:
-            self.prepare(nudge)
-        self._workers.switch_to(self._copy[2].result() if nudge and self._copy else self.graph)
-        self._loaded = nudge
+        graph = self.graph
+        if copy:
+            self.prepare(copy)
+            assert self._on_disk
+            graph = self._on_disk.graph.result()
+        self._workers.switch_to(graph)
+        self._loaded = copy
 
     def unload(self) -> None:
         with suppress(StepError):  # the cases are safe; only the footprint is missed
             self._workers.finish()
 
     def prepare(self, nudge: Copy) -> None:
-        if not self._copy or self._copy[0] != nudge:
-            self._remove_copy()
-            folder = self._step.scratch()
-            self._copy = nudge, folder, self._writer.submit(nudge.write, folder)
+        if self._on_disk and self._on_disk.copy == nudge:
+            return
+        self._remove_copy()
+        folder = self._step.scratch()
+        self._on_disk = _WrittenCopy(nudge, folder, self._writer.submit(nudge.write, folder))
 
     def _remove_copy(self) -> None:
-        if self._copy:
-            wait([self._copy[2]])
-            shutil.rmtree(self._copy[1], ignore_errors=True)
+        if self._on_disk:
+            wait([self._on_disk.graph])
+            shutil.rmtree(self._on_disk.folder, ignore_errors=True)
 
     def _confirm_graph(self) -> None:
         """Runtimes map the file, so a case computed after it changed belongs to no key."""
@@ -205,10 +216,12 @@ class CheckLoop(StoredCases):
                 raise StepError(f"{file.path} changed while the step ran. Run it again.")
 
     def _is_late(self) -> bool:
-        """However short the deadline, each invocation gets one run further; 0 runs nothing."""
         deadline = self.schedule.deadline_s
-        may_stop = deadline is not None and (self._runs_started or not deadline)
-        if may_stop and time.monotonic() - self._started >= (deadline or 0):
+        if deadline is None:
+            return False
+        if deadline > 0 and not self._runs_started:
+            return False  # however short the deadline, each invocation gets one run further
+        if time.monotonic() - self._started >= deadline:
             self.stopped_at_deadline = True
         return self.stopped_at_deadline
 
@@ -219,7 +232,7 @@ class CheckLoop(StoredCases):
             self._runs_started += 1
             yield run
 
-    def _begin(self, nudge: Copy | None) -> Session:
+    def _begin_session(self, nudge: Copy | None) -> Session:
         store = self.store_of(nudge)
         ours = (session.number for held, session in self._sessions if held.folder == store.folder)
         number = max([*store.session_numbers(), *ours], default=0) + 1
@@ -241,6 +254,18 @@ class CheckLoop(StoredCases):
                 )
                 with suppress(OSError):
                     store.write_session(session.number, session.facts)
+
+
+def _commit(store: Store, run: Run, result: Result | RunRefused, session: Session) -> None:
+    """A case that a copy refuses is stored with no outputs, so that it is not tried again."""
+    facts: dict[str, Any] = {"session": session.number, "rows_in_run": len(run.keys)}
+    outputs: list[Arrays] = [{} for _ in run.keys]
+    if isinstance(result, Result):
+        outputs = run.split(result.outputs)
+        facts.update(seconds=result.seconds, seconds_with_copies=result.seconds_with_copies)
+        facts.update(run.measure(result.outputs))
+    for key, arrays in zip(run.keys, outputs, strict=True):
+        store.commit(key, arrays, facts)
 
 
 def describe_runtime(step: Step, store: Store) -> None:

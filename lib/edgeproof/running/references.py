@@ -1,15 +1,17 @@
 """Open a reference for a graph: hash it, and match its arrays to the graph's tensors."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from edgeproof.backends.array_formats import files_of, open_arrays
-from edgeproof.backends.onnx.reading import NO_TENSOR
-from edgeproof.compare.reference import AS_OUTPUT, OutputOptions, Reference, about
+from edgeproof.backends.registry import backend_of
+from edgeproof.compare.cases import OutputOptions
+from edgeproof.compare.reference import AS_OUTPUT, Reference, about
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
+from edgeproof.graphs.graph import NO_TENSOR
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import NamedArrays
 from edgeproof.storage.store import refuse_repeated_ids
@@ -30,42 +32,59 @@ def open_reference(
     sequences = [name for name, tensor in graph.outputs.items() if tensor.dtype == NO_TENSOR]
     needed = sorted(graph.inputs, key=lambda name: graph.inputs[name].optional)
     arrays = step.hold(open_arrays(path, needed, list(graph.outputs), sequences))
+
     if by_position := _by_position(graph, arrays, options):
-        step.notes.append(
-            f"Matched by position: {', '.join(map(' = '.join, by_position.items()))}."
-        )
+        pairs = ", ".join(map(" = ".join, by_position.items()))
+        step.notes.append(f"Matched by position: {pairs}.")
         options = replace(options, rename={**by_position, **options.rename})
     if options.rename:
         step.fields["stored_names"] = options.rename
-
-    def stored(name: str) -> str:
-        return options.rename.get(name, name)
-
-    # A name that both sides have is renamed as an output: the input is what has to run.
-    inputs = {
-        name: name if name in graph.outputs else stored(name)
-        for name, tensor in graph.inputs.items()
-        if not tensor.optional or _holds(arrays, stored(name))
-    }
-    left_out = {name for names in options.excluded(graph.outputs).values() for name in names}
-    outputs = {name: stored(name) for name in graph.outputs if name not in left_out}
-    for name in [name for name in outputs if outputs[name] in inputs.values()]:
-        if _holds(arrays, outputs[name] + AS_OUTPUT):
-            outputs[name] += AS_OUTPUT
-        elif graph.format != "onnx" or name not in inputs:  # in ONNX, one name is one tensor
-            raise StepError(
-                f"{name!r} is an input and an output of {graph.path}, and {path} has one array for "
-                f"both. Store the output as <case>_{outputs[name]}{AS_OUTPUT}, as record_reference "
-                f"does, or give its array's name with --rename {name}=STORED."
-            )
+    inputs = _stored_inputs(graph, arrays, options)
+    outputs = _stored_outputs(graph, arrays, options, inputs)
     reference = Reference(arrays, inputs, outputs, [name for name in sequences if name in outputs])
     refuse_repeated_ids(reference.cases, path)
+    _drop_excluded(reference, graph, options)
+    return reference
+
+
+def _stored_inputs(graph: Graph, arrays: NamedArrays, options: OutputOptions) -> dict[str, str]:
+    inputs = {}
+    for name, tensor in graph.inputs.items():
+        stored = options.rename.get(name, name)
+        if not tensor.optional or _holds(arrays, stored):
+            # A name that both sides have is renamed as an output: the input is what has to run.
+            inputs[name] = name if name in graph.outputs else stored
+    return inputs
+
+
+def _stored_outputs(
+    graph: Graph, arrays: NamedArrays, options: OutputOptions, inputs: Mapping[str, str]
+) -> dict[str, str]:
+    left_out = {name for names in options.excluded(graph.outputs).values() for name in names}
+    outputs = {n: options.rename.get(n, n) for n in graph.outputs if n not in left_out}
+    for name, stored in outputs.items():
+        if stored not in inputs.values():
+            continue
+        if _holds(arrays, stored + AS_OUTPUT):
+            outputs[name] += AS_OUTPUT
+        elif not (backend_of(graph).names_are_unique and name in inputs):
+            raise StepError(
+                f"{name!r} is an input and an output of {graph.path}, and {arrays.path} has one "
+                f"array for both. Store the output as <case>_{stored}{AS_OUTPUT}, as "
+                f"record_reference does, or give its array's name with --rename {name}=STORED."
+            )
+    return outputs
+
+
+def _drop_excluded(reference: Reference, graph: Graph, options: OutputOptions) -> None:
+    """From the arrays that the graph has no tensor for."""
     excluded = options.excluded({*graph.outputs, *reference.unmatched})
     if idle := [entry for entry, names in excluded.items() if not names]:
-        raise StepError(f"{graph.path} and {path} have no output {idle[0]!r}. Fix --exclude.")
-    dropped = {stored(name) for names in excluded.values() for name in names}
+        raise StepError(
+            f"{graph.path} and {reference.path} have no output {idle[0]!r}. Fix --exclude."
+        )
+    dropped = {options.rename.get(name, name) for names in excluded.values() for name in names}
     reference.unmatched = [name for name in reference.unmatched if name not in dropped]
-    return reference
 
 
 def _holds(arrays: NamedArrays, tensor: str) -> bool:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from edgeproof.backends.options import RunOptions
+from edgeproof.backends.registry import backend_of
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
 from edgeproof.running.children import child_process
@@ -67,9 +68,8 @@ class Runner:
             env.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # page faults slow a load
             python = [sys.executable]
             if options.emulate:
-                python, env = Emulator(
-                    Path(options.emulator), options.emulate, graph.format
-                ).python(env)
+                arm = Emulator(Path(options.emulator), options.emulate, backend_of(graph))
+                python, env = arm.python(env)
             command = [*python, str(Path(__file__).with_name("child.py"))]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stream}
             self._child = stack.enter_context(child_process(command, env=env, **pipes))

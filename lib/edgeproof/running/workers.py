@@ -2,11 +2,13 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from edgeproof.backends.options import CPU_PROVIDER, RunOptions
+from edgeproof.backends.options import RunOptions
+from edgeproof.backends.processors import CPU_PROVIDER
+from edgeproof.backends.registry import backend_of
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
 from edgeproof.running.identity import runtime_identity
@@ -38,6 +40,12 @@ class Schedule:
         time_limit_s = flags.time_limit_s or DEFAULT_TIME_LIMIT_S
         stall_s = flags.stall_s or DEFAULT_STALL_S
         return cls(flags.deadline_s, time_limit_s, flags.cluster, stall_s, restored=flags.restored)
+
+    def after(self, seconds: float) -> "Schedule":
+        """With what is then left of the deadline. A first run is always made."""
+        if not self.deadline_s:
+            return self
+        return replace(self, deadline_s=max(self.deadline_s - seconds, 1e-9))
 
 
 @dataclass(frozen=True)
@@ -79,7 +87,7 @@ class Workers(Protocol):
 
 class LocalWorker:
     def __init__(self, graph: Graph, options: RunOptions, schedule: Schedule, disk: Path) -> None:
-        self.identity = runtime_identity(graph.format, options)
+        self.identity = runtime_identity(backend_of(graph), options)
         self._graph, self._options, self._schedule = graph, options, schedule
         self._disk = disk
         self._runner: Runner | None = None

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
-from edgeproof.backends.onnx.reading import NO_TENSOR
-from edgeproof.compare.reference import Cases
+from edgeproof.compare.cases import Cases
 from edgeproof.graphs import Graph
+from edgeproof.graphs.copies import Nudged
+from edgeproof.graphs.graph import NO_TENSOR
 from edgeproof.graphs.nudge import Nudge
 from edgeproof.running import example
 from edgeproof.running.feeds import feed_for, wrong_feeds
@@ -25,6 +26,7 @@ class Workload:
     corrupts_outputs = True  # as a control; a flow may bring wrong outputs of its own instead
     is_provable = True  # its reference is that of a whole model, whose weights it may hold
     inputs_reach_every_sum = False  # if so, nudged inputs alone make all rounding fall anew
+    _own_copies: Callable[[int], Nudged] | None = None
 
     def __init__(self, graph: Graph, reference: Cases, cases: Sequence[str] | None = None) -> None:
         self.graph, self.reference = graph, reference
@@ -36,8 +38,16 @@ class Workload:
         other.graph = graph
         return other
 
-    def nudge(self, precision: str, copy: int) -> Nudge:
-        """Most of fp32's noise is that of its sums, so a large graph can do without a copy."""
+    def with_copies(self, make: Callable[[int], Nudged]) -> "Workload":
+        """The same work, whose noise is measured on the copies that `make` gives by number."""
+        other = copy.copy(self)
+        other._own_copies = make
+        return other
+
+    def nudge(self, precision: str, copy: int) -> Nudged:
+        if self._own_copies:
+            return self._own_copies(copy)
+        # Most of fp32's noise is that of its sums, so a large graph can do without a copy.
         spared = self.inputs_reach_every_sum and self.graph.is_large and precision == "fp32"
         return Nudge(self.graph, precision, copy, inputs_only=spared and copy > 0)
 

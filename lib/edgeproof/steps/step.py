@@ -14,8 +14,8 @@ from edgeproof import machine
 from edgeproof.advice import how_to_give_flags, in_the_users_words
 from edgeproof.console import for_programs, leave_exit_code, say
 from edgeproof.errors import GateFailure, Incomplete, StepError, first_line
-from edgeproof.graphs import SUFFIXES
 from edgeproof.steps import summary, unreal
+from edgeproof.steps.findings import AGREEING, SELF_ADVISING, Finding
 from edgeproof.steps.gates import Check, Control
 from edgeproof.steps.report import EXIT_CODES, SCHEMA, CaseCount, verdict_of
 from edgeproof.steps.signals import Stop
@@ -26,8 +26,7 @@ from edgeproof.storage.temporary import sweep, temporary_folder
 
 T = TypeVar("T")
 AnyStep = TypeVar("AnyStep", bound="Step")
-# The sentences of these findings hold their own next step.
-_SAYS_ALL = ("bug", "too_coarse", "other_precision", "overflow", "other_weights", "too_few_samples")
+_USERS_FILES = (".onnx", ".tflite", ".litertlm", ".npz", ".safetensors", ".data", ".jsonl")
 
 
 class Step:
@@ -55,7 +54,7 @@ class Step:
         self.count: CaseCount | None = None
         self.notes: list[str] = []  # what a pass leaves open
         self.unchecked: list[str] = []  # parts of the graph, which the verdict must name
-        self.finding: str | None = None  # on a graph's numbers, in a word and in a sentence
+        self.finding: Finding | None = None  # on a graph's numbers, in a word and in a sentence
         self.conclusion = ""
         self.message_on_pass = ""
         self.next_on_failure = ""
@@ -79,9 +78,9 @@ class Step:
         """One sentence on the graph, if the step judged one."""
         if not self.conclusion or self.verdict not in ("pass", "fail"):
             return ""
-        if self.verdict == "fail" and self.finding in ("same", "close"):
+        if self.verdict == "fail" and self.finding in AGREEING:
             return f"No pass, although the outputs that were compared agree: {self.message}."
-        if self.finding == "bug" and self.next_on_failure:
+        if self.finding is Finding.BUG and self.next_on_failure:
             return f"{self.conclusion}; next: {self.next_on_failure}"
         unchecked = f"; not checked: {', '.join(self.unchecked)}" if self.unchecked else ""
         return f"{self.conclusion}{unchecked}."
@@ -295,14 +294,14 @@ class Step:
             told.append(f"skipped, not checked: {', '.join(self.count.skipped)}")
         told += self.told
         told += [f"note: {note}" for note in self.notes]
-        if self.verdict == "fail" and self.next_on_failure and self.finding not in _SAYS_ALL:
+        if self.verdict == "fail" and self.next_on_failure and self.finding not in SELF_ADVISING:
             told.append(f"next: {self.next_on_failure}")
         return list(filter(None, [self.opening, *(f"  {line}" for line in told)]))
 
 
 def _refuse_foreign_file(report: Path) -> None:
     """A mistyped --report must not cost the user a graph or a reference."""
-    if report.suffix.lower() in (*SUFFIXES, ".npz", ".safetensors", ".data", ".jsonl"):
+    if report.suffix.lower() in _USERS_FILES:
         raise StepError(f"{report} is not a name for a report. Give a .json file.")
 
 

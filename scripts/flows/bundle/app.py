@@ -3,7 +3,7 @@ two of them only feed its README."""
 
 import re
 
-from edgeproof.backends.onnx.profiles import NPU
+from edgeproof.backends.processors import NPU
 
 CARD = "card.json"  # `task`, and where they are known `longest_input` and `code`
 LICENCE_NAME = "licence.name"  # as the model's card on the hub gives it

@@ -9,11 +9,10 @@ import numpy as np
 
 from edgeproof.backends.array_formats import files_of
 from edgeproof.backends.decoding import as_fed
-from edgeproof.backends.options import target_of
-from edgeproof.compare.reference import OutputOptions
+from edgeproof.backends.registry import BACKENDS, backend_of, read_decoder
+from edgeproof.compare.cases import OutputOptions
 from edgeproof.errors import StepError
-from edgeproof.graphs import LITERT_SUFFIXES, Graph
-from edgeproof.graphs.kv_cache import read_decoder
+from edgeproof.graphs import Graph
 from edgeproof.running import example
 from edgeproof.running.feeds import feed_for
 from edgeproof.steps.gates import Check
@@ -25,6 +24,7 @@ from edgeproof.storage.strict_json import encode
 from flows.bundle import card, claims, private, signatures
 from flows.bundle import folder as bundle
 from flows.bundle.evidence import Evidence, read_evidence, slug, weight_files, whole_check
+from flows.bundle.metadata import interface, making, of_the_whole, validation
 from flows.head.activations import Activations, HeadWork
 from flows.references.fixtures import open_cases
 
@@ -95,11 +95,11 @@ def make_bundle(step: Step, request: Request) -> bundle.Manifest | None:
     if evidence.head_rows is not None:
         copies = {metadata["graph_file"]: first.file, **first.external}
         copies[bundle.REPORT] = _report_of_a_head(step, evidence, request.report)
-        metadata |= claims.metadata(evidence, graph) | claims.making(evidence, graph)
+        metadata |= validation(evidence, graph) | making(evidence, graph)
     else:
         copies |= first.files(metadata["graph_file"], bundle.REPORT)
-        metadata |= claims.metadata(first.evidence, graph) | claims.interface(graph)
-        metadata |= claims.making(first.evidence, graph)
+        metadata |= validation(first.evidence, graph) | interface(graph)
+        metadata |= making(first.evidence, graph)
         copies = card.with_app(step, request.app, copies, metadata, first.evidence)
     manifest = bundle.write_bundle(request.folder, copies, component, metadata, feed)
     step.output(request.folder / bundle.MANIFEST)
@@ -130,8 +130,9 @@ def _checked(step: Step, request: Request) -> _Checked | None:
         "model": model,
         "precision": evidence.text("precision") or "a16w8",
     }
-    kind = "tflite" if request.graph.suffix.lower() in LITERT_SUFFIXES else "onnx"
-    targets = [target_of(request.provider, kind)] if request.provider else request.targets
+    targets = request.targets
+    if request.provider:
+        targets = [backend_of(request.graph).target(request.provider)]
     step.checks += [*evidence.checks, evidence.target_check(targets)]
     if not _passing(step):
         return None
@@ -164,9 +165,9 @@ def _with_second(
     names = {checked.file.sha256: _name(checked.graph, slug(part)) for checked, part in pairs}
     metadata["graph_file"], own = names.values()
     copies = second.files(own, bundle.SECOND_REPORT)
-    facts = claims.metadata(second.evidence, second.graph) | claims.interface(second.graph)
-    facts |= claims.making(second.evidence, second.graph)
-    metadata.update(second={"graph_file": own, **facts}, whole=claims.of_the_whole(whole))
+    facts = validation(second.evidence, second.graph) | interface(second.graph)
+    facts |= making(second.evidence, second.graph)
+    metadata.update(second={"graph_file": own, **facts}, whole=of_the_whole(whole))
     return {**copies, bundle.WHOLE_REPORT: encode(private.shipped(whole, names))}
 
 
@@ -215,8 +216,10 @@ def _component(evidence: Evidence, model: str) -> str:
         return EXTERNAL_COMPONENT
     kind = "graph" if evidence.head_rows is None else "output_head"
     kind = "decoder" if evidence.is_decoder else kind
-    name = slug(model.rpartition("/")[2].removesuffix(".onnx").removesuffix(".tflite"))
-    return f"{name}_{kind}{evidence.name_suffix}".lstrip("_")
+    name = model.rpartition("/")[2]
+    for backend in BACKENDS.values():
+        name = name.removesuffix(backend.suffixes[0])
+    return f"{slug(name)}_{kind}{evidence.name_suffix}".lstrip("_")
 
 
 def _revision(evidence: Evidence, request: Request) -> str:

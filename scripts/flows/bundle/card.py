@@ -10,8 +10,8 @@ from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import HashedFile
 from flows.bundle import app as app_files
-from flows.bundle import claims
 from flows.bundle import folder as bundle
+from flows.bundle.claims import ScoreClaims
 from flows.bundle.evidence import Evidence
 
 Copies = dict[str, HashedFile | bytes]
@@ -220,5 +220,5 @@ def _of_the_whole(whole: dict[str, Any]) -> Iterator[str]:
         yield f"A whole output took {whole['utterance_ms']:.0f} ms, for the middle input"
     if "picks" in whole:
         yield "{same_picks} of {picks} pictures pick the text that PyTorch picks".format(**whole)
-    if score := claims.score_in_words(whole):
+    for score in ScoreClaims.read(whole).in_words():
         yield f"The score is {score}"

@@ -1,156 +1,250 @@
 """What a manifest claims: fields taken from the evidence, and prose made of those fields alone.
 
-Bundling writes them, and verifying derives them again. Nothing here needs NumPy.
+Nothing here needs NumPy.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
-from edgeproof.backends.onnx.profiles import CPU, NPU
-from edgeproof.compare.limits import CLASSIFIER, FLAGS, PRECISIONS, Limits
-from edgeproof.graphs import Graph, Tensor
+from edgeproof.backends.processors import CPU, NPU
+from edgeproof.compare.limits import CLASSIFIER, FLAGS, Limits
+from edgeproof.graphs.precision import PRECISIONS
 from edgeproof.steps import unreal
 from edgeproof.storage import strict_json
 from flows.bundle.evidence import Evidence
 from flows.bundle.folder import REPORT
 from flows.head import gates
 
-Claims = dict[str, Any]
-_UNKNOWN = "not recorded"
+UNKNOWN = "not recorded"
 _NAMED_CLASSES = 10
-_BESIDE_A_RUNTIME = ("onnxruntime-genai",)
-_OF_THE_RUN = ("device", "provider_options", "session_options")
-_OF_A_SCORE = (
-    "metric", "score", "reference_score", "drop", "drop_interval", "samples", "labelled",
-)  # fmt: skip
-_OF_THE_WHOLE = (
-    "transcripts", "same_transcripts", "word_error_rate", "utterance_ms", "picks", "same_picks",
-)  # fmt: skip
+_OPTIONS = ("provider_options", "session_options")
 
 
-def metadata(evidence: Evidence, graph: Graph) -> dict[str, Any]:
-    claims: Claims = {
-        "target": evidence.target,
-        "npu_placement_measured": evidence.target == NPU,
-        "cases": evidence.cases,
-    }
-    claims |= {key: value for key in _OF_THE_RUN if (value := evidence.placement.get(key))}
-    claims |= evidence.unreal | _score_claims(evidence.document)
-    if isinstance(fp16 := evidence.document.get("fp16"), dict):
-        claims["fp16_overflow_checked"] = fp16.get("rounded") is True
-    inputs, outputs = _shapes(graph.inputs), _shapes(graph.outputs)
-    if evidence.head_rows is None:
-        # Only the probe infers a precision, and it has not always recorded whether it did.
-        source = _UNKNOWN if evidence.block["step"] == "probe_placement" else "claimed"
-        claims |= _gate_claims(evidence)
-        if isinstance(proof := evidence.document.get("proof"), dict):
-            claims |= {"proven": proof.get("proven") is True, "open": str(proof.get("open") or "")}
-        claims["precision_source"] = evidence.text("precision_source") or source
-        words = {
-            "precision": evidence.text("precision") or _UNKNOWN,
-            "precision_source": claims["precision_source"],
-            "weights": graph.precision,
-            "layout": f"{inputs} -> {outputs}",
-        }
-        if evidence.is_decoder:
-            claims |= _decoder_claims(evidence.document, claims.get("changed_limits", {}))
-            words["layout"] = "token ids and a KV cache -> logits and the cache"
-    else:
-        claims |= _head_claims(evidence, evidence.head_rows)
-        recipe = evidence.text("recipe")
-        a16w8 = all(kind in graph.weights for kind in ("uint16", "int8"))
-        words = {
-            "precision": f"{'A16W8 QDQ' if a16w8 else graph.precision}, FP32 I/O",
-            "layout": f"{inputs} pre-final-norm input -> {outputs} logits",
-            "exporter": f"edgeproof export_head.py, {recipe} recipe" if recipe else _UNKNOWN,
-            "calibration": evidence.text("quantization") or _UNKNOWN,
-        }
-    return {"target": evidence.target, **words, "validation": _in_words(claims), "claims": claims}
+@dataclass(frozen=True)
+class ScoreClaims:
+    max_drop: float | None
+    metric: str
+    score: float
+    reference_score: float
+    drop: float
+    drop_interval: list[float]
+    samples: int
+    labelled: bool
+    # Format 1 had none of these three, and called all samples held out.
+    samples_held_out: bool | None = None
+    output: str | None = None
+    lost_classes: Sequence[dict[str, Any]] = ()
 
+    @classmethod
+    def of(cls, report: Mapping[str, Any]) -> "ScoreClaims | None":
+        scores, limits = report.get("scores"), report.get("gates")
+        if not (isinstance(scores, dict) and isinstance(limits, dict)):
+            return None
+        more = {"max_drop": limits.get("max_drop"), "samples_held_out": scores.get("held_out")}
+        return cls.read({**scores, **more})
 
-def interface(graph: Graph) -> dict[str, Any]:
-    """How an application calls it."""
-    return {
-        "inputs": [_described(name, tensor) for name, tensor in graph.inputs.items()],
-        "outputs": [_described(name, tensor) for name, tensor in graph.outputs.items()],
-        "operator_domains": graph.domains,
-    }
+    @classmethod
+    def read(cls, stated: Mapping[str, Any]) -> "ScoreClaims":
+        values: dict[str, Any] = {key.name: stated.get(key.name) for key in fields(cls)}
+        values["lost_classes"] = values["lost_classes"] or []
+        return cls(**values)
 
+    def as_json(self) -> dict[str, Any]:
+        stated = asdict(self)
+        if self.samples_held_out is None:
+            del stated["samples_held_out"], stated["output"], stated["lost_classes"]
+        return stated
 
-def _described(name: str, tensor: Tensor) -> dict[str, Any]:
-    described: dict[str, Any] = {"name": name, "dtype": tensor.dtype, "shape": tensor.shape}
-    if tensor.quantization:
-        described["scale"], described["zero_point"] = tensor.quantization
-    return described
+    def in_words(self) -> Iterator[str]:
+        """Nothing, if a figure is missing."""
+        with suppress(KeyError, TypeError, ValueError):
+            yield self._sentence()
 
-
-def making(evidence: Evidence, graph: Graph) -> dict[str, Any]:
-    """How it was quantized, and the runtime on which it passed."""
-    float_layers = evidence.document.get("float_layers")
-    return {
-        "runtime": _runtime(evidence, graph),
-        "recipe": evidence.text("recipe"),
-        "float_layers": _float_matrices(graph) if float_layers is None else float_layers,
-    }
-
-
-def _runtime(evidence: Evidence, graph: Graph) -> dict[str, Any]:
-    packages = (evidence.block.get("env") or {}).get("packages") or {}
-    plain = "onnxruntime" if graph.format == "onnx" else "ai-edge-litert"
-    builds = [name for name in packages if name.startswith(plain) and name not in _BESIDE_A_RUNTIME]
-    name = max(builds, key=len, default=plain)  # a vendor's build has the longer name
-    return {"name": name, "version": packages.get(name) or evidence.text("onnxruntime_version")}
-
-
-def _float_matrices(graph: Graph) -> list[str]:
-    """Of a quantized graph that we did not make."""
-    if not PRECISIONS[graph.inferred_precision].quantizes:
-        return []
-    return [
-        constant.name
-        for constant in graph.constants
-        if "float" in constant.dtype and not constant.quantizer and _is_a_matrix(constant.shape)
-    ]
-
-
-def _is_a_matrix(shape: tuple[int, ...]) -> bool:
-    return sum(size > 1 for size in shape) > 1
-
-
-def of_the_whole(report: dict[str, Any]) -> Claims:
-    """Of two graphs together."""
-    return {key: report[key] for key in _OF_THE_WHOLE if key in report} | _score_claims(report)
-
-
-def _score_claims(report: dict[str, Any]) -> Claims:
-    scores, gates = report.get("scores"), report.get("gates")
-    if not (isinstance(scores, dict) and isinstance(gates, dict)):
-        return {}
-    claims = {"max_drop": gates.get("max_drop"), **{key: scores.get(key) for key in _OF_A_SCORE}}
-    if "held_out" in scores:  # format 1 did not ask
-        claims |= {"samples_held_out": scores["held_out"], "output": scores.get("output")}
-        claims["lost_classes"] = scores.get("lost_classes") or []
-    return claims
-
-
-def score_in_words(claims: Claims) -> str:
-    with suppress(KeyError, TypeError, ValueError):
-        low, high = claims["drop_interval"]
-        words = f"{claims['metric']} {claims['score']:.2f}"
-        if claims.get("output"):
-            words += f" in {claims['output']}"
-        if claims["labelled"]:
-            words += f" against PyTorch's {claims['reference_score']:.2f}"
-        words += f", a drop of {claims['drop']:.2f} points (95% interval {low:.2f} to {high:.2f})"
-        if claims["max_drop"]:
-            words += f", within a budget of {claims['max_drop']:g}"
-        samples = "held-out samples" if claims.get("samples_held_out", True) else "samples"
-        words += f", on {claims['samples']} {samples}"
-        if lost := [entry["class"] for entry in claims.get("lost_classes", ())]:
+    def _sentence(self) -> str:
+        low, high = self.drop_interval
+        words = f"{self.metric} {self.score:.2f}"
+        if self.output:
+            words += f" in {self.output}"
+        if self.labelled:
+            words += f" against PyTorch's {self.reference_score:.2f}"
+        words += f", a drop of {self.drop:.2f} points (95% interval {low:.2f} to {high:.2f})"
+        if self.max_drop:
+            words += f", within a budget of {self.max_drop:g}"
+        samples = "samples" if self.samples_held_out is False else "held-out samples"
+        words += f", on {self.samples} {samples}"
+        if lost := [entry["class"] for entry in self.lost_classes]:
             words += f", but it loses most answers of class {', '.join(lost[:_NAMED_CLASSES])}"
         return words
-    return ""
+
+
+@dataclass(frozen=True)
+class GateClaims:
+    """Flags can loosen the gates, and a reader of the manifest should not have to find that out."""
+
+    gates: str  # the precision whose gates it passed
+    changed_limits: dict[str, Any]
+
+    @classmethod
+    def of(cls, evidence: Evidence) -> "GateClaims | None":
+        limits = evidence.document.get("gates")
+        if not isinstance(limits, dict) or str(limits.get("precision")) not in PRECISIONS:
+            return None
+        precision, given = limits["precision"], limits.get("given")
+        if not isinstance(given, list):  # format 1 had fixed limits
+            defaults = vars(CLASSIFIER[precision] if precision == "fp32" else Limits.of(precision))
+            given = [name for name in FLAGS if limits.get(name) != defaults[name]]
+        changed = {name: limits[name] for name in FLAGS if name in given and name in limits}
+        if evidence.is_decoder:
+            changed |= strict_json.field(evidence.document, "budget_given", dict, REPORT)
+        return cls(precision, changed)
+
+
+@dataclass(frozen=True)
+class ProofClaims:
+    proven: bool
+    open: str
+
+    @classmethod
+    def of(cls, report: Mapping[str, Any]) -> "ProofClaims | None":
+        if not isinstance(proof := report.get("proof"), dict):
+            return None
+        return cls(proof.get("proven") is True, str(proof.get("open") or ""))
+
+    def in_words(self) -> Iterator[str]:
+        yield "proven to be the model, rounded" if self.proven else f"not proven: {self.open}"
+
+
+@dataclass(frozen=True)
+class DecoderClaims:
+    context: int
+    engine: dict[str, Any] | None
+    not_checked: list[str]
+
+    @classmethod
+    def of(cls, report: dict[str, Any]) -> "DecoderClaims":
+        context = strict_json.field(report, "context", int, REPORT)
+        not_checked = strict_json.field(report, "not_checked", list, REPORT)
+        return cls(context, report.get("engine"), not_checked)
+
+    def in_words(self) -> Iterator[str]:
+        yield f"KV cache to {self.context} tokens"
+        yield from (f"not checked: {part}" for part in self.not_checked)
+
+
+@dataclass(frozen=True)
+class HeadClaims:
+    npu_node_events: int
+    held_out: bool
+    near_ties: int
+    lowest_snr_db: float | None
+
+    @classmethod
+    def of(cls, evidence: Evidence, rows: list[gates.Row]) -> "HeadClaims":
+        return cls(
+            npu_node_events=evidence.document["npu_node_events"] if evidence.target == NPU else 0,
+            held_out=bool(evidence.block) and evidence.document.get("held_out") is True,
+            near_ties=len(gates.near_ties(rows)),
+            lowest_snr_db=gates.lowest_snr_db(rows)[0],
+        )
+
+    def in_words(self, rows: int) -> Iterator[str]:
+        if self.npu_node_events:
+            yield f"{self.npu_node_events} NPU node events"
+        yield f"{rows} rows, {'held out' if self.held_out else 'not known to be held out'}"
+        yield f"{rows - self.near_ties} top-1 matches, {self.near_ties} near-ties"
+        yield f"lowest SNR {self.lowest_snr_db:.2f} dB"
+        yield "component only"
+
+
+@dataclass(frozen=True)
+class Claims:
+    """None stands for what the evidence does not speak of."""
+
+    target: str
+    cases: int
+    how_it_ran: dict[str, Any]  # its device and its options, where there are any
+    unreal: Mapping[str, Any]  # the marks of an emulator or a simulator
+    fp16_overflow_checked: bool | None
+    score: ScoreClaims | None
+    head: HeadClaims | None = None
+    precision_source: str | None = None
+    gates: GateClaims | None = None
+    proof: ProofClaims | None = None
+    decoder: DecoderClaims | None = None
+
+    @classmethod
+    def of(cls, evidence: Evidence) -> "Claims":
+        report, placement = evidence.document, evidence.placement
+        fp16 = report.get("fp16")
+        claims = cls(
+            evidence.target,
+            evidence.cases,
+            {key: placement[key] for key in ("device", *_OPTIONS) if placement.get(key)},
+            evidence.unreal,
+            fp16.get("rounded") is True if isinstance(fp16, dict) else None,
+            ScoreClaims.of(report),
+        )
+        if evidence.head_rows is not None:
+            return replace(claims, head=HeadClaims.of(evidence, evidence.head_rows))
+        # The probe may infer a precision, and its reports of format 1 do not say whether it did.
+        if_unsaid = UNKNOWN if evidence.block["step"] == "probe_placement" else "claimed"
+        return replace(
+            claims,
+            precision_source=evidence.text("precision_source") or if_unsaid,
+            gates=GateClaims.of(evidence),
+            proof=ProofClaims.of(report),
+            decoder=DecoderClaims.of(report) if evidence.is_decoder else None,
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        """Flat, with the keys of all its parts."""
+        stated = {
+            "target": self.target,
+            "npu_placement_measured": self.target == NPU,
+            "cases": self.cases,
+            **self.how_it_ran,
+            **self.unreal,
+        }
+        if self.score:
+            stated |= self.score.as_json()
+        if self.fp16_overflow_checked is not None:
+            stated["fp16_overflow_checked"] = self.fp16_overflow_checked
+        if self.precision_source:
+            stated["precision_source"] = self.precision_source
+        for part in (self.head, self.gates, self.proof, self.decoder):
+            if part:
+                stated |= asdict(part)
+        return stated
+
+    def in_words(self) -> str:
+        return "; ".join([REPORT, *self._where_it_ran(), *self._what_it_passed()])
+
+    def _where_it_ran(self) -> Iterator[str]:
+        yield f"qualified for {qualified_for(self.target, self.unreal)}"
+        if self.target != CPU and "device" in self.how_it_ran:
+            yield f"device {self.how_it_ran['device']}"
+        yield from (f"with its {key}" for key in _OPTIONS if key in self.how_it_ran)
+        if self.fp16_overflow_checked is False:
+            yield "not checked: fp16 overflow"
+
+    def _what_it_passed(self) -> Iterator[str]:
+        if self.head:
+            yield from self.head.in_words(self.cases)
+            return
+        yield f"{self.cases} cases against their reference{self._gates_in_words()}"
+        for part in (self.proof, self.score, self.decoder):
+            if part:
+                yield from part.in_words()
+
+    def _gates_in_words(self) -> str:
+        words = f"; {self.gates.gates} gates" if self.gates else ""
+        if self.precision_source == "inferred":
+            words += " (inferred from the graph: nobody claimed that precision)"
+        if self.gates and (changed := self.gates.changed_limits):
+            words += ", but " + ", ".join(f"{name} {limit}" for name, limit in changed.items())
+        return words
 
 
 def qualified_for(target: str, marks: Mapping[str, Any]) -> str:
@@ -161,72 +255,3 @@ def qualified_for(target: str, marks: Mapping[str, Any]) -> str:
     if target == CPU:
         return "the CPU only; no NPU placement was measured"
     return f"the {target} provider only; no AMD NPU placement was measured"
-
-
-def _head_claims(evidence: Evidence, rows: list[gates.Row]) -> Claims:
-    return {
-        "npu_node_events": evidence.document["npu_node_events"] if evidence.target == NPU else 0,
-        "held_out": bool(evidence.block) and evidence.document.get("held_out") is True,
-        "near_ties": len(gates.near_ties(rows)),
-        "lowest_snr_db": gates.lowest_snr_db(rows)[0],
-    }
-
-
-def _decoder_claims(report: dict[str, Any], changed: dict[str, Any]) -> Claims:
-    def stated(key: str, kind: type) -> Any:
-        return strict_json.field(report, key, kind, REPORT)
-
-    return {
-        "context": stated("context", int),
-        "engine": report.get("engine"),
-        "not_checked": stated("not_checked", list),
-        "changed_limits": {**changed, **stated("budget_given", dict)},
-    }
-
-
-def _gate_claims(evidence: Evidence) -> Claims:
-    """Flags can loosen the gates, and a reader of the manifest should not have to find that out."""
-    stated = evidence.document.get("gates")
-    if not isinstance(stated, dict) or str(stated.get("precision")) not in PRECISIONS:
-        return {}
-    precision, given = stated["precision"], stated.get("given")
-    if not isinstance(given, list):  # format 1 had fixed limits
-        defaults = vars(CLASSIFIER[precision] if precision == "fp32" else Limits.of(precision))
-        given = [name for name in FLAGS if stated.get(name) != defaults[name]]
-    changed = {name: stated[name] for name in FLAGS if name in given and name in stated}
-    return {"gates": precision, "changed_limits": changed}
-
-
-def _in_words(claims: Claims) -> str:
-    where, cases = qualified_for(claims["target"], claims), claims["cases"]
-    text = f"{REPORT}; qualified for {where}"
-    text += f"; device {claims['device']}" if claims["target"] != CPU and "device" in claims else ""
-    text += "".join(f"; with its {key}" for key in _OF_THE_RUN[1:] if key in claims)
-    text += "; not checked: fp16 overflow" if claims.get("fp16_overflow_checked") is False else ""
-    if "lowest_snr_db" in claims:
-        events, ties = claims["npu_node_events"], claims["near_ties"]
-        text += f"; {events} NPU node events" if events else ""
-        text += f"; {cases} rows, {'' if claims['held_out'] else 'not known to be '}held out"
-        text += f"; {cases - ties} top-1 matches, {ties} near-ties"
-        return f"{text}; lowest SNR {claims['lowest_snr_db']:.2f} dB; component only"
-    text += f"; {cases} cases against their reference"
-    text += f"; {claims['gates']} gates" if "gates" in claims else ""
-    if claims["precision_source"] == "inferred":
-        text += " (inferred from the graph: nobody claimed that precision)"
-    changed = [f"{name} {limit}" for name, limit in claims.get("changed_limits", {}).items()]
-    text += f", but {', '.join(changed)}" if changed else ""
-    if "proven" in claims:
-        text += (
-            "; proven to be the model, rounded"
-            if claims["proven"]
-            else f"; not proven: {claims['open']}"
-        )
-    text += f"; {score}" if (score := score_in_words(claims)) else ""
-    if "context" in claims:
-        text += f"; KV cache to {claims['context']} tokens"
-        text += "".join(f"; not checked: {part}" for part in claims["not_checked"])
-    return text
-
-
-def _shapes(tensors: Mapping[str, Tensor]) -> str:
-    return ", ".join(f"[{','.join(map(str, t.shape or ()))}]" for t in tensors.values())

@@ -11,10 +11,10 @@ from typing import Any
 
 from edgeproof.backends.litert import delegation
 from edgeproof.backends.onnx import profiles
-from edgeproof.backends.onnx.profiles import CPU, NPU, short_name
+from edgeproof.backends.processors import CPU, NPU, short_name
+from edgeproof.backends.registry import SUFFIXES, read_decoder, read_graph
 from edgeproof.errors import GateFailure, StepError, first_line
-from edgeproof.graphs import SUFFIXES, Graph, read_graph
-from edgeproof.graphs.kv_cache import read_decoder
+from edgeproof.graphs import Graph
 from edgeproof.steps import unreal
 from edgeproof.steps.gates import Check
 from edgeproof.steps.report import JUDGING_STEPS, Report

@@ -4,11 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from edgeproof.backends.onnx.profiles import NPU, short_name
 from edgeproof.backends.options import RunOptions
+from edgeproof.backends.processors import NPU, short_name
+from edgeproof.backends.registry import SUFFIXES, backend_of, read_decoder
 from edgeproof.errors import GateFailure, StepError
-from edgeproof.graphs import SUFFIXES, Graph
-from edgeproof.graphs.kv_cache import read_decoder
+from edgeproof.graphs import Graph
 from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
@@ -16,6 +16,7 @@ from edgeproof.storage.temporary import temporary_folder
 from flows.bundle import claims, signatures
 from flows.bundle import folder as bundle
 from flows.bundle.evidence import Evidence, read_evidence, weight_files, whole_check
+from flows.bundle.metadata import interface, making, of_the_whole, validation
 
 _WITHOUT_A_MODEL = "Verify it with no MODEL=, or bundle it again against that model."
 
@@ -85,12 +86,12 @@ def _verify_graph(
     graph = evidence.read_graph(folder / name)
     external = {name: step.input(path).sha256 for name, path in weight_files(graph).items()}
     step.checks.append(evidence.weights_check(external))
-    derived = claims.metadata(evidence, graph)
+    derived = validation(evidence, graph)
     if "claims" not in stated:  # then only an NPU bundle may have prose of its maker's own
         derived = {"validation": derived["validation"]} if evidence.target != NPU else {}
     derived |= {"source": evidence.source} if evidence.source and report == bundle.REPORT else {}
     if "runtime" in stated:
-        derived |= claims.making(evidence, graph)
+        derived |= making(evidence, graph)
     derived |= _interface_as_stated(graph, stated)
     step.checks.append(_claims_check(stated, derived))
     return evidence, graph
@@ -98,11 +99,11 @@ def _verify_graph(
 
 def _interface_as_stated(graph: Graph, stated: dict[str, Any]) -> dict[str, Any]:
     """A bundle of format 1 may list no tensors, or list them with no scales."""
-    interface = claims.interface(graph)
-    for tensor in (*interface["inputs"], *interface["outputs"]) if "runtime" not in stated else ():
+    described = interface(graph)
+    for tensor in (*described["inputs"], *described["outputs"]) if "runtime" not in stated else ():
         tensor.pop("scale", None)
         tensor.pop("zero_point", None)
-    return {key: value for key, value in interface.items() if key in stated}
+    return {key: value for key, value in described.items() if key in stated}
 
 
 def _verify_second(
@@ -113,7 +114,7 @@ def _verify_second(
     whole = strict_json.read(path := folder / bundle.WHOLE_REPORT, "Make the bundle again.")
     hashes = [manifest.files[graph["graph_file"]] for graph in (manifest.metadata, stated)]
     step.checks.append(whole_check(whole, path, hashes))
-    step.checks.append(_claims_check(manifest.metadata, {"whole": claims.of_the_whole(whole)}))
+    step.checks.append(_claims_check(manifest.metadata, {"whole": of_the_whole(whole)}))
     return found
 
 
@@ -125,9 +126,10 @@ def _holds_graph(step: Step, path: Path, evidence: Evidence, held: set[str]) -> 
 
 
 def _is_of_model(step: Step, model: str, source: Any) -> Check:
-    from flows.references import recording
 
-    now = recording.open_model(step, model).source
+    from flows.models.opening import open_model  # numpy, which the rest does without
+
+    now = open_model(step, model).source
     if not (isinstance(source, dict) and source.get("weights_sha256")):
         raise StepError(f"the bundle does not record its model's weights. {_WITHOUT_A_MODEL}")
     change = now.differs_from(step, source)
@@ -161,12 +163,16 @@ def _replay(
     if log.resolve().is_relative_to(report.parent.resolve()):
         log = step.hold(temporary_folder()) / log.name
     layout = read_decoder(graph.path).layout.describe() if evidence.is_decoder else {}
-    options = replace(options.fitted_to(graph.format), decoder=layout)
+    options = replace(backend_of(graph).fit(options), decoder=layout)
     step.next_on_failure = "The files are as validated, but this host does not give their results."
     # They are never taken from the bundle, as an option can name a library to load.
     for key, given in (("provider", options.provider_options), ("session", options.session_config)):
         stated = evidence.placement.get(f"{key}_options")
-        if stated and stated != given and options.target(graph.format) == evidence.target:
+        if (
+            stated
+            and stated != given
+            and backend_of(graph).target(options.provider) == evidence.target
+        ):
             step.notes.append(f"It was validated with other {key} options: {stated}.")
     replay(step, graph, inputs, example, report, log, options)
     compared = (

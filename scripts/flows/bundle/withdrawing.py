@@ -4,9 +4,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from edgeproof.backends.onnx.profiles import CPU, short_name
+from edgeproof.backends.processors import CPU, short_name
 from edgeproof.errors import StepError
 from edgeproof.steps import unreal
+from edgeproof.steps.findings import FAULTS, Finding
 from edgeproof.steps.report import Report
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import exclusive
@@ -15,7 +16,6 @@ from flows.bundle.folder import Manifest
 from flows.sources.earlier import bundles_in, marked_folder_of, withdraw
 
 _REPORT_OF_MAKE_BUNDLE = "validation.json"
-_FAULTS = ("bug", "saturation", "overflow", "package")
 
 
 def withdraw_disproved(root: Path, report: Path | None, asked_for: Path | None = None) -> None:
@@ -67,14 +67,14 @@ def _contradicts(manifest: Manifest, document: dict[str, Any], failed: Report) -
     target = short_name((block.get("placement") or {}).get("target", CPU))
     is_on_its_processor = claims["target"] == (CPU if target == "xnnpack" else target)
     is_on_its_processor &= unreal.marks(claims) == unreal.marks(block["env"])
-    if block["finding"] == "other_weights":  # which a bundle that is not proven says itself
+    if block["finding"] == Finding.OTHER_WEIGHTS:  # which a bundle that is not proven says itself
         return claims.get("proven") is True
     if (document.get("proof") or {}).get("computation") == "differs":  # on any processor
         return True
     if not is_on_its_processor or gates["precision"] != claims["gates"]:
         return False
-    if block["finding"] in _FAULTS:
+    if block["finding"] in FAULTS:
         return True
     # A cost disproves it only under the very gates that it claims to meet.
     given = {name: gates[name] for name in gates["given"]}
-    return block["finding"] == "too_coarse" and given == claims["changed_limits"]
+    return block["finding"] == Finding.TOO_COARSE and given == claims["changed_limits"]

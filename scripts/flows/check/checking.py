@@ -2,18 +2,19 @@
 
 from argparse import Namespace
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from edgeproof import machine
 from edgeproof.backends.options import RunOptions, processor_name
-from edgeproof.check.conclusion import name_precision
-from edgeproof.check.graph_check import check_graph, locate_command
+from edgeproof.backends.registry import backend_of, read_decoder, read_graph
+from edgeproof.check.graph_check import check_graph
+from edgeproof.check.next_command import locate_command
+from edgeproof.check.reporting import name_precision
+from edgeproof.compare.cases import OutputOptions
 from edgeproof.compare.limits import Limits
-from edgeproof.compare.reference import OutputOptions
 from edgeproof.errors import StepError
-from edgeproof.graphs import read_graph
-from edgeproof.graphs.kv_cache import has_cache, read_decoder
+from edgeproof.graphs.kv_cache import has_cache
 from edgeproof.running.loop import open_graph
 from edgeproof.running.workers import Schedule
 from edgeproof.steps.files import Files
@@ -30,7 +31,7 @@ def is_decoder(graph: Path, reference: Path | None, signature: str | None) -> bo
         if reference:
             with ArrayFile(reference) as arrays:
                 return "about" in arrays.names and "long_text" in arrays.names
-        if graph.is_dir() or graph.suffix.lower() == ".litertlm":
+        if backend_of(graph).is_a_package(graph):
             return True
         return not signature and has_cache(read_decoder(graph).graph)
     with suppress(StepError, OSError):  # a layout that decode-check will refuse by name
@@ -78,5 +79,5 @@ def check(step: Step, flags: Namespace) -> None:
     schedule = Schedule.from_flags(flags)
     check_graph(step, graph, reference, limits, options, schedule, outputs, flags.fp16_on_cpu)
     if flags.measure_cost:
-        options, log = options.fitted_to(graph.format), step.log("cost.runtime.log")
-        step.fields["cost"] = measure_cost(graph, reference, options, log)
+        options, log = backend_of(graph).fit(options), step.log("cost.runtime.log")
+        step.fields["cost"] = asdict(measure_cost(graph, reference, options, log))

@@ -7,19 +7,22 @@ from typing import Any
 
 from edgeproof import machine
 from edgeproof.backends.options import RunOptions
+from edgeproof.backends.registry import backend_of, read_decoder
 from edgeproof.check import graph_check, placement
-from edgeproof.check.conclusion import name_precision
+from edgeproof.check.next_command import locate_command
+from edgeproof.check.reporting import name_precision
 from edgeproof.compare.limits import BUDGET_FLAGS, Budget, Limits
 from edgeproof.console import excerpt
 from edgeproof.errors import StepError
-from edgeproof.graphs.kv_cache import Decoder, read_decoder
+from edgeproof.graphs.kv_cache import Decoder
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.workers import Schedule
+from edgeproof.steps.findings import AGREEING, Finding
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import ArrayFile
 from flows.decode import answers, recording, weights
 from flows.decode.cache import check_cache, check_levels
-from flows.decode.package import check_package
+from flows.decode.package import PackageFindings, check_package
 from flows.decode.reference import DecodeReference, Plan, is_our_export
 from flows.figures.token_figures import told
 from flows.models import DEFAULT_MODEL
@@ -33,64 +36,65 @@ def check_decode(step: Step, flags: Namespace) -> None:
     graph = decoder.graph
     precision = name_precision(step, graph, flags.precision)
     reference = _open_reference(step, flags, decoder)
-    limits, budget = (
-        replace(Limits.of(precision, max_excess=flags.max_excess), tuned=flags.tuned),
-        Budget.from_flags(precision, flags),
-    )
+    limits = replace(Limits.of(precision, max_excess=flags.max_excess), tuned=flags.tuned)
     judge, work = weights.judge_for(reference, limits), weights.TokenWork(graph, reference)
-    is_tuned = precision == "int4" and flags.records and is_our_export(flags.graph, step.root)
     graph_check.begin(step, judge, work)
     model = flags.model or reference.model
-    step.next_on_failure = graph_check.locate_command(graph, None, precision, None, MODEL=model)
-    step.fields.update(layout=decoder.layout.describe(), budget=asdict(budget))
-    given = {name: getattr(flags, name) for name in (*BUDGET_FLAGS, "max_drop")}
-    step.fields["budget_given"] = {
-        name: limit for name, limit in given.items() if limit is not None
-    }
+    step.next_on_failure = locate_command(graph, None, precision, None, MODEL=model)
+    step.fields["layout"] = decoder.layout.describe()
+    budget = _state_budget(step, flags, precision)
+
     schedule, started = Schedule.from_flags(flags), time.monotonic()
     threads = flags.threads or machine.default_threads(4)
-    shipped = RunOptions.from_flags(flags, threads).fitted_to(graph.format)
+    shipped = backend_of(graph).fit(RunOptions.from_flags(flags, threads))
     shipped = replace(shipped, decoder=decoder.layout.describe())
-
-    with CheckLoop(
-        step, graph, replace(shipped, float_activations=graph.format == "onnx"), schedule
-    ) as loop:
+    for_the_cache = replace(shipped, float_activations=backend_of(graph).ranges_span_tokens)
+    with CheckLoop(step, graph, for_the_cache, schedule) as loop:
         if not _cache_holds(step, loop, decoder, reference, shipped):
             return
-    if schedule.deadline_s:  # what is left of it; a first run is always made
-        schedule = replace(
-            schedule, deadline_s=max(schedule.deadline_s + started - time.monotonic(), 1e-9)
-        )
-    with CheckLoop(step, graph, shipped, schedule) as loop:
+
+    with CheckLoop(step, graph, shipped, schedule.after(time.monotonic() - started)) as loop:
         if not _levels_hold(step, loop, decoder, reference):
             return
         answered = answers.answer(loop, reference)
-        skip = flags.fp16_on_cpu or bool(decoder.layout.prefill_file)
-        found = graph_check.run_and_judge(step, loop, judge, work, skip)
-        step.fields |= weights.measure_tokens(loop, work, found, budget, bool(is_tuned))
-    sessions = graph_check.finish(step, loop, judge, found)
+        skips_fp16 = flags.fp16_on_cpu or bool(decoder.layout.prefill_file)
+        result = graph_check.run_and_judge(step, loop, judge, work, skips_fp16)
+        is_tuned = precision == "int4" and flags.records and is_our_export(flags.graph, step.root)
+        step.fields |= weights.measure_tokens(loop, work, result.examined, budget, bool(is_tuned))
+    sessions = graph_check.finish(step, loop, result)
     step.fields["gates"]["max_drop"] = budget.max_drop
     step.fields["chats"] = any(prompt.messages for prompt in reference.prompts)
+
     package = check_package(step, decoder, reference, answered, threads, schedule.time_limit_s)
+    _add_package(step, package, shipped.emulate)
+    step.fields["answers"] = [
+        {**answer, "engine": package.texts.get(answer["id"])}
+        for answer in answers.describe(answered, reference)
+    ]
+    step.fields["speed"] = answers.speed(answered, sessions)
+    step.told += _summary(step.measured(step.fields), step.placement or {})
+
+
+def _state_budget(step: Step, flags: Namespace, precision: str) -> Budget:
+    budget = Budget.from_flags(precision, flags)
+    stated = {name: getattr(flags, name) for name in (*BUDGET_FLAGS, "max_drop")}
+    given = {name: limit for name, limit in stated.items() if limit is not None}
+    step.fields.update(budget=asdict(budget), budget_given=given)
+    return budget
+
+
+def _add_package(step: Step, package: PackageFindings, emulated_cpu: str | None) -> None:
     step.checks += package.checks
     step.unchecked += package.unchecked
-    step.fields["not_checked"] = step.unchecked
-    if step.finding in ("same", "close") and (
-        wrong := [check for check in package.checks if not check.passed]
-    ):
-        step.finding = "package"
+    step.fields.update(not_checked=step.unchecked, engine=package.engine or None)
+    wrong = [check for check in package.checks if not check.passed]
+    if wrong and step.finding in AGREEING:
+        step.finding = Finding.PACKAGE
         step.conclusion = (
             f"The graph passes, but its package is wrong ({wrong[0].name}: {wrong[0].detail})"
         )
-    shown = [
-        {**a, "engine": package.texts.get(a["id"])} for a in answers.describe(answered, reference)
-    ]
-    step.fields.update(
-        answers=shown, engine=package.engine or None, speed=answers.speed(answered, sessions)
-    )
-    if shipped.emulate and package.engine:
-        step.notes.append(f"The engine ran on this machine's own CPU, not on {shipped.emulate}.")
-    step.told += _summary(step.measured(step.fields), step.placement or {})
+    if emulated_cpu and package.engine:
+        step.notes.append(f"The engine ran on this machine's own CPU, not on {emulated_cpu}.")
 
 
 def _open_decoder(step: Step, flags: Namespace) -> Decoder:
@@ -171,7 +175,7 @@ def _levels_hold(step: Step, loop: CheckLoop, decoder: Decoder, reference: Decod
 
 
 def _blame_the_cache(step: Step, sentence: str) -> None:
-    step.finding, step.conclusion, step.next_on_failure = "bug", sentence, ""
+    step.finding, step.conclusion, step.next_on_failure = Finding.BUG, sentence, ""
     step.notes.append("The weights and the package are not checked until the cache is right.")
 
 

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from edgeproof import flags
 from edgeproof.backends.options import processor_name
+from edgeproof.backends.registry import backend_of, read_decoder
 from edgeproof.errors import StepError
-from edgeproof.graphs import LITERT_SUFFIXES
-from edgeproof.graphs.kv_cache import read_decoder
 from edgeproof.steps import files
 from edgeproof.storage.folders import Origin, report_in
 from flows.decode.reference import is_our_export
@@ -35,9 +34,9 @@ def report_path(args: argparse.Namespace) -> Path:
     """In the model's folder for our own export, and else in the graph's."""
     if args.report:
         return Path(args.report)
-    runtime = "litert" if args.graph.suffix.lower() in LITERT_SUFFIXES else "onnx"
-    precision = args.precision or "unknown"
+    runtime, precision = "unknown", args.precision or "unknown"
     with suppress(StepError, OSError):  # the step itself will say so
+        runtime = backend_of(args.graph).name
         precision = args.precision or read_decoder(args.graph).graph.inferred_precision
     origin = Origin.of_graph(args.graph, args.root)
     if is_our_export(args.graph, args.root):

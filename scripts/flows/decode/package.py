@@ -11,7 +11,7 @@ from edgeproof import machine
 from edgeproof.backends.options import RunOptions
 from edgeproof.compare.limits import ENGINE_TIE_MARGIN
 from edgeproof.errors import StepError
-from edgeproof.graphs.kv_cache import GENAI_CONFIG, Decoder
+from edgeproof.graphs.kv_cache import Decoder
 from edgeproof.running.runner import Runner
 from edgeproof.steps.gates import Check, worst_of
 from edgeproof.steps.step import Step
@@ -27,13 +27,6 @@ class PackageFindings:
     texts: dict[str, str] = field(default_factory=dict)  # the engine's answers
 
 
-def engine_of(decoder: Decoder) -> str | None:
-    """None for a bare graph."""
-    if decoder.graph.section:
-        return "litert-lm-api"
-    return "onnxruntime-genai" if GENAI_CONFIG in (path.name for path in decoder.package) else None
-
-
 def check_package(
     step: Step,
     decoder: Decoder,
@@ -43,7 +36,7 @@ def check_package(
     time_limit_s: float,
 ) -> PackageFindings:
     found = PackageFindings()
-    if not (name := engine_of(decoder)):
+    if not (name := decoder.engine):
         step.notes.append(
             "It is a bare graph: the tokenizer and template that ship with it are open."
         )
@@ -79,7 +72,7 @@ class _Trial:
             reference,
             found,
         )
-        self._takes_ids = decoder.graph.format == "onnx"
+        self._takes_ids = runner.facts["takes_ids"]
         exact = decoder.graph.inferred_precision == "fp32"
         self._margin = ENGINE_TIE_MARGIN["fp32" if exact else "lower"]
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.compare.reference import Cases
+from edgeproof.compare.cases import Cases
 from edgeproof.errors import StepError
 from edgeproof.graphs.kv_cache import Decoder
 from edgeproof.storage import strict_json

@@ -16,7 +16,7 @@ from edgeproof.compare import measures
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.limits import Budget, Limits
 from edgeproof.graphs import Graph, Tensor
-from edgeproof.running.examine import Examination
+from edgeproof.running.examination import Examination
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.workers import Run
 from edgeproof.running.workload import Workload

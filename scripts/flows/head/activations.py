@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from edgeproof.compare.cases import Cases
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.limits import HEAD
-from edgeproof.compare.reference import Cases
 from edgeproof.errors import GateFailure, StepError
 from edgeproof.graphs import Graph, Tensor
 from edgeproof.running.workers import Run

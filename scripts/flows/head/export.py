@@ -7,9 +7,9 @@ from typing import Any
 
 from edgeproof import machine
 from edgeproof.backends.options import RunOptions
+from edgeproof.backends.registry import BACKENDS, read_graph
 from edgeproof.console import say
 from edgeproof.errors import StepError, require
-from edgeproof.graphs import read_graph
 from edgeproof.running.examine import examine
 from edgeproof.running.identity import runtime_identity
 from edgeproof.running.loop import CheckLoop
@@ -65,7 +65,7 @@ def export_head(
         files=[*files, *map(step.input, head.files)],
         model=[source.name, source.identity(step)],
         settings=[recipes_to_try, shard_columns, str(output)],
-        versions=[runtime_identity("onnx"), machine.package_version("onnx")],
+        versions=[runtime_identity(BACKENDS["onnx"]), machine.package_version("onnx")],
     )
     job = _Job(step, source, head, calibration, held_out, output)
     _judge(job, step.cached(key, lambda: _build(job, recipes_to_try)))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from edgeproof import machine
+from edgeproof.backends.options import emulator_folder
 from edgeproof.console import say
 from edgeproof.errors import StepError, first_line
 from edgeproof.running import emulator
@@ -50,7 +51,7 @@ def inspect(root: Path, ep_dir: str | None) -> dict[str, Any]:
         "memory_gib": round(psutil.virtual_memory().total / 2**30, 1) if psutil else None,
         "disk_free_gib": round(shutil.disk_usage(root).free / 2**30, 1),
         "onnxruntime": _onnx_runtime(ep_dir) if find_spec("onnxruntime") else None,
-        "emulator": _emulator(emulator.folder_under(root)),
+        "emulator": _emulator(emulator_folder(root)),
         "targets": targets,
     }
 

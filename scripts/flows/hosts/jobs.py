@@ -7,15 +7,13 @@ from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
-from edgeproof.backends.onnx.fp16_copy import RoundedCopy, has_fp16
+from edgeproof.backends.registry import backend_of, is_graph, read_graph
 from edgeproof.errors import StepError
-from edgeproof.graphs import LITERT_SUFFIXES, Graph, read_graph
+from edgeproof.graphs import Graph
 from edgeproof.steps.files import Files, written
 from edgeproof.storage import strict_json
 from flows.hosts.mirror import Mirror
 from flows.hosts.remote import Job
-
-_RUNTIMES = {**dict.fromkeys(LITERT_SUFFIXES, "ai_edge_litert"), ".onnx": "onnxruntime"}
 
 
 class Command:
@@ -55,18 +53,19 @@ class Command:
             if path.is_dir():
                 job.inputs += sorted(file for file in path.rglob("[!.]*") if file.is_file())
                 continue
-            if runtime := _RUNTIMES.get(path.suffix.lower()):
+            if is_graph(path):
                 job.inputs += [*(graph := read_graph(path)).files, *self._fp16_copy(graph)]
-                job.modules.append(runtime)
+                job.modules.append(backend_of(graph).module)
             else:
                 job.inputs.append(path)
         return job
 
     def _fp16_copy(self, graph: Graph) -> list[Path]:
         """Built here, as a host need not have `onnx`."""
-        copy = RoundedCopy(graph, Path(self._files.root))
-        wanted = self._files.rounds_fp16 and has_fp16(graph) and copy.can_be_built
-        return [copy.write_for_a_host()] if wanted else []
+        copy = backend_of(graph).fp16_copy(graph, Path(self._files.root))
+        if not (self._files.rounds_fp16 and copy) or copy.obstacle:
+            return []
+        return [copy.write_for_a_host()]
 
     def _words_there(self) -> list[str]:
         """The last of a flag's values counts, so the host's paths are simply added."""

@@ -153,39 +153,59 @@ def _refuse_other_proportions(label: Path, size: Sequence[float], picture: Path)
 
 def _boxes(folder: MediaFolder, classes: Classes) -> Reader | None:
     """COCO's annotations. Each box is its class, whether it is a crowd, and corners from 0 to 1."""
-    found: dict[Path, list[list[float]]] = {}
-    by_name = defaultdict(list)
-    for path in folder.files:
-        by_name[path.name].append(path)
+    boxes: dict[Path, list[list[float]]] = {}
     for path in [path for path in folder.others if path.suffix.lower() == ".json"]:
         coco = strict_json.read(path)
         if not (isinstance(coco, dict) and {"images", "annotations"} <= coco.keys()):
             continue
         folder.take([path])
         try:
-            names = {kind["id"]: kind["name"] for kind in coco.get("categories", ())}
-            pictures = {}
-            for entry in coco["images"]:
-                name = entry["file_name"].replace("\\", "/")
-                alike = by_name.get(name.rpartition("/")[2], [])
-                for file in alike if len(alike) < 2 else [path.parent / name]:
-                    pictures[entry["id"]] = found.setdefault(file, []), entry, file
-            annotations = [box for box in coco["annotations"] if box["image_id"] in pictures]
-            kinds = [names.get(box["category_id"], box["category_id"]) for box in annotations]
-            class_of = classes.read((kind, path) for kind in kinds)
-            for _, entry, file in pictures.values():
-                if entry.get("width") and entry.get("height") and file.is_file():
-                    _refuse_other_proportions(path, (entry["width"], entry["height"]), file)
-            for box, kind in zip(annotations, map(class_of, kinds), strict=True):
-                boxes, entry, file = pictures[box["image_id"]]
-                width, height = entry.get("width"), entry.get("height")
-                width, height = (width, height) if width and height else folder.read(file).size
-                left, top, across, down = map(float, box["bbox"])
-                corners = left / width, top / height, (left + across) / width, (top + down) / height
-                boxes.append([kind, bool(box.get("iscrowd")), *corners])
+            _add_boxes(boxes, coco, path, folder, classes)
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             cause = f"{type(error).__name__}: {first_line(error)}"
             raise StepError(f"{path} is not in COCO's format ({cause}). Fix it.") from None
-    if not _whole(folder, found, "entry among the annotations' images"):
+    if not _whole(folder, boxes, "entry among the annotations' images"):
         return None
-    return lambda path: np.array(found[path], np.float64).reshape(-1, 6)
+    return lambda path: np.array(boxes[path], np.float64).reshape(-1, 6)
+
+
+def _add_boxes(
+    boxes: dict[Path, list[list[float]]],
+    coco: dict[str, Any],
+    path: Path,
+    folder: MediaFolder,
+    classes: Classes,
+) -> None:
+    pictures = _coco_pictures(coco, path, folder)
+    annotations = [box for box in coco["annotations"] if box["image_id"] in pictures]
+    names = {kind["id"]: kind["name"] for kind in coco.get("categories", ())}
+    kinds = [names.get(box["category_id"], box["category_id"]) for box in annotations]
+    class_of = classes.read((kind, path) for kind in kinds)
+    for file, stated_size in pictures.values():
+        boxes.setdefault(file, [])
+        if stated_size and file.is_file():
+            _refuse_other_proportions(path, stated_size, file)
+    for box, kind in zip(annotations, kinds, strict=True):
+        file, stated_size = pictures[box["image_id"]]
+        width, height = stated_size or folder.read(file).size
+        left, top, across, down = map(float, box["bbox"])
+        corners = left / width, top / height, (left + across) / width, (top + down) / height
+        boxes[file].append([class_of(kind), bool(box.get("iscrowd")), *corners])
+
+
+def _coco_pictures(
+    coco: dict[str, Any], path: Path, folder: MediaFolder
+) -> dict[Any, tuple[Path, tuple[int, int] | None]]:
+    """By its id, each picture's file and stated size. A file is found by its name alone, unless
+    several have that name."""
+    by_name = defaultdict(list)
+    for file in folder.files:
+        by_name[file.name].append(file)
+    pictures = {}
+    for entry in coco["images"]:
+        name = entry["file_name"].replace("\\", "/")
+        if namesakes := by_name.get(name.rpartition("/")[2]):
+            file = namesakes[0] if len(namesakes) == 1 else path.parent / name
+            size = entry.get("width"), entry.get("height")
+            pictures[entry["id"]] = file, size if all(size) else None
+    return pictures

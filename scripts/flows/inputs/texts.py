@@ -129,35 +129,53 @@ def _json(content: str, path: Path, wanted: _Wanted) -> Iterator[Text]:
 
 
 def _record(record: Any, where: str, wanted: _Wanted) -> Text:
-    if wanted.pairs and isinstance(record, list) and [*map(type, record)] == [str, str]:
-        record = dict(zip(wanted.pairs[0], record, strict=True))
-    fields = _fields({"messages": record} if isinstance(record, list) else record)
-    words = fields.get("tokens", fields.get("words"))
-    if isinstance(words, list) and {*map(type, words)} == {str}:  # as tagged sentences are stored
-        fields = fields if wanted.among(fields) else {**fields, "text": " ".join(words)}
+    fields = _named_fields(record, wanted)
     keys = wanted.among(fields)
     _refuse_repeated_keys(record, (*keys, *LABEL_KEYS), where)
-    text, name, messages = fields[keys[0]] if keys else None, fields.get("id"), None
-    name = None if name != name else name  # NaN, as pandas writes a missing one
-    chat_keys = (*CHAT_KEYS, "prompt") if wanted.keys is TEXT_KEYS else wanted.keys
-    if key := next((key for key in chat_keys if isinstance(fields.get(key), list)), None):
-        # MT-Bench's turns are all the user's, and only the first can be asked with no answer.
-        messages = [_message(turn, where) for turn in fields[key][: 1 if key == "turns" else None]]
+    text = fields[keys[0]] if keys else None
+    second = fields[keys[1]] if keys[1:] else ""
+    if (messages := _chat(fields, where, wanted)) is not None:
         text = "\n".join(message["content"] for message in messages)
-    other = fields[keys[1]] if keys[1:] else ""
-    if not isinstance(text, str) or not isinstance(other, str):
+    if not (isinstance(text, str) and isinstance(second, str)):
         raise StepError(
             f"{where} has no text under {' or '.join(wanted.keys)} (its keys: "
             f"{_listed(fields)}). Put a string there, or name its key with {_NAME_IT}."
         )
-    if not text.strip() or (keys[1:] and not other.strip()):
+    if not text.strip() or (keys[1:] and not second.strip()):
         raise StepError(f"{where}: the text is empty. Fix or remove that record.")
+    name = _id(fields, where)
+    if any("\ud800" <= character <= "\udfff" for character in f"{name}{text}{second}"):
+        raise StepError(f"{where} holds half of a surrogate pair. Fix or remove that character.")
+    return Text(name, text, messages, second or None, _label(fields, keys), _unread(fields, keys))
+
+
+def _named_fields(record: Any, wanted: _Wanted) -> dict[str, Any]:
+    """A bare list is a pair of texts, or else a chat."""
+    if isinstance(record, list):
+        if wanted.pairs and list(map(type, record)) == [str, str]:
+            return _fields(dict(zip(wanted.pairs[0], record, strict=True)))
+        return _fields({"messages": record})
+    fields = _fields(record)
+    words = fields.get("tokens", fields.get("words"))  # as tagged sentences are stored
+    if isinstance(words, list) and set(map(type, words)) == {str} and not wanted.among(fields):
+        return {**fields, "text": " ".join(words)}
+    return fields
+
+
+def _chat(fields: dict[str, Any], where: str, wanted: _Wanted) -> list[dict[str, str]] | None:
+    for key in (*CHAT_KEYS, "prompt") if wanted.keys is TEXT_KEYS else wanted.keys:
+        if isinstance(turns := fields.get(key), list):
+            # MT-Bench's turns are all the user's, and only the first can be asked with no answer.
+            return [_message(turn, where) for turn in (turns[:1] if key == "turns" else turns)]
+    return None
+
+
+def _id(fields: dict[str, Any], where: str) -> str:
+    name = fields.get("id")
     if isinstance(name, dict | list):
         raise StepError(f"{where}: the id must be a string or a number. Fix it, or leave it out.")
-    if any("\ud800" <= character <= "\udfff" for character in f"{name}{text}{other}"):
-        raise StepError(f"{where} holds half of a surrogate pair. Fix or remove that character.")
-    name = "" if name is None else str(name).strip()
-    return Text(name, text, messages, other or None, _label(fields, keys), _unread(fields, keys))
+    is_missing = name is None or name != name  # pandas writes NaN for a missing one
+    return "" if is_missing else str(name).strip()
 
 
 def _label(fields: dict[str, Any], of_the_text: Container[str]) -> Any:

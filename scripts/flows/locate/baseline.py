@@ -8,14 +8,15 @@ from pathlib import Path
 
 from edgeproof.backends.options import RunOptions
 from edgeproof.check import fp16_check
-from edgeproof.check.conclusion import name_precision
+from edgeproof.check.reporting import name_precision
+from edgeproof.compare.cases import OutputOptions
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.limits import Limits
-from edgeproof.compare.reference import OutputOptions
 from edgeproof.console import say
 from edgeproof.errors import GateFailure, StepError
 from edgeproof.graphs import Graph
-from edgeproof.running.examine import Examination, examine
+from edgeproof.running.examination import Examination
+from edgeproof.running.examine import examine
 from edgeproof.running.feeds import feed_for
 from edgeproof.running.loop import CheckLoop, open_graph
 from edgeproof.running.references import open_reference
@@ -28,6 +29,7 @@ from flows.locate.search import fewest_repairs
 from flows.toolchains.onnx.ranking.network import Network, load_networks
 from flows.toolchains.onnx.ranking.repair import save_repaired
 from flows.toolchains.onnx.ranking.suspects import Suspect, Suspects
+from flows.toolchains.registry import toolchain_of
 
 # A repair that replaces more than a spelled-out norm or activation shows a place, not a node.
 MAX_NODES_IN_A_REPAIR = 16
@@ -128,7 +130,7 @@ def locate_node(
 
 def _refuse_unlike(graph: Graph, baseline: Graph) -> None:
     for one in (graph, baseline):
-        if one.format != "onnx":
+        if not toolchain_of(one).compares_with_a_baseline:
             raise StepError(
                 f"{one.path} is no ONNX graph. Leave BASELINE out: its tensors "
                 "are compared with PyTorch's."

@@ -5,11 +5,12 @@ from argparse import Namespace
 import numpy as np
 
 from edgeproof.backends.calls import Context, inputs_of_a_call
-from edgeproof.compare.limits import PRECISIONS
+from edgeproof.backends.registry import read_decoder, read_graph
 from edgeproof.console import chatter_to
 from edgeproof.errors import StepError, require
-from edgeproof.graphs import Graph, read_graph
-from edgeproof.graphs.kv_cache import Decoder, input_roles, read_decoder
+from edgeproof.graphs import Graph
+from edgeproof.graphs.kv_cache import Decoder, input_roles
+from edgeproof.graphs.precision import PRECISIONS
 from edgeproof.proof.proving import of_weights
 from edgeproof.proof.restoring import Weights, restore
 from edgeproof.recording.recorder import Recorder

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from edgeproof.graphs.copies import Operation
 from edgeproof.recording.tracing import sketch, without_masks
-from flows.locate.exposing import Node
 
 Tap = Mapping[str, Any]
 _RELATED_DB = 3.0
@@ -93,7 +93,7 @@ def place_of(
     taps: Sequence[Tap],
     found: Sequence[Partner],
     number: int,
-    nodes: Sequence[Node],
+    nodes: Sequence[Operation],
     least_db: float,
 ) -> tuple[list[str], list[str]]:
     """The modules and the nodes, from the last tensors that agree to the first of the graph's that

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from edgeproof.backends.options import RunOptions
-from edgeproof.check.conclusion import name_precision
+from edgeproof.backends.registry import backend_of
+from edgeproof.check.reporting import name_precision
+from edgeproof.compare.cases import OutputOptions
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.limits import Limits
-from edgeproof.compare.reference import OutputOptions, Reference
+from edgeproof.compare.reference import Reference
 from edgeproof.errors import StepError, require
 from edgeproof.graphs import Graph
 from edgeproof.proof.proving import Prover
@@ -25,9 +27,10 @@ from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
 from flows.locate import matching
-from flows.locate.exposing import expose
 from flows.locate.matching import Tap
-from flows.references import fitting, recorded, recording
+from flows.models.opening import open_model, running
+from flows.references import fitting, recorded
+from flows.toolchains.registry import toolchain_of
 
 _NAMED_NODES = 6
 
@@ -65,7 +68,7 @@ def _nothing_diverges(graph: Graph, proof: Proof) -> str:
     if proof.has_other_weights:
         return f"the computation is the model's, but {proof.open}"
     sentence = "nothing diverges: the weights and the computation are the model's"
-    if graph.format != "onnx" or graph.inferred_precision == "fp32":
+    if not toolchain_of(graph).compares_with_a_baseline or graph.inferred_precision == "fp32":
         return sentence
     return (
         f"{sentence}. For the layers whose rounding costs most, give the float graph as BASELINE="
@@ -73,8 +76,9 @@ def _nothing_diverges(graph: Graph, proof: Proof) -> str:
 
 
 def _or_a_baseline(graph: Graph) -> str:
-    """Only ONNX graphs can be compared with one."""
-    return "; or give an ONNX graph that passes, as BASELINE=" if graph.format == "onnx" else ""
+    if toolchain_of(graph).compares_with_a_baseline:
+        return "; or give an ONNX graph that passes, as BASELINE="
+    return ""
 
 
 def compare_modules(
@@ -87,10 +91,9 @@ def compare_modules(
     threads: int,
 ) -> list[str]:
     """`outputs` are PyTorch's. Returns a sentence for each place."""
-    exposed, nodes = expose(graph, step.scratch())
-    with Runner(
-        exposed, RunOptions(threads, optimize=False), step.log(), profiled_runs=0
-    ) as runner:
+    exposed = backend_of(graph).expose(graph, step.scratch())
+    nodes, options = exposed.operations, RunOptions(threads, optimize=False)
+    with Runner(exposed.graph, options, step.log(), profiled_runs=0) as runner:
         tensors = runner.run(feed).outputs
     least = Limits.of(precision).min_rounding_snr_db
     found = matching.partners(taps, {**feed, **tensors})
@@ -149,11 +152,11 @@ def _tracer(
             f"{reference.path} says nothing of its model's modules. Give the model's folder or "
             f"function as MODEL=, or record it with record_reference{_or_a_baseline(graph)}."
         )
-    model = recording.open_model(step, given)
+    model = open_model(step, given)
 
     def trace(case: str) -> Any:
         torch = require("torch", "torch")
-        with recording.running(model):
+        with running(model):
             inputs = fitting.own_inputs(reference, case)
             feed = {name: torch.tensor(values) for name, values in inputs.items()}
             recorder = Recorder(fitting.module_for(model, graph))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from edgeproof.compare.detections import Queries
+from edgeproof.compare.queries import Queries
 from edgeproof.errors import StepError, require
 from flows.models.parts import Feed
 from flows.models.pretrained import Pretrained

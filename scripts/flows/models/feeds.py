@@ -1,10 +1,10 @@
 """Turn inputs into a search set, a held-out set, and an example of a shape that neither needs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from edgeproof.compare.reference import UNLABELLED
+from edgeproof.compare.cases import UNLABELLED
 from edgeproof.console import excerpt
 from edgeproof.errors import StepError
 from edgeproof.kit import SCRIPTS
@@ -29,7 +29,7 @@ def feeds_for(model: Pretrained, wanted: Wanted) -> Feeds:
             f"{model.name} takes neither text, images nor audio. Give it with its cases, from a "
             "function of yours, as MODEL=<file>.py:<function>."
         )
-    return _of_texts(model, wanted)
+    return _TextFeeds(model, wanted).feeds()
 
 
 def built_in_texts(task: tasks.Task, mask: str | None, most: int | None = None) -> list[Text]:
@@ -40,76 +40,125 @@ def built_in_texts(task: tasks.Task, mask: str | None, most: int | None = None) 
     return [replace(text, text=first, second=second) for text, (first, second) in made]
 
 
-def _of_texts(model: Pretrained, wanted: Wanted) -> Feeds:
-    task, inputs = model.task, wanted.inputs
-    if wanted.fixed:
-        model.use_a_fixed_length()
-    longest = min(model.longest, wanted.length or model.longest)
-    if inputs:
-        texts = read_texts(inputs, pairs=True, column=wanted.column)
-    else:
-        texts = built_in_texts(task, model.tokenizer.mask_token, wanted.most)
-        longest = min(longest, task.longest or longest)
-        if wanted.most and not (wanted.fixed or wanted.length):
-            longest = min(longest, FEW_TOKENS)
-    paired = {text.second is not None for text in texts}
-    if len(paired) > 1 or (task.needs_pairs and False in paired):
-        raise StepError(
-            f"{inputs}: each record needs two texts here, and some have one. "
-            "Name them text and text_pair, query and passage, or question and context."
+class _TextFeeds:
+    def __init__(self, model: Pretrained, wanted: Wanted) -> None:
+        self._model, self._wanted, self._task = model, wanted, model.task
+        if wanted.fixed:
+            model.use_a_fixed_length()
+        self._longest = self._longest_text()
+        self._length, self._batch = wanted.length, wanted.batch  # of every case, where fixed
+        if wanted.fixed:
+            self._length, self._batch = self._longest, wanted.batch or self._task.fixed_batch
+
+        self._texts = self._read_texts()
+        self._classes = Classes(model.label_names)
+        self._has_labels = wanted.labelled and any(t.label not in (None, "") for t in self._texts)
+        self._kind_of_label = self._task.labels if self._has_labels else None
+
+    def feeds(self) -> Feeds:
+        samples = list(map(self._sample, self._labelled_texts()))
+        search, held_out = split(samples, self._wanted.inputs or SENTENCES)
+        notes = list(self._notes(samples, distinct=len(search) + len(held_out)))
+        if self._wanted.fixed and not self._wanted.inputs:
+            # The built-in texts are short, and a range that is calibrated on them would clip a sum.
+            for part in (search, held_out):
+                part.append(self._filling_the_length(part))
+
+        search_cases = self._cases(search, "search")
+        example = next(iter(search_cases.values())) if self._wanted.fixed else self._example(search)
+        about_labels = self._model.about_labels(self._kind_of_label)
+        held_out_cases = self._cases(held_out, "case")
+        return Feeds(search_cases, held_out_cases, example.feed, len(held_out), notes, about_labels)
+
+    def _longest_text(self) -> int:
+        wanted = self._wanted
+        limits = [self._model.longest, wanted.length]
+        if not wanted.inputs:
+            limits.append(self._task.longest)
+            if wanted.most and not (wanted.fixed or wanted.length):
+                limits.append(FEW_TOKENS)
+        return min(filter(None, limits))
+
+    def _read_texts(self) -> list[Text]:
+        wanted = self._wanted
+        if wanted.inputs:
+            texts = read_texts(wanted.inputs, pairs=True, column=wanted.column)
+        else:
+            texts = built_in_texts(self._task, self._model.tokenizer.mask_token, wanted.most)
+        pairs = sum(text.second is not None for text in texts)
+        if pairs < len(texts) and (pairs or self._task.needs_pairs):
+            raise StepError(
+                f"{wanted.inputs}: each record needs two texts here, and some have one. "
+                "Name them text and text_pair, query and passage, or question and context."
+            )
+        return texts
+
+    def _labelled_texts(self) -> list[Text]:
+        if not (kind := self._kind_of_label):
+            return self._texts
+        labels = text_labels.labels_of(kind, self._texts, self._classes, self._wanted.inputs)
+        return [replace(text, label=label) for text, label in zip(self._texts, labels, strict=True)]
+
+    def _sample(self, text: Text) -> Sample:
+        return Sample(text, tuple(self._model.token_ids(text, self._longest)))
+
+    def _filling_the_length(self, samples: list[Sample]) -> Sample:
+        joined = " ".join(sample.text.text for sample in filled(samples, self._longest))
+        return self._sample(replace(samples[0].text, text=joined))
+
+    def _cases(self, samples: list[Sample], prefix: str) -> Lazy[Case]:
+        if self._batch:
+            members = dict(groups(samples, [self._batch], prefix))
+            lengths = {name: max(len(s.tokens) for s in own) for name, own in members.items()}
+        else:
+            varied = list(batches(samples, prefix, self._longest))
+            members = {batch.id: batch.samples for batch in varied}
+            lengths = {batch.id: batch.length for batch in varied}
+
+        def case(name: str) -> Case:
+            return self._case(members[name], self._length or lengths[name], self._batch)
+
+        return Lazy(members, case)
+
+    def _example(self, samples: list[Sample]) -> Case:
+        """Padded, and with no size of 1, so that the exporter's trace takes no short cut."""
+        shortest = min(samples, key=lambda sample: len(sample.tokens))
+        return self._case([shortest], min(len(shortest.tokens) + 3, self._longest - 1), rows=7)
+
+    def _case(self, samples: Sequence[Sample], length: int, rows: int | None) -> Case:
+        texts = [sample.text for sample in filled(samples, rows)]
+        names = [excerpt(sample.text.text) for sample in samples]
+        return Case(
+            self._model.tokenized(texts, length), names, texts, self._labels(samples, length)
         )
-    has_labels = wanted.labelled and any(text.label not in (None, "") for text in texts)
-    classes = Classes(model.label_names)
-    if kind := task.labels if has_labels else None:
-        arrays = text_labels.labels_of(kind, texts, classes, inputs)
-        texts = [replace(text, label=label) for text, label in zip(texts, arrays, strict=True)]
-    samples = [Sample(text, tuple(model.token_ids(text, longest))) for text in texts]
-    sets = split(samples, inputs or SENTENCES)
-    repeats = len(texts) - sum(map(len, sets))
-    for part in sets if wanted.fixed and not inputs else ():
-        # The built-in texts are short, and a range that is calibrated on them would clip a sum.
-        filling = replace(part[0].text, text=" ".join(s.text.text for s in filled(part, longest)))
-        part.append(Sample(filling, tuple(model.token_ids(filling, longest))))
-    length = longest if wanted.fixed else wanted.length
-    batch = wanted.batch or (task.fixed_batch if wanted.fixed else None)
 
-    def case(group: Sequence[Sample], length: int, rows: int | None = batch) -> Case:
-        chosen = [sample.text for sample in filled(group, rows)]
-        own = chosen[: len(group)]
-        known: list[Any] = [text.label for text in own] if kind else []
-        if kind == "transcript":  # the model has not read all that its target tells of
-            are_cut = (len(sample.tokens) >= longest for sample in group)
-            known = [UNLABELLED if cut else x for x, cut in zip(known, are_cut, strict=True)]
-        if kind == "tags":
-            encodings = model.encoded(own, length).encodings
-            known = list(map(text_labels.on_tokens, known, own, encodings))
-        return Case(model.tokenized(chosen, length), [excerpt(t.text) for t in own], chosen, known)
+    def _labels(self, samples: Sequence[Sample], length: int) -> list[Any]:
+        if not self._kind_of_label:
+            return []
+        texts = [sample.text for sample in samples]
+        labels = [text.label for text in texts]
+        if self._kind_of_label == "tags":
+            encodings = self._model.encoded(texts, length).encodings
+            return list(map(text_labels.on_tokens, labels, texts, encodings))
+        if self._kind_of_label == "transcript":
+            # Of a text that was cut, the model has not read all that its target tells of.
+            return [UNLABELLED if self._was_cut(s) else s.text.label for s in samples]
+        return labels
 
-    def cases(part: list[Sample], prefix: str) -> Lazy[Case]:
-        if not batch:
-            made = {one.id: one for one in batches(part, prefix, longest)}
-            return Lazy(made, lambda name: case(made[name].samples, length or made[name].length))
-        even = groups(part, [batch], prefix)
-        return Lazy(even, lambda n: case(even[n], length or max(len(s.tokens) for s in even[n])))
+    def _was_cut(self, sample: Sample) -> bool:
+        return len(sample.tokens) >= self._longest
 
-    search, held_out = cases(sets[0], "search"), cases(sets[1], "case")
-    example = next(iter(search.values()))
-    if not wanted.fixed:  # padded, and with no size of 1, so that the trace takes no short cut
-        shortest = min(sets[0], key=lambda sample: len(sample.tokens))
-        example = case([shortest], min(len(shortest.tokens) + 3, longest - 1), 7)
-    counts = {
-        "have the same tokens as another, and count once": repeats,
-        f"reach the limit of {longest} tokens, and were cut there": sum(
-            len(sample.tokens) == longest for sample in samples
-        ),
-    }
-    notes = [f"{count} texts {what}." for what, count in counts.items() if count and inputs]
-    notes += classes.notes
-    if wanted.labelled and task.labels and not has_labels and texts[0].unread:
-        notes.append(
-            f"No labels are scored, and these columns are not read: {', '.join(texts[0].unread)}. "
-            "If one of them holds the labels, rename it to label."
-        )
-    if has_labels and not kind:
-        notes.append(f"The labels are not used: {task.name} is scored against PyTorch alone.")
-    return Feeds(search, held_out, example.feed, len(sets[1]), notes, model.about_labels(kind))
+    def _notes(self, samples: Sequence[Sample], distinct: int) -> Iterator[str]:
+        if self._wanted.inputs and (repeats := len(samples) - distinct):
+            yield f"{repeats} texts have the same tokens as another, and count once."
+        if self._wanted.inputs and (cut := sum(map(self._was_cut, samples))):
+            yield f"{cut} texts reach the limit of {self._longest} tokens, and were cut there."
+        yield from self._classes.notes
+        could_score_labels = self._wanted.labelled and self._task.labels
+        if could_score_labels and not self._has_labels and (unread := self._texts[0].unread):
+            yield (
+                f"No labels are scored, and these columns are not read: {', '.join(unread)}. "
+                "If one of them holds the labels, rename it to label."
+            )
+        if self._has_labels and not self._kind_of_label:
+            yield f"The labels are not used: {self._task.name} is scored against PyTorch alone."

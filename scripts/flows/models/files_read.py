@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from edgeproof.backends.registry import SUFFIXES
 from edgeproof.errors import require
-from edgeproof.graphs import SUFFIXES
 from edgeproof.kit import LIBRARY, SCRIPTS
 
 # A data set may have more or larger files, but it counts through the cases that are made of it.

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.compare.reference import is_unlabelled
+from edgeproof.compare.cases import is_unlabelled
 from edgeproof.console import progress
 from edgeproof.errors import StepError, require
 from edgeproof.storage import strict_json

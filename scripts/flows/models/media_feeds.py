@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.compare.reference import UNLABELLED
+from edgeproof.compare.cases import UNLABELLED
 from edgeproof.errors import StepError, require
 from edgeproof.storage.keys import content_key
 from flows.inputs import media, media_labels

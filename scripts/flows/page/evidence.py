@@ -8,11 +8,12 @@ import numpy as np
 
 from edgeproof.compare import budget
 from edgeproof.steps.report import number
-from flows.figures import variants
+from flows.figures import table
 from flows.figures.token_figures import told
+from flows.figures.variants import Variant
 from flows.page import pictures, plots
 from flows.page.plots import Plot
-from flows.page.runs import Run, listing, mapping
+from flows.page.run import Run, listing, mapping
 
 # Where the cases are, and for each measure: its axis, the gate that limits it, and from which side.
 _CASE_LISTS = ("rows", "cases", "npu_rows", "cpu_parity")
@@ -76,18 +77,20 @@ def charts(run: Run) -> list[Plot]:
 
 def variant_table(run: Run) -> list[list[str]]:
     """With its headings first; empty for any other step."""
-    entries = _entries(run.document.get("variants"))
-    return [list(variants.HEADINGS), *variants.rows(entries)] if entries else []
+    variants = _variants(run)
+    return [list(table.HEADINGS), *table.rows(variants)] if variants else []
+
+
+def _variants(run: Run) -> list[Variant]:
+    return list(map(Variant.read, _entries(run.document.get("variants"))))
 
 
 def _by_variant(run: Run) -> Iterator[Plot]:
-    entries = _entries(run.document.get("variants"))
-    points = [
-        (variants.label(entry), speed, agreement, entry.get("verdict") != "pass")
-        for entry in entries
-        if (speed := variants.speed_up(entry, entries))
-        and (agreement := number(entry.get("snr_db")))
-    ]
+    variants, points = _variants(run), []
+    for variant in variants:
+        speed_up = variant.cost.speed_up(variant.baseline(variants).cost)
+        if speed_up and (agreement := number(variant.figures.get("snr_db"))):
+            points.append((variant.label, speed_up, agreement, not variant.passed))
     if points:
         image = plots.labelled(points, "speed against fp32", "agreement with PyTorch (dB)")
         yield Plot("Speed against agreement", "A red cross did not pass.", image)

@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 from edgeproof.steps.gates import Check
 from flows.page import evidence
-from flows.page.runs import Run, printable
+from flows.page.run import Run, printable
 from flows.page.table import WORDS, Cell, Table
 
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]<>|~&!#$@:]|(?<=www)\.")

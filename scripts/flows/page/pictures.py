@@ -9,7 +9,7 @@ from matplotlib.patches import Rectangle
 
 from flows.page import plots
 from flows.page.plots import Plot
-from flows.page.runs import Run, listing, mapping, printable
+from flows.page.run import Run, listing, mapping, printable
 
 _MOST_BOXES, _COLOURS = 20, 20
 _SHOWN = {

@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from flows.page.runs import printable
+from flows.page.run import printable
 
 _BLUE, _RED = "#3b6ea5", "#c22f2f"
 _MOST_BARS = 12

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from edgeproof.compare.limits import PRECISIONS
-from flows.page.runs import STATES, Run
+from edgeproof.graphs.precision import PRECISIONS
+from flows.page.run import STATES, Run
 
 WORDS = {**{state: state for state in STATES}, "located": "fault located"}
 _PRECISIONS = (*PRECISIONS, "a16w8")
@@ -34,15 +34,7 @@ class Table:
         places: dict[tuple[str, str, str], list[Run]] = defaultdict(list)
         for run in shown:
             places[run.model, run.precision, run.host].append(run)
-        subjects = {(run.model, run.precision) for run in shown}
-        # A model that was only exported so far gets a row too, which says "not checked".
-        models = {model for model, _ in subjects}
-        checked = {f.sha256 for run in shown for f in run.files}
-        subjects |= {
-            (run.model, run.precision)
-            for run in current
-            if run.model not in models and checked.isdisjoint(f.sha256 for f in run.files)
-        }
+        subjects = _subjects(current, shown)
         hosts = sorted({run.host for run in current} or {"local"}, key=lambda h: (h != "local", h))
         rows = {
             (model, precision): [Cell(places[model, precision, host]) for host in hosts]
@@ -51,6 +43,19 @@ class Table:
         counts = Counter(run.state for run in shown)
         tally = ", ".join(f"{counts[s]} {WORDS[s]}" for s in STATES if counts[s])
         return cls(hosts, rows, tally or "no graph has been checked")
+
+
+def _subjects(current: Sequence[Run], shown: Sequence[Run]) -> set[tuple[str, str]]:
+    """A model that was only exported so far gets a row too, which says "not checked"."""
+    checked_models = {run.model for run in shown}
+    checked_files = {file.sha256 for run in shown for file in run.files}
+    only_exported = [
+        run
+        for run in current
+        if run.model not in checked_models
+        and checked_files.isdisjoint(file.sha256 for file in run.files)
+    ]
+    return {(run.model, run.precision) for run in (*shown, *only_exported)}
 
 
 def _place(subject: tuple[str, str]) -> tuple[str, int, str]:

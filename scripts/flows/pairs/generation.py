@@ -10,17 +10,20 @@ import numpy as np
 from edgeproof.backends.calls import GIVEN
 from edgeproof.backends.decoding import Call, allowed_logits, feed_of, likeliest
 from edgeproof.backends.options import RunOptions
-from edgeproof.compare import budget, measures
+from edgeproof.backends.registry import backend_of, read_decoder
+from edgeproof.compare import budget
+from edgeproof.compare.kinds.labels import WORD_ERRORS
 from edgeproof.compare.limits import Limits
 from edgeproof.console import excerpt, progress
 from edgeproof.errors import StepError, require
 from edgeproof.graphs import Graph
-from edgeproof.graphs.kv_cache import has_cache, read_decoder
+from edgeproof.graphs.kv_cache import has_cache
 from edgeproof.running.feeds import converted
 from edgeproof.running.identity import runtime_identity
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.runner import Runner
 from edgeproof.steps import unreal
+from edgeproof.steps.findings import Finding
 from edgeproof.steps.gates import Check, Control
 from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step
@@ -91,7 +94,7 @@ def check_generation(
     (encoder, decoder), path = graphs, step.input(flags.reference).path
     recorded, identity = (
         _Recorded(step.hold(ArrayFile(path))),
-        runtime_identity(encoder.format, options),
+        runtime_identity(backend_of(encoder), options),
     )
     budget.refuse_too_few(len(recorded.samples), limits)
     step.env.update(cpu=identity["cpu"], threads=options.threads, **unreal.marks(identity))
@@ -110,7 +113,7 @@ def check_generation(
             step.checks, step.controls = cache.checks, cache.controls
             step.fields["cache"] = {"scenarios": cache.scenarios}
             if not cache.passed:
-                step.finding, step.conclusion = "bug", cache.fault
+                step.finding, step.conclusion = Finding.BUG, cache.fault
                 return
         with Runner(decoder, options, step.log("decoder.runtime.log")) as decode:
             outputs = list(_outputs(recorded, graphs, encode, decode))
@@ -171,7 +174,7 @@ def _with_no_cache(
 
 
 def _judge(step: Step, recorded: _Recorded, outputs: list[_Output], limits: Limits) -> None:
-    samples, metric = recorded.samples, measures.WORD_ERRORS
+    samples, metric = recorded.samples, WORD_ERRORS
     theirs = [recorded.text(sample["ids"]) for sample in samples]
     ours = [recorded.text(output.ids) for output in outputs]
     labels = [sample["label"] for sample in samples]

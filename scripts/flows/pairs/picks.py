@@ -7,6 +7,7 @@ import numpy as np
 from edgeproof.backends.options import RunOptions
 from edgeproof.compare import budget, measures, metrics
 from edgeproof.compare.class_counts import ClassCounts
+from edgeproof.compare.kinds.labels import ACCURACY
 from edgeproof.compare.limits import Limits
 from edgeproof.compare.reference import Reference
 from edgeproof.graphs import Graph
@@ -36,7 +37,7 @@ def check_picks(
     labels = [label for case in pictures.cases for label in pictures.labels(case)]
 
     def scored(picked: np.ndarray, labelled: bool) -> budget.Scores:
-        metric = measures.ACCURACY if labelled else measures.AGREEMENT
+        metric = ACCURACY if labelled else measures.AGREEMENT
         truths = labels if labelled else right.argmax(1)
         theirs, ours = (list(map(metric.note, truths, side)) for side in (right.argmax(1), picked))
         score = budget.paired(metric, theirs, ours, limits, labelled)

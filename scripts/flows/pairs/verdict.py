@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 from edgeproof.compare import budget
 from edgeproof.compare.limits import Limits
+from edgeproof.steps.findings import Finding
 from edgeproof.steps.step import Step
 
 
@@ -13,12 +14,12 @@ def conclude(step: Step, limits: Limits, told: str, score: budget.Scores | None)
         step.fields["scores"], told = score, f"{told}; {budget.told(score)}"
     failed = [check.name for check in step.checks if not check.passed]
     if not failed:
-        step.finding, step.conclusion = "same", f"Together, the graphs hold: {told}"
+        step.finding, step.conclusion = Finding.SAME, f"Together, the graphs hold: {told}"
     elif score and failed == [budget.DROP_BOUND]:
-        step.finding = "too_few_samples"
+        step.finding = Finding.TOO_FEW_SAMPLES
         step.conclusion = f"{budget.too_few_in_words(score)}; {told}"
     elif limits.precision == "fp32":
-        step.finding, step.conclusion = "bug", f"A bug: {told}"
+        step.finding, step.conclusion = Finding.BUG, f"A bug: {told}"
     else:
         way = "" if limits.max_drop else "; say what may be lost, with MAX_DROP="
-        step.finding, step.conclusion = "too_coarse", f"Too coarse as a whole: {told}{way}"
+        step.finding, step.conclusion = Finding.TOO_COARSE, f"Too coarse as a whole: {told}{way}"

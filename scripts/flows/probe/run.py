@@ -8,17 +8,18 @@ import numpy as np
 
 from edgeproof.backends.onnx import profiles
 from edgeproof.backends.onnx.npu_driver import npu_driver
-from edgeproof.backends.onnx.profiles import CPU, NPU, short_name
 from edgeproof.backends.onnx.provider_log import log_checks
 from edgeproof.backends.onnx.providers import ProviderMissing, locate_provider
-from edgeproof.backends.options import CPU_PROVIDER, RunOptions
+from edgeproof.backends.options import RunOptions
+from edgeproof.backends.processors import CPU, CPU_PROVIDER, NPU, short_name
+from edgeproof.backends.registry import backend_of
 from edgeproof.check import placement
 from edgeproof.check.fp16_check import LEFT_OPEN
 from edgeproof.check.graph_check import run_and_judge
+from edgeproof.check.result import CheckResult
 from edgeproof.console import say
 from edgeproof.errors import StepError, require
 from edgeproof.graphs import Graph
-from edgeproof.running.examine import Examination
 from edgeproof.running.identity import runtime_identity
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.workers import Run, Schedule
@@ -40,7 +41,7 @@ _ON_VITISAI = " docs/npu.md says what VitisAI takes, and which options an NPU ne
 @dataclass(frozen=True)
 class _Session:
     facts: dict[str, Any]
-    found: Examination
+    result: CheckResult
     latency_ms: dict[str, float]
 
 
@@ -66,7 +67,7 @@ def probe(
     schedule: Schedule,
     fp16_on_cpu: bool = False,
 ) -> None:
-    runtime = runtime_identity("onnx")
+    runtime = runtime_identity(backend_of(graph))
     step.env.update(packages={runtime["runtime"]: runtime["version"]}, threads=target.threads)
     step.fields.update(
         hardware=CPU_ONLY,
@@ -85,7 +86,7 @@ def probe(
         cpu = judged = _run(step, graph, probed, options, schedule, fp16_on_cpu or not cpu_only)
         probed.begin(cpu.facts)
         step.fields["latency_ms"]["cpu"] = cpu.latency_ms
-        on_cpu = [replace(c, name=f"cpu_{c.name}") for c in probed.value_checks(cpu.found)]
+        on_cpu = [replace(c, name=f"cpu_{c.name}") for c in probed.value_checks(cpu.result)]
     tried = not cpu_only and all(check.passed for check in [*step.checks, *on_cpu])
     if tried:
         step.checks += on_cpu
@@ -129,11 +130,11 @@ def _run(
         again = [_run_again(loop, work, first, 0)]
         while len(again) < 3 or (len(again) < _TIMED_RUNS and sum(again) < _TIMED_SECONDS):
             again.append(_run_again(loop, work, first, len(again)))
-        found = run_and_judge(step, loop, probed.judge, work, fp16_on_cpu)
+        result = run_and_judge(step, loop, probed.judge, work, fp16_on_cpu)
     p50, p95 = 1000 * np.percentile(again, [50, 95])
-    warm_up = 1000 * found.entries[first]["seconds"]
+    warm_up = 1000 * result.examined.entries[first]["seconds"]
     latency = {"warm_up": warm_up, "p50": p50, "p95": p95, "runs": len(again)}
-    return _Session(loop.sessions[0].facts, found, latency)
+    return _Session(loop.sessions[0].facts, result, latency)
 
 
 def _plain(name: str) -> str:
@@ -171,6 +172,8 @@ def _judge_placement(step: Step, probed: Probed, target: _Session, cpu: _Session
             npu_node_events=found["node_events"],
             driver_version=npu_driver(),
         )
+        if "operators" not in profile.get("provider_log", {}):
+            step.notes.append("VitisAI logged no summary, so its own CPU nodes count as the NPU's.")
     else:
         device = devices[0]["type"] if devices else target.facts["device"]
         device = f" on a {device} device" if device else ""
@@ -186,8 +189,8 @@ def _record(step: Step, probed: Probed, session: _Session) -> None:
     facts, profile = session.facts, session.facts["profile"]
     if not profile["providers"]:
         raise StepError("the profile holds no node. Give a graph that computes something.")
-    probed.record(session.found, short_name(facts["provider"]))
-    step.count = CaseCount(len(probed.work.cases), len(session.found.cases))
+    probed.record(session.result)
+    step.count = CaseCount(len(probed.work.cases), len(session.result.examined.cases))
     step.placement = {
         "target": facts["provider"],
         **profiles.measure_placement(profile, facts["provider"]),

@@ -5,14 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from edgeproof.check.conclusion import conclude, name_precision
 from edgeproof.check.graph_check import begin, case_fields
+from edgeproof.check.reporting import conclude, name_precision
+from edgeproof.check.result import CheckResult
+from edgeproof.compare.cases import OutputOptions
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.limits import ENCODER_ON_DEVICE, Limits
-from edgeproof.compare.reference import OutputOptions
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
-from edgeproof.running.examine import Examination
+from edgeproof.running.examination import Examination
 from edgeproof.running.workload import Workload
 from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
@@ -85,13 +86,13 @@ class HeadRows:
             for case, c in found.cases.items()
         ]
 
-    def value_checks(self, found: Examination) -> list[Check]:
-        return gates.value_checks(self._rows(found))
+    def value_checks(self, result: CheckResult) -> list[Check]:
+        return gates.value_checks(self._rows(result.examined))
 
-    def record(self, found: Examination, target: str) -> None:
-        rows = self._rows(found)
+    def record(self, result: CheckResult) -> None:
+        rows = self._rows(result.examined)
         self._step.checks += gates.value_checks(rows)
-        self._step.controls += found.controls
+        self._step.controls += result.examined.controls
         self._step.fields.update(gates.summary(rows), npu_rows=rows)
 
     def placement_checks(self, found: dict[str, Any]) -> list[Check]:
@@ -130,15 +131,16 @@ class ReferenceCases:
     def begin(self, facts: dict[str, Any]) -> None:
         pass
 
-    def value_checks(self, found: Examination) -> list[Check]:
-        return [*found.whole.checks, *(found.proof.checks if found.proof else ())]
+    def value_checks(self, result: CheckResult) -> list[Check]:
+        return [*result.examined.whole.checks, *(result.proof.checks if result.proof else ())]
 
-    def record(self, found: Examination, target: str) -> None:
+    def record(self, result: CheckResult) -> None:
+        found = result.examined
         cases = case_fields(found)
         for case in cases if self.judge.limits.max_relative_l2 else ():
             case["relative_l2"] = next(iter(case["outputs"].values())).get("relative_l2")
         self._step.fields.update(cases=cases, gates=self.judge.describe(found.whole.checks))
-        conclude(self._step, self._graph, self.judge, found, target)
+        conclude(self._step, result)
 
     def placement_checks(self, found: dict[str, Any]) -> list[Check]:
         return []

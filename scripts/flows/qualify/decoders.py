@@ -2,14 +2,17 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 from edgeproof.compare.limits import BUDGET_FLAGS, FLAGS
 from edgeproof.errors import StepError
 from edgeproof.storage import strict_json
-from edgeproof.storage.files import atomic_folder
+from edgeproof.storage.files import atomic_folder, relative
 from flows.bundle.app import CARD
+from flows.figures.cost import Cost
+from flows.figures.variants import Variant
 from flows.models import tasks
-from flows.qualify.run import Entry, Run
+from flows.qualify.run import Run
 
 _LIMITS = ("max_drop", "max_excess", *BUDGET_FLAGS)
 
@@ -28,7 +31,7 @@ class DecoderRun(Run):
                 shutil.copyfile(settings, app / settings.name)
         self.add_licence()
 
-    def variant(self, name: str) -> list[Entry]:
+    def variant(self, name: str) -> list[Variant]:
         if name in ("fp16", "a16w8"):
             self.step.notes.append(f"The exporters of language models write no {name} for a CPU.")
             return []
@@ -49,15 +52,21 @@ class DecoderRun(Run):
         words += [f"--threads={self.threads}", *records, *self.limits(name, _LIMITS)]
         doing = f"{name}: checking"
         document = self.steps.run(doing, "check_decode", report, *words, place=self.place)
-        entry = self.entry("", name, document, step.input(graph).path)
+        variant = Variant.of_report("", name, document)
+        variant.graph = relative(step.input(graph).path, folder.model)
         left = [f"Not checked in {name}: {part}." for part in document.get("not_checked", ())]
         step.notes += left
         self.public_notes += [note.partition(" (")[0] for note in left]
         step.unchecked += [p for p in document.get("not_checked", ()) if p not in step.unchecked]
-        entry["bytes"] = sum(file["bytes"] for file in exported["edgeproof"]["outputs"])
-        if (speed := document.get("speed")) and speed["tokens_per_second"]:
-            entry["peak_memory_bytes"] = speed["memory_bytes"]
-            entry["latency_ms"] = 1000 / speed["tokens_per_second"]
+        variant.cost = _cost(exported, document.get("speed"))
         report = self.place.home_of(report, step.root)
-        self.bundle([entry], self.place, f"--graph={graph}", f"--validation-report={report}")
-        return [entry]
+        self.bundle([variant], self.place, f"--graph={graph}", f"--validation-report={report}")
+        return [variant]
+
+
+def _cost(exported: dict[str, Any], speed: dict[str, Any] | None) -> Cost:
+    """Its latency is that of one token."""
+    size = sum(file["bytes"] for file in exported["edgeproof"]["outputs"])
+    if not (speed and speed["tokens_per_second"]):
+        return Cost(bytes=size)
+    return Cost(1000 / speed["tokens_per_second"], speed["memory_bytes"], size)

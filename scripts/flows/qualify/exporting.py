@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from edgeproof.graphs import read_graph
+from edgeproof.backends.registry import read_graph
 from edgeproof.recording.recorder import Recorder
 from edgeproof.running.feeds import fits
 from edgeproof.steps.gates import Check
@@ -12,19 +12,21 @@ from edgeproof.steps.step import Step
 from flows.models import tasks
 from flows.models.feeds import feeds_for
 from flows.models.generation import Generation
+from flows.models.opening import AnyModel, open_model, parts_of, running
 from flows.models.parts import Part, Wanted
 from flows.models.pretrained import Pretrained
 from flows.qualify.app.files import write_app
 from flows.qualify.folder import Folder
 from flows.references import recording
-from flows.toolchains.onnx.onnx_export import NotExported
+from flows.toolchains.protocol import NotExported
+from flows.toolchains.registry import write_graph
 
 _FLOAT64_CASES = 6
 Built = tuple[list[Path], dict[str, Any]]
 
 
 def export_model(step: Step, given: str, wanted: Wanted, folder: Folder) -> None:
-    model = recording.open_model(step, given)
+    model = open_model(step, given)
     step.subject = model.source.subject(step, precision="fp32")
     if isinstance(model, Pretrained):
         tasks.refuse_without_a_path(model.source)
@@ -39,7 +41,7 @@ def export_model(step: Step, given: str, wanted: Wanted, folder: Folder) -> None
             if wanted.fixed or getattr(model, "medium", None) != "image":
                 raise
         # Many models of pictures can be traced at one size only.
-        return _build(step, recording.open_model(step, given), replace(wanted, fixed=True), folder)
+        return _build(step, open_model(step, given), replace(wanted, fixed=True), folder)
 
     facts = step.cached(recording.key_of(step, model, wanted, str(folder.own)), build)
     step.notes.append(f"The task is {model.task.name}; {facts['samples']} samples are held out.")
@@ -64,16 +66,16 @@ def export_model(step: Step, given: str, wanted: Wanted, folder: Folder) -> None
     step.notes += facts["input_notes"]
 
 
-def _build(step: Step, model: recording.Model, wanted: Wanted, folder: Folder) -> Built:
+def _build(step: Step, model: AnyModel, wanted: Wanted, folder: Folder) -> Built:
     written, about, rules = [], recording.about(step, model, folder.reference("")), {}
-    with recording.running(model):
+    with running(model):
         if isinstance(model, Pretrained) and model.task is tasks.GENERATION:
             generation = Generation(model, wanted)
             parts = generation.parts(feeds_for(model, wanted))
             generation.record_whole(folder.whole)
             written, rules = [folder.whole], generation.rules_for_an_app
         else:
-            parts = recording.parts_of(model, wanted)
+            parts = parts_of(model, wanted)
         for part in parts:
             search, reference = folder.search(part.name), folder.reference(part.name)
             recording.record(part, part.feeds.search, search, about, float64=1)
@@ -81,7 +83,7 @@ def _build(step: Step, model: recording.Model, wanted: Wanted, folder: Folder) -
             written += [search, reference]
         written += write_app(folder.app, model, parts, wanted, rules)
     for part in parts:
-        written += recording.write_graph(part, path := folder.graph(part.name, "fp32"), model.log)
+        written += write_graph(part, path := folder.graph(part.name, "fp32"), model.log)
         _refuse_fixed_axes(part, path)
     return written, {
         "parts": [part.name for part in parts],

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-SUFFIXES = {"onnx": ".onnx", "litert": ".tflite"}
+from edgeproof.backends.registry import BACKENDS
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,8 @@ class Folder:
         return "_".join(filter(None, words))
 
     def graph(self, part: str, precision: str) -> Path:
-        return self.own / (self._named(self.model.name, part, precision) + SUFFIXES[self.runtime])
+        suffix = BACKENDS[self.runtime].suffixes[0]
+        return self.own / (self._named(self.model.name, part, precision) + suffix)
 
     def search(self, part: str) -> Path:
         return self.own / f"{self._named(part, 'search')}.npz"

@@ -5,23 +5,20 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from edgeproof.backends.options import RunOptions
+from edgeproof.backends.registry import read_graph
 from edgeproof.compare import budget
-from edgeproof.compare.limits import PRECISIONS, Limits
-from edgeproof.compare.reference import OutputOptions
-from edgeproof.console import chatter_to
-from edgeproof.graphs import read_graph
+from edgeproof.compare.cases import OutputOptions
+from edgeproof.compare.limits import Limits
+from edgeproof.graphs.precision import PRECISIONS
+from edgeproof.storage.files import relative
 from edgeproof.storage.keys import content_key
 from edgeproof.storage.recipes import RecipeRecord
-from flows.figures import variants
-from flows.figures.cost import GOALS
+from flows.figures.cost import Cost
+from flows.figures.variants import Variant, label_of, precision_of, scores_of
 from flows.qualify.place import Place
-from flows.qualify.run import Entry, Run
-from flows.toolchains.litert import litert_export
-from flows.toolchains.onnx.fp16 import write_fp16
+from flows.qualify.run import Run
+from flows.toolchains.registry import TOOLCHAINS, toolchain_of
 
-# Each try of an encoder-decoder is a check of two graphs, and then of the whole.
-_OF_AN_ENCODER_DECODER = ("mixed", "nbits8-32", "nbits8-exact")
 _OF_THE_WHOLE = (
     "transcripts", "same_transcripts", "word_error_rate", "utterance_ms", "picks", "same_picks",
 )  # fmt: skip
@@ -29,14 +26,14 @@ _OF_THE_WHOLE = (
 
 @dataclass
 class _Graph:
-    entry: Entry
+    variant: Variant
     path: Path
     report: Path
-    later_recipes: tuple[str, ...] = ()
+    later_recipes: tuple[str, ...] = ()  # to go on with, if it fails
 
     @property
     def passed(self) -> bool:
-        return bool(self.entry["verdict"] == "pass")
+        return self.variant.passed
 
 
 class GraphRun(Run):
@@ -62,80 +59,105 @@ class GraphRun(Run):
         unasked = variant == "fp32" and variant not in (self.flags.variant or ())
         return Place() if unasked and self.place.is_npu else self.place
 
-    def variant(self, name: str) -> list[Entry]:
+    def variant(self, name: str) -> list[Variant]:
         """What holds here may fail on a host, or as a whole. The next recipe is then tried."""
-        recipes = tuple(self.flags.int8_recipe) if name == "int8" else ()
-        by_kernels = self.folder.runtime == "onnx" and self.flags.goal != "size"
-        if name == "int8" and self._parts[0] == "encoder" and by_kernels and not self.place.is_npu:
-            recipes = recipes or _OF_AN_ENCODER_DECODER
-        graphs = {part: self._checked(part, name, recipes) for part in self._parts}
+        graphs = {part: self._checked(part, name, self._recipes(name)) for part in self._parts}
+        if name == "fp32":
+            self._in_fp32 = graphs
         for attempt in count(1):
-            if name == "fp32":
-                self._in_fp32 = graphs
             # A part that did not pass ships in fp32, so the others are tried beside that.
             shipped = [g if g.passed else self._in_fp32[part] for part, g in graphs.items()]
-            passed = [graph for graph in graphs.values() if graph.passed]
-            whole = self._check_whole(name, shipped, passed, attempt)
-            again = {part: g for part, g in graphs.items() if g.later_recipes and not g.passed}
-            if not again or not self._has_samples_for(attempt + 1):
+            passed = [graph.variant for graph in graphs.values() if graph.passed]
+            whole_report = self._check_whole(name, shipped, passed, attempt)
+            failed = {part: g for part, g in graphs.items() if g.later_recipes and not g.passed}
+            if not (failed and self._has_samples_for(attempt + 1)):
                 break
-            for part, earlier in again.items():
-                tried = earlier.entry["tried"]
-                graphs[part] = self._checked(part, name, earlier.later_recipes, tried)
-                graphs[part].entry["tried"] += tried
-        entries = [graph.entry for graph in graphs.values()]
-        for entry in entries:  # only now, as an earlier try's graph is written over
-            if entry["graph"]:
-                self.step.input(self.folder.model / entry["graph"])
-        words = [f"--graph={shipped[0].path}", f"--validation-report={shipped[0].report}"]
-        if whole:
-            words += [f"--second-graph={shipped[1].path}", f"--second-report={shipped[1].report}"]
-            words.append(f"--whole-report={whole}")
-        self.bundle(entries, self._place_of(name), *words)
-        return entries
+            for part, graph in failed.items():
+                graphs[part] = self._checked(part, name, graph.later_recipes, graph.variant.tried)
+
+        variants = [graph.variant for graph in graphs.values()]
+        for variant in variants:  # only now, as an earlier try's graph is written over
+            if variant.graph:
+                self.step.input(self.folder.model / variant.graph)
+        first, *others = shipped
+        words = [f"--graph={first.path}", f"--validation-report={first.report}"]
+        if whole_report:
+            words += [f"--second-graph={others[0].path}", f"--second-report={others[0].report}"]
+            words.append(f"--whole-report={whole_report}")
+        self.bundle(variants, self._place_of(name), *words)
+        return variants
+
+    @property
+    def _is_encoder_decoder(self) -> bool:
+        return self._parts[0] == "encoder"
+
+    def _recipes(self, variant: str) -> tuple[str, ...]:
+        """Empty leaves them to the search."""
+        if variant != "int8":
+            return ()
+        if self.flags.int8_recipe:
+            return tuple(self.flags.int8_recipe)
+        if self._is_encoder_decoder and self.flags.goal != "size" and not self.place.is_npu:
+            return TOOLCHAINS[self.folder.runtime].recipes_for_two_graphs
+        return ()
 
     def _has_samples_for(self, candidate: int) -> bool:
         limits = Limits.from_flags("int8", self.flags).for_candidate(candidate)
         return not limits.max_drop or self._samples >= budget.fewest_samples(limits)
 
     def _running(self, variant: str) -> list[str]:
-        words = [f"--precision={variants.precision_of(variant)}", f"--threads={self.threads}"]
+        words = [f"--precision={precision_of(variant)}", f"--threads={self.threads}"]
         return words + self.limits(variant)
 
     def _outputs(self) -> list[str]:
         words = OutputOptions.from_flags(self.flags).as_flags()
-        return [*words, "--one-of-a-pair"] if self._parts[0] == "encoder" else words
+        return [*words, "--one-of-a-pair"] if self._is_encoder_decoder else words
 
     def _checked(self, part: str, variant: str, recipes: tuple[str, ...], tried: int = 0) -> _Graph:
         """`tried` is the number of candidates that the held-out inputs have judged already."""
+        if PRECISIONS[precision_of(variant)].quantizes:
+            return self._quantized(part, variant, recipes, tried)
+        recipe = self._write_fp16(part) if variant == "fp16" else None
+        graph, _ = self._check(part, variant, "--measure-cost")
+        graph.variant.recipe = recipe
+        return graph
+
+    def _check(self, part: str, variant: str, *more: str) -> tuple[_Graph, dict[str, Any]]:
         folder, place = self.folder, self._place_of(variant)
         path, report = folder.graph(part, variant), folder.report(part, variant)
-        label, made = variants.label({"part": part, "precision": variant}), dict[str, Any]()
-        search: Entry = {}
-        if PRECISIONS[variants.precision_of(variant)].quantizes:
-            search = self._quantized(part, variant, recipes, label, tried + 1)
-            made = _of_the_search(search, with_cost=place == place.for_search)
-            if search["edgeproof"]["verdict"] != "pass":
-                entry = self.entry(part, variant, search, None) | made
-                return _Graph(entry, path, report)
-        elif variant == "fp16":
-            made = self._halved(part, path)
         words = [f"--graph={path}", f"--reference={folder.reference(part)}", f"--report={report}"]
-        words += [*self._running(variant), *["--fp16-on-cpu"] * self.flags.fp16_on_cpu]
-        words += [f"--candidate={tried + search['tried']}"] if search else []
-        words += [*["--measure-cost"] * ("latency_ms" not in made), *self._outputs()]
-        document = self.steps.run(f"{label}: checking", "check_graph", report, *words, place=place)
-        is_a_bug = document.get("proof", {}).get("computation") == "differs"
-        return _Graph(
-            self.entry(part, variant, document, path) | made,
-            path,
-            place.home_of(report, self.step.root),
-            () if is_a_bug else tuple(search.get("later_recipes", ())),
-        )
+        words += [*self._running(variant), *more, *self._outputs()]
+        if self.flags.fp16_on_cpu:
+            words.insert(0, "--fp16-on-cpu")
+        doing = f"{label_of(part, variant)}: checking"
+        document = self.steps.run(doing, "check_graph", report, *words, place=place)
+        checked = Variant.of_report(part, variant, document)
+        checked.graph = relative(path, folder.model)
+        return _Graph(checked, path, place.home_of(report, self.step.root)), document
 
-    def _quantized(
-        self, part: str, variant: str, recipes: tuple[str, ...], label: str, candidate: int
-    ) -> Entry:
+    def _quantized(self, part: str, variant: str, recipes: tuple[str, ...], tried: int) -> _Graph:
+        search = self._search(part, variant, recipes, candidate=tried + 1)
+        tried += search.get("tried", 0)
+        search_timed_it = self.place == self.place.for_search
+        if search["edgeproof"]["verdict"] == "pass":
+            more = [f"--candidate={tried}"] + ["--measure-cost"] * (not search_timed_it)
+            graph, document = self._check(part, variant, *more)
+            if document.get("proof", {}).get("computation") != "differs":
+                graph.later_recipes = tuple(search["later_recipes"])
+        else:
+            places = self.folder.graph(part, variant), self.folder.report(part, variant)
+            graph = _Graph(Variant.of_report(part, variant, search), *places)
+
+        graph.variant.tried, graph.variant.recipe = tried, search.get("recipe")
+        if in_float := len(search.get("float_layers", ())):
+            graph.variant.recipe = f"{search['recipe']}, {in_float} in float"
+        if search_timed_it:
+            graph.variant.cost = Cost.read(search)
+        return graph
+
+    def _search(
+        self, part: str, variant: str, recipes: tuple[str, ...], candidate: int
+    ) -> dict[str, Any]:
         folder, place = self.folder, self.place.for_search
         for stale in (folder.graph(part, variant), folder.report(part, variant)):
             stale.unlink(missing_ok=True)
@@ -143,63 +165,61 @@ class GraphRun(Run):
         words = [f"--graph={folder.graph(part, 'fp32')}", f"--output={folder.graph(part, variant)}"]
         words += [f"--search={folder.search(part)}", f"--held-out={folder.reference(part)}"]
         words += [f"--report={report}", f"--goal={self.flags.goal}", *self._running(variant)]
-        words += [f"--precision={variant}", *["--for-npu"] * self.place.is_npu]
-        words.append(f"--candidate={candidate}")
+        words += [f"--precision={variant}", f"--candidate={candidate}"]
+        if self.place.is_npu:
+            words.append("--for-npu")
         if place == self._place_of("fp32") == self.place:  # so that one graph has one figure
             words.append(f"--fp32-report={self._in_fp32[part].report}")
-        words += [*(["--recipe", *recipes] if recipes else []), *self._outputs()]
-        doing = f"{label}: choosing a recipe"
-        return self.steps.run(doing, "quantize_graph", report, *words, place=place)
+        if recipes:
+            words += ["--recipe", *recipes]
+        doing = f"{label_of(part, variant)}: choosing a recipe"
+        return self.steps.run(
+            doing, "quantize_graph", report, *words, *self._outputs(), place=place
+        )
 
-    def _halved(self, part: str, path: Path) -> Entry:
-        folder, step, source = self.folder, self.step, self.folder.graph(part, "fp32")
-        ranged = [] if self.flags.fp16_on_cpu else [folder.search(part), folder.reference(part)]
+    def _write_fp16(self, part: str) -> str | None:
+        """Returns its recipe, if some nodes stay in fp32."""
+        folder, step = self.folder, self.step
+        source, target = folder.graph(part, "fp32"), folder.graph(part, "fp16")
+        references = [] if self.flags.fp16_on_cpu else [folder.search(part), folder.reference(part)]
 
-        def halve() -> tuple[list[Path], list[str]]:
-            if folder.runtime == "litert":
-                with chatter_to(step.log()):
-                    litert_export.quantize("fp16", source, path)
-                return [path], []
-            kept = write_fp16(step, source, path, ranged, RunOptions(self.threads))
-            return list(read_graph(path).files), kept
+        def write() -> tuple[list[Path], list[str]]:
+            kept = toolchain_of(source).write_fp16(step, source, target, references, self.threads)
+            return list(read_graph(target).files), kept
 
-        made_from = [step.input(file) for file in (*read_graph(source).files, *ranged)]
-        kept = step.cached(content_key(source=made_from, name=str(path)), halve)
-        hashes = [step.output(file).sha256 for file in read_graph(path).files]
+        made_from = [step.input(file) for file in (*read_graph(source).files, *references)]
+        kept = step.cached(content_key(source=made_from, name=str(target)), write)
+        hashes = [step.output(file).sha256 for file in read_graph(target).files]
         RecipeRecord("fp16", kept).write(step.root, hashes)
-        return {"recipe": f"{len(kept)} nodes in fp32" if kept else None}
+        return f"{len(kept)} nodes in fp32" if kept else None
 
     def _check_whole(
-        self, variant: str, shipped: list[_Graph], own: list[_Graph], attempt: int
+        self, name: str, shipped: list[_Graph], passed: list[Variant], attempt: int
     ) -> Path | None:
-        """Of a model of two graphs. Its verdict is that of each of them."""
-        if len(shipped) < 2 or not own or not all(graph.passed for graph in shipped):
-            for graph in own if len(shipped) > 1 else ():
-                graph.entry.update(verdict="fail", message="its other graph did not pass")
+        """Of a model of two graphs. Its verdict becomes that of those that `passed` alone."""
+        if len(shipped) < 2 or not passed:
             return None
-        folder, place = self.folder, self._place_of(variant)
-        report = folder.report("whole", variant)
+        if not all(graph.passed for graph in shipped):
+            for variant in passed:
+                variant.fail("its other graph did not pass")
+            return None
+
+        folder, place = self.folder, self._place_of(name)
+        report = folder.report("whole", name)
         words = [f"--graph={shipped[0].path}", f"--second-graph={shipped[1].path}"]
-        if self._parts[0] == "encoder":
+        if self._is_encoder_decoder:
             words.append(f"--reference={folder.whole}")
         else:
-            words += [f"--reference={folder.reference('image')}"]
-            words += [f"--second-reference={folder.reference('text')}"]
-        words += [f"--report={report}", f"--candidate={attempt}", *self._running(variant)]
-        doing = f"{variant}: checking both graphs together"
+            words.append(f"--reference={folder.reference('image')}")
+            words.append(f"--second-reference={folder.reference('text')}")
+        words += [f"--report={report}", f"--candidate={attempt}", *self._running(name)]
+        doing = f"{name}: checking both graphs together"
         document = self.steps.run(doing, "check_whole", report, *words, place=place)
         block = document["edgeproof"]
-        for graph in own:
-            graph.entry |= {key: document[key] for key in _OF_THE_WHOLE if key in document}
-            graph.entry |= variants.scores_of(document)
+        for variant in passed:
+            variant.figures |= {key: document[key] for key in _OF_THE_WHOLE if key in document}
+            variant.figures |= scores_of(document)
             if block["verdict"] != "pass":
-                message = block["conclusion"] or block["message"]
-                graph.entry.update(verdict="fail", finding=block["finding"], message=message)
+                variant.fail(block["conclusion"] or block["message"])
+                variant.finding = block["finding"]
         return place.home_of(report, self.step.root)
-
-
-def _of_the_search(search: Entry, with_cost: bool) -> Entry:
-    recipe, in_float = search.get("recipe"), len(search.get("float_layers", ()))
-    made = {"recipe": f"{recipe}, {in_float} in float" if in_float else recipe}
-    cost = {key: search.get(key) for key in GOALS.values()} if with_cost else {}
-    return {**made, **cost, "tried": search.get("tried", 0)}

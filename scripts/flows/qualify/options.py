@@ -3,9 +3,10 @@
 import argparse
 
 from edgeproof import flags
+from edgeproof.backends.registry import BACKENDS
 from edgeproof.steps import files
 from edgeproof.storage.folders import Origin
-from flows.qualify.folder import SUFFIXES, Folder
+from flows.qualify.folder import Folder
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 FIXED_LENGTH = 128
@@ -18,7 +19,7 @@ def add_model_flags(to: argparse.ArgumentParser) -> None:
         default=DEFAULT_MODEL,
         help="a hub id, a folder or FILE.py:FUNC",
     )
-    to.add_argument("--runtime", choices=list(SUFFIXES), default="onnx")
+    to.add_argument("--runtime", choices=list(BACKENDS), default="onnx")
     to.add_argument(
         "--inputs", type=files.read, help="texts, pairs, or a folder of images or audio"
     )

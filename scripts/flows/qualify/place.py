@@ -5,9 +5,9 @@ from argparse import Namespace
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgeproof.backends.onnx.profiles import CPU
-from edgeproof.backends.options import processor_name, target_of
-from edgeproof.backends.processors import is_simulated, traits_of
+from edgeproof.backends.options import processor_name
+from edgeproof.backends.processors import CPU, is_simulated, traits_of
+from edgeproof.backends.registry import BACKENDS
 from edgeproof.errors import StepError
 from flows.bundle.app import name_suffix
 
@@ -49,7 +49,7 @@ class Place:
             host_words.append(f"--ssh-config={flags.ssh_config.absolute()}")
         simulated = not flags.host and is_simulated(flags.provider, dict(flags.provider_option))
         return cls(
-            target_of(flags.provider, flags.runtime),
+            BACKENDS[flags.runtime].target(flags.provider),
             tuple(words),
             flags.host,
             tuple(host_words),

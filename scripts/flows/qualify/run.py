@@ -1,4 +1,4 @@
-"""What all variants of one run share: its steps, its entries and its bundles."""
+"""What all variants of one run share: its steps, its limits and its bundles."""
 
 import os
 import re
@@ -6,8 +6,6 @@ import shutil
 from abc import ABC, abstractmethod
 from argparse import Namespace
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
 from edgeproof import machine
 from edgeproof.compare.limits import FLAGS
@@ -15,15 +13,12 @@ from edgeproof.errors import GateFailure
 from edgeproof.steps.step import Step
 from edgeproof.storage.files import relative, write_bytes
 from flows.bundle.app import LICENCE_NAME
-from flows.figures import variants
-from flows.figures.cost import NOT_MEASURED
+from flows.figures.variants import Variant
 from flows.qualify.folder import Folder
 from flows.qualify.place import Place
 from flows.qualify.steps import Steps
 from flows.sources.checkpoints import Source
 from flows.sources.earlier import free_place, is_bundle, withdraw
-
-Entry = dict[str, Any]
 
 
 class Run(ABC):
@@ -43,33 +38,18 @@ class Run(ABC):
     def export(self) -> None: ...
 
     @abstractmethod
-    def variant(self, name: str) -> list[Entry]:
-        """An entry for each of its graphs. Those that pass are bundled."""
+    def variant(self, name: str) -> list[Variant]:
+        """One for each of its graphs. Those that pass are bundled."""
 
     def limits(self, variant: str, names: Sequence[str] = tuple(FLAGS)) -> list[str]:
         """The user's limits say what rounding may cost, so fp32 keeps its own."""
         given = {name: getattr(self.flags, name) for name in names if variant != "fp32"}
         return [f"--{n.replace('_', '-')}={x}" for n, x in given.items() if x is not None]
 
-    def entry(self, part: str, variant: str, document: Entry, graph: Path | None) -> Entry:
-        block = document["edgeproof"]
-        return {
-            "part": part or None,
-            "precision": variant,
-            "verdict": block["verdict"],
-            "finding": block["finding"],
-            "message": block["conclusion"] or block["message"],
-            "graph": graph and relative(graph, self.folder.model),
-            "bundle": None,
-            **NOT_MEASURED,
-            **document.get("cost", {}),
-            **variants.measures(document),
-        }
-
-    def bundle(self, entries: list[Entry], place: Place, *words: object) -> None:
-        """Of the graphs that `words` name. Those of the entries that passed are among them."""
-        passed = [entry for entry in entries if entry["verdict"] == "pass"]
-        variant = entries[0]["precision"]
+    def bundle(self, graphs: list[Variant], place: Place, *words: object) -> None:
+        """Of the graphs that `words` name. Those that passed are among them."""
+        passed = [graph for graph in graphs if graph.passed]
+        variant = graphs[0].precision
         bundle = self.folder.bundle(variant)
         if not passed:
             if is_bundle(bundle):
@@ -88,8 +68,8 @@ class Run(ABC):
         self.steps.must("", "bundle_head", bundle.with_name(f"{bundle.name}.bundling.json"), *words)
         if self.steps.exit_code(f"{variant}: bundling", "verify_bundle", bundle):
             raise GateFailure(f"{bundle} does not verify. See {self.steps.log}.")
-        for entry in passed:
-            entry["bundle"] = relative(bundle, self.folder.model)
+        for graph in passed:
+            graph.bundle = relative(bundle, self.folder.model)
 
     def add_licence(self) -> None:
         """To the application's files."""

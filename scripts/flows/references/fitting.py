@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from edgeproof.backends.options import RunOptions
-from edgeproof.compare.reference import OutputOptions, Reference
+from edgeproof.compare.cases import OutputOptions
+from edgeproof.compare.reference import Reference
 from edgeproof.errors import require
 from edgeproof.graphs import Graph, Tensor
 from edgeproof.recording.recorder import Recorder
@@ -18,6 +19,7 @@ from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
 from flows.models import sentences, tasks
 from flows.models.feeds import feeds_for
+from flows.models.opening import AnyModel, parts_of
 from flows.models.parts import Case, Feed, Lazy, Part, Wanted, as_module
 from flows.models.pretrained import Pretrained
 from flows.references import recording
@@ -28,10 +30,8 @@ _OWN = "model."  # before the stored names of the model's own inputs
 
 @dataclass(frozen=True)
 class Fitted:
-    part: (
-        Part  # whose cases hold the graph's inputs beside the model's, and which gives its outputs
-    )
-    cases: Mapping[str, Case]
+    part: Part  # which gives the graph's outputs
+    cases: Mapping[str, Case]  # they hold the graph's inputs beside the model's
     about: dict[str, Any]  # for the reference
 
 
@@ -39,23 +39,36 @@ def wanted_by(graph: Graph, inputs: Path | None, column: str | None) -> Wanted:
     """The sizes that the graph fixes, read from its input with the most axes."""
     needed = [tensor for tensor in graph.inputs.values() if not tensor.optional and tensor.shape]
     main = max(needed, key=lambda tensor: len(tensor.shape or ()), default=Tensor("", ("?",)))
-    sizes = [size if isinstance(size, int) else None for size in main.shape or ()]
+    sizes = _fixed_sizes(main)
     wanted = Wanted(inputs, column, batch=sizes[0])
-    tokens = [t.shape[1] for t in needed if t.shape and len(t.shape) == 2 and "int" in t.dtype]
+    tokens = [tensor for tensor in needed if _holds_tokens(tensor)]
     if tokens:
-        wanted = replace(wanted, length=tokens[0] if isinstance(tokens[0], int) else None)
-    if len(tokens) == 1 and len(needed) == 1:  # with no mask, it can take no padding
+        wanted = replace(wanted, length=_fixed_sizes(tokens[0])[1])
+    if tokens and len(needed) == 1:  # with no mask, it can take no padding
         wanted = replace(wanted, batch=sizes[0] or 1)
     if len(sizes) == 2 and "float" in main.dtype:
         wanted = replace(wanted, sound=sizes[1])
     if len(sizes) == 4:
-        height, width = sizes[2:] if sizes[1] in (1, 3) or sizes[3] not in (1, 3) else sizes[1:3]
-        wanted = replace(wanted, picture=(height, width) if height and width else None)
+        wanted = replace(wanted, picture=_picture_size(sizes))
     return wanted
 
 
+def _fixed_sizes(tensor: Tensor) -> list[int | None]:
+    return [size if isinstance(size, int) else None for size in tensor.shape or ()]
+
+
+def _holds_tokens(tensor: Tensor) -> bool:
+    return "int" in tensor.dtype and len(tensor.shape or ()) == 2
+
+
+def _picture_size(sizes: list[int | None]) -> tuple[int, int] | None:
+    has_channels_last = sizes[3] in (1, 3) and sizes[1] not in (1, 3)
+    height, width = sizes[1:3] if has_channels_last else sizes[2:]
+    return (height, width) if height and width else None
+
+
 def fit(
-    step: Step, model: recording.Model, graph: Graph, wanted: Wanted, options: OutputOptions
+    step: Step, model: AnyModel, graph: Graph, wanted: Wanted, options: OutputOptions
 ) -> Fitted:
     part = _with_inner_outputs(model, _part_for(model, graph, wanted))
     cases: Mapping[str, Case] = ChainMap(part.feeds.held_out, part.feeds.search)  # type: ignore[arg-type]
@@ -105,16 +118,16 @@ def fit(
     return Fitted(fitted, Lazy(cases, lambda name: both(cases[name])), about)
 
 
-def _part_for(model: recording.Model, graph: Graph, wanted: Wanted) -> Part:
+def _part_for(model: AnyModel, graph: Graph, wanted: Wanted) -> Part:
     """Of a model of several graphs, the one that takes what this graph does."""
     if model.task is tasks.TWO_TOWERS and isinstance(model, Pretrained):
         sees = any(len(tensor.shape or ()) == 4 for tensor in graph.inputs.values())
-        reads = any("int" in t.dtype and len(t.shape or ()) == 2 for t in graph.inputs.values())
+        reads = any(map(_holds_tokens, graph.inputs.values()))
         if sees and reads:
             return Part("", model.module, feeds_for(model, wanted), model.meanings)
-        return recording.parts_of(model, wanted)[not sees]
+        return parts_of(model, wanted)[not sees]
     is_ours = any(name.startswith("cross.") for name in (*graph.inputs, *graph.outputs))
-    parts = recording.parts_of(model, replace(wanted, together=is_ours))
+    parts = parts_of(model, replace(wanted, together=is_ours))
     return parts[-1 if {"encoder_hidden_states", "cross.0.key"} & graph.inputs.keys() else 0]
 
 
@@ -128,7 +141,7 @@ def _renamed_meaning(meaning: str, mask: str | None, paired: Mapping[str, str]) 
     return meaning.replace(f"valid={MASK}", f"valid={mask or 'none'}")
 
 
-def module_for(model: recording.Model, graph: Graph) -> Any:
+def module_for(model: AnyModel, graph: Graph) -> Any:
     if model.task not in (tasks.GENERATION, tasks.TWO_TOWERS):
         return model.module
     return _part_for(model, graph, Wanted()).module
@@ -154,7 +167,7 @@ def _implied(feed: Feed) -> Feed:
     return {name: values for name, values in made.items() if name not in feed}
 
 
-def _model_side(model: recording.Model, part: Part, feed: Feed) -> ModelSide:
+def _model_side(model: AnyModel, part: Part, feed: Feed) -> ModelSide:
     torch, outputs = require("torch", "torch"), Recorder(part.module).run(feed)[1]
     in_order = [name for name in model.parameters if name in feed and not part.name]
     return ModelSide(
@@ -165,7 +178,7 @@ def _model_side(model: recording.Model, part: Part, feed: Feed) -> ModelSide:
     )
 
 
-def _with_inner_outputs(model: recording.Model, part: Part) -> Part:
+def _with_inner_outputs(model: AnyModel, part: Part) -> Part:
     """A graph may end before the model's head or pooling."""
     if not isinstance(model, Pretrained) or part.name:
         return part

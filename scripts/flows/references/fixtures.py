@@ -4,7 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from edgeproof.backends.array_formats import open_arrays
-from edgeproof.compare.reference import OutputOptions, Reference
+from edgeproof.compare.cases import OutputOptions
+from edgeproof.compare.reference import Reference
 from edgeproof.graphs import Graph
 from edgeproof.running.references import open_reference
 from edgeproof.steps.step import Step

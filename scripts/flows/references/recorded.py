@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from edgeproof.backends.processors import is_simulated
-from edgeproof.compare.reference import Cases, OutputOptions, Reference, Tail, about_file
+from edgeproof.backends.registry import SUFFIXES, read_graph
+from edgeproof.compare.cases import Cases, OutputOptions, Tail
+from edgeproof.compare.reference import Reference, about_file
 from edgeproof.errors import StepError, require
-from edgeproof.graphs import SUFFIXES, Graph, read_graph
+from edgeproof.graphs import Graph
 from edgeproof.proof.proving import send_restored
 from edgeproof.proof.restoring import Weights
 from edgeproof.running.references import open_reference
@@ -24,6 +26,7 @@ from edgeproof.storage.folders import Origin
 from edgeproof.storage.keys import content_key
 from edgeproof.storage.recipes import RecipeRecord
 from flows.models import sentences
+from flows.models.opening import open_model, running
 from flows.models.own_module import OwnModule
 from flows.models.parts import FEW_SAMPLES
 from flows.references import fitting, recording
@@ -36,7 +39,7 @@ def record_for(step: Step, graph: Graph, flags: Namespace) -> Path:
             f"nothing says what {graph.path} should compute. Give its model, as MODEL=, "
             "or recorded outputs, as REFERENCE=."
         )
-    model, options = recording.open_model(step, flags.model), OutputOptions.from_flags(flags)
+    model, options = open_model(step, flags.model), OutputOptions.from_flags(flags)
     wanted = fitting.wanted_by(graph, flags.inputs, flags.text_column)
     # The cases have the graph's names and shapes, so it is part of the key.
     made_for = [[step.input(file) for file in graph.files], options.exclude, options.rename]
@@ -50,7 +53,7 @@ def record_for(step: Step, graph: Graph, flags: Namespace) -> Path:
     path = folder / f"recorded_reference{'_few' * bool(wanted.most)}.npz"
 
     def build() -> tuple[list[Path], None]:
-        with recording.running(model):
+        with running(model):
             fitted = fitting.fit(step, model, graph, wanted, options)
             part = fitted.part
             facts = {**recording.about(step, model, path), "fitted": fitted.about}
@@ -69,7 +72,7 @@ def weight_files(step: Step, model: str | None, beside: Cases | None = None) -> 
     path = Path(model).expanduser()
     if path.suffix.lower() in (".safetensors", *SUFFIXES) and not path.is_dir():
         return [existing_file(path)]
-    source = recording.open_model(step, model).source
+    source = open_model(step, model).source
     if beside and (change := _change_since(step, source, beside)):
         raise StepError(
             f"{beside.path} is not of {model} as it is now, which has {change}. "
@@ -140,7 +143,7 @@ def _open(
 
 
 def _pooling(step: Step, given: str, reference: Reference, tokens: str, mask: str | None) -> Tail:
-    model: Any = cache(lambda: recording.open_model(step, given))
+    model: Any = cache(lambda: open_model(step, given))
 
     def run(feed: Arrays, outputs: Arrays) -> Arrays:
         torch = require("torch", "torch")

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from edgeproof.compare.cases import Cases
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.limits import PREFILL
 from edgeproof.compare.noise import Rounding
-from edgeproof.compare.reference import Cases, stored_rounding
+from edgeproof.compare.reference import stored_rounding
 from edgeproof.console import say
 from edgeproof.errors import StepError
 from edgeproof.graphs import Tensor

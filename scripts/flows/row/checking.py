@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from edgeproof.backends.options import RunOptions
-from edgeproof.check.conclusion import conclude
+from edgeproof.check.reporting import conclude
+from edgeproof.check.result import CheckResult
 from edgeproof.errors import GateFailure, Incomplete, StepError
-from edgeproof.running.examine import Examination
+from edgeproof.running.examination import Examination
 from edgeproof.running.loop import CheckLoop, StoredCases
 from edgeproof.running.workers import Schedule
 from edgeproof.steps.gates import Check
@@ -145,7 +146,7 @@ def score_folder(
     compared = ((r.id, judge.compare(r.id, {"hidden": hidden_of(r)})) for r in records.fitting)
     found = Examination().take(judge, compared)
     results = score_records(step, records, io, judge, found, hidden_of)
-    conclude(step, None, judge, found)
+    conclude(step, CheckResult(None, judge, found))
     step.fields["rows"] = list(results.values())
     step.checks.append(Check("red_arms", len(records.red_arms), ">=", 1))
     step.notes.append(

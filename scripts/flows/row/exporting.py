@@ -1,33 +1,25 @@
 """Export a prefill graph: litert-torch converts its structure, and the weights are written in."""
 
-from collections.abc import Callable
 from dataclasses import asdict
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from edgeproof.compare import metrics
-from edgeproof.compare.limits import PREFILL
+from edgeproof.backends.registry import read_graph
 from edgeproof.console import chatter_to, say
-from edgeproof.errors import require
-from edgeproof.graphs import read_graph
-from edgeproof.steps.gates import Check, worst_of
+from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
-from edgeproof.storage.arrays import read_npy
-from edgeproof.storage.files import atomic_file, atomic_folder, relative, temporary_sibling
+from edgeproof.storage.files import relative, temporary_sibling
 from edgeproof.storage.keys import content_key
 from flows.row import gates, records, structure
+from flows.row.converting import convert_placeholders
 from flows.row.model_io import ModelIO, PrefillShape
 from flows.row.preflight import refuse_unless_exportable, refuse_without_room
 from flows.row.torch_model import weights_key
+from flows.row.wrapper_check import check_wrapper
 from flows.sources import checkpoints
 from flows.sources.weights import DecoderWeights
 
 EXPORTED = ("fp32", "fp16", "int8")
-_TORCH_CHECK_ROWS = 2
-_TORCH_CHECK_PADDING = 8
 
 
 def default_output(root: Path, name: str, length: int, precision: str) -> Path:
@@ -39,42 +31,12 @@ def export_row(
 ) -> None:
     refuse_unless_exportable(step, model)
     source = checkpoints.resolve(model, step.root)
-    io, folder = ModelIO(source.folder), records.Folder.of(step.root, reference)
-    bare = structure.stored_at(step.root, io.config, length)
-    made_from = {"structure": bare.name.partition("-")[2], "model": weights_key(step, source)}
     step.subject = source.subject(step, precision=precision, length=length)
-    recorded = (
-        records.read_records(step, length, folder) if reference or folder.listing.exists() else None
-    )
+    folder, recorded = records.Folder.of(step.root, reference), None
+    if reference or folder.listing.exists():
+        recorded = records.read_records(step, length, folder)
+    _Export(step, source, length, recorded).write(precision, output)
 
-    @cache
-    def check_wrapper() -> None:
-        if recorded:
-            _torch_check(step, source, io, recorded, length, made_from)
-
-    def convert_structure() -> tuple[list[Path], Any]:
-        check_wrapper()
-        say(f"exporting {source.name} at L={length}; the converter's output is in {step.log()}")
-        with chatter_to(step.log()), temporary_sibling(output) as converted:
-            given = convert_placeholders(source, length, len(io.ropes) > 1, converted)
-            return [bare], list(map(asdict, structure.strip(converted, given, bare)))
-
-    def build() -> tuple[list[Path], None]:
-        refuse_without_room(step, io.config, length, precision, output)
-        key = content_key(structure=made_from["structure"])
-        slots = [
-            structure.Slot(**slot) for slot in step.cached(key, convert_structure, quietly=True)
-        ]
-        say(f"writing the weights of {source.name} into the graph")
-        structure.fill(bare, slots, DecoderWeights(source.folder), precision, output)
-        return [output], None
-
-    # With its structure stored, a model that the reference was recorded from needs no PyTorch.
-    if recorded and (recorded.weights_key != made_from["model"] or folder.torch_check.exists()):
-        check_wrapper()
-    step.cached(
-        content_key(**made_from, precision=precision, to=relative(output, step.root)), build
-    )
     graph = read_graph(output)
     step.checks += [
         Check("length", PrefillShape.of(graph).length, "==", length),
@@ -90,78 +52,67 @@ def export_row(
     step.notes.append("The graph has not run yet; check_row.py qualifies it.")
 
 
-def _torch_check(
-    step: Step,
-    source: checkpoints.Source,
-    io: ModelIO,
-    recorded: records.Records,
-    length: int,
-    made_from: dict[str, Any],
-) -> None:
-    """Run the wrapper in PyTorch, which tells a fault of ours from one of the converter."""
-    chosen = sorted(recorded.fitting, key=lambda r: not 8 <= len(r.ids) <= 128)[:_TORCH_CHECK_ROWS]
+class _Export:
+    """The converter is slow, so it runs once for each structure, on placeholders for the weights.
+    Any checkpoint of that structure is then written into the stored result."""
 
-    def build() -> tuple[list[Path], None]:
-        with chatter_to(step.log()), atomic_folder(recorded.folder.torch_check) as folder:
-            from flows.row.layerwise import Layerwise
-            from flows.row.wrapper import PrefillModule, rewritten_layers
+    def __init__(
+        self, step: Step, source: checkpoints.Source, length: int, recorded: records.Records | None
+    ) -> None:
+        self._step, self._source, self._length, self._recorded = step, source, length, recorded
+        self._io = ModelIO(source.folder)
+        self._structure_file = structure.stored_at(step.root, self._io.config, length)
+        self._structure_key = self._structure_file.name.partition("-")[2]
+        self._weights_key = weights_key(step, source)
+        self._made_from = {"structure": self._structure_key, "model": self._weights_key}
+        self._wrapper_is_checked = False
 
-            decoder = Layerwise(source)
-            for record in chosen:
-                padded = min(len(record.ids) + _TORCH_CHECK_PADDING, length)
-                parts = rewritten_layers(decoder), decoder.filled("norm")
-                module = PrefillModule(decoder.module, *parts, padded, len(io.ropes) > 1)
-                hidden = module(**_tensors(io.feed(module.shape, [record.ids])))["hidden"]
-                with atomic_file(folder / record.torch_check_path.name) as stream:
-                    np.save(stream, hidden[0, : len(record.ids)].numpy())
-        return [record.torch_check_path for record in chosen], None
+    def write(self, precision: str, output: Path) -> None:
+        step = self._step
 
-    rows = [(relative(record.torch_check_path, step.root), record.ids) for record in chosen]
-    step.cached(content_key(**made_from, rows=rows), build)
-    checks = []
-    for record in chosen:
-        expected, got = record.hidden(), read_npy(record.torch_check_path)
-        worst = metrics.row_snr_db(expected, got).min() if expected.shape == got.shape else None
-        limit, where = PREFILL["fp32"].min_row_snr_db, f"record {record.id}"
-        if own := record.rounding():  # the wrapper sums in another order, so it rounds anew
-            quietest = np.square(expected).mean(1).min()
-            limit = min(limit, float(metrics.decibels(quietest, np.square(20 * own.worst_row))))
-        checks.append(Check("wrapper_worst_token_snr_db", worst, ">=", limit, where))
-    step.checks += worst_of(checks)
+        def build() -> tuple[list[Path], None]:
+            refuse_without_room(step, self._io.config, self._length, precision, output)
+            slots = self._weight_slots(scratch_beside=output)
+            say(f"writing the weights of {self._source.name} into the graph")
+            weights = DecoderWeights(self._source.folder)
+            structure.fill(self._structure_file, slots, weights, precision, output)
+            return [output], None
 
+        if self._always_checks_wrapper():
+            self._check_wrapper()
+        to = relative(output, step.root)
+        step.cached(content_key(**self._made_from, precision=precision, to=to), build)
 
-def _tensors(arrays: dict[str, np.ndarray]) -> dict[str, Any]:
-    import torch
+    def _always_checks_wrapper(self) -> bool:
+        """Otherwise it is checked only before a conversion, so that a stored structure spares us
+        loading PyTorch."""
+        if not self._recorded:
+            return False
+        is_of_other_weights = self._recorded.weights_key != self._weights_key
+        has_a_stored_check = self._recorded.folder.torch_check.exists()  # which costs nothing
+        return is_of_other_weights or has_a_stored_check
 
-    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+    def _check_wrapper(self) -> None:
+        if self._recorded and not self._wrapper_is_checked:
+            self._wrapper_is_checked = True
+            check_wrapper(
+                self._step, self._source, self._io, self._recorded, self._length, self._made_from
+            )
 
+    def _weight_slots(self, scratch_beside: Path) -> list[structure.Slot]:
+        """Where each weight goes in the structure, which is converted first if it is not stored."""
+        step, source, length = self._step, self._source, self._length
 
-def convert_placeholders(
-    source: checkpoints.Source, length: int, two_ropes: bool, path: Path
-) -> dict[str, np.ndarray]:
-    from flows.row.layerwise import Layerwise, torch
+        def convert_structure() -> tuple[list[Path], Any]:
+            self._check_wrapper()
+            say(f"exporting {source.name} at L={length}; the converter's output is in {step.log()}")
+            two_ropes = len(self._io.ropes) > 1
+            with chatter_to(step.log()), temporary_sibling(scratch_beside) as converted:
+                placeholders = convert_placeholders(source, length, two_ropes, converted)
+                slots = structure.strip(converted, placeholders, self._structure_file)
+            return [self._structure_file], list(map(asdict, slots))
 
-    decoder = Layerwise(source)
-    weights = decoder.module.named_parameters()
-    given = structure.placeholders(
-        {name: tuple(x.shape) for name, x in weights if not name.startswith("embed_tokens.")}
-    )
-    convert(decoder, length, two_ropes, path, lambda name, _: torch.from_numpy(given[name]))
-    return given
-
-
-def convert(
-    decoder: Any, length: int, two_ropes: bool, path: Path, read: Callable[..., Any] | None = None
-) -> None:
-    """With no `read`, this is the ordinary export, which holds the real weights in memory."""
-    from flows.row.layerwise import torch
-    from flows.row.wrapper import PrefillModule, rewritten_layers
-
-    litert_torch = require("litert_torch", "litert-export")
-    layers = torch.nn.ModuleList(rewritten_layers(decoder, read))
-    module = PrefillModule(decoder.module, layers, decoder.filled("norm", read), length, two_ropes)
-    sample = {name: np.ones(shape, np.float32) for name, shape in module.shape.inputs.items()}
-    converted = litert_torch.convert(
-        module.eval(), sample_kwargs=_tensors(sample), lightweight_conversion=True
-    )
-    converted.export(str(path))
+        key = content_key(structure=self._structure_key)
+        return [
+            structure.Slot(**slot) for slot in step.cached(key, convert_structure, quietly=True)
+        ]

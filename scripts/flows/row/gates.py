@@ -7,8 +7,9 @@ import numpy as np
 
 from edgeproof.compare import metrics
 from edgeproof.compare.judge import Judge
-from edgeproof.compare.limits import PRECISIONS, PREFILL
+from edgeproof.compare.limits import PREFILL
 from edgeproof.graphs import Graph
+from edgeproof.graphs.precision import PRECISIONS
 from edgeproof.steps.gates import Check
 from flows.row.model_io import ModelIO
 from flows.row.records import Question

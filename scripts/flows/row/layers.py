@@ -1,150 +1,105 @@
 """After a failed prefill check: the first decoder layer that departs from PyTorch."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from edgeproof import machine
-from edgeproof.backends.options import RunOptions
-from edgeproof.compare.judge import Judge
+from edgeproof.compare.comparison import Measures
 from edgeproof.compare.limits import PREFILL, Limits
-from edgeproof.compare.reference import Cases
 from edgeproof.errors import StepError
-from edgeproof.graphs import Graph, read_graph
-from edgeproof.running.examine import examine
-from edgeproof.running.loop import CheckLoop
-from edgeproof.running.workers import Run
-from edgeproof.running.workload import Workload
+from edgeproof.steps.findings import Finding
 from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
-from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.files import relative
 from flows.row import reports
-from flows.row.cases import HIDDEN
+from flows.row.layer_states import FINAL_NORM, measure_layers
 from flows.row.records import Record, reference_in
 from flows.row.subject import Subject
-from flows.row.taps import tap_residual_stream
-from flows.row.torch_model import TorchModel, Wanted
 
-_FINAL_NORM = "final norm"
-
-
-class _Layers(Cases):
-    """One record, with the state after each layer as an output of its own."""
-
-    def __init__(self, record: Record, layers: np.ndarray) -> None:
-        self._states = {f"layer {n}": state for n, state in enumerate(layers[1:])}
-        self._states[_FINAL_NORM] = record.hidden()
-        self.path, self.cases, self.output_names = record.path, [record.id], list(self._states)
-
-    def output(self, case: str, name: str) -> np.ndarray:
-        return self._states[name]
-
-    def stated_meaning(self, name: str) -> dict[str, Any]:
-        return {"kind": "embedding"}
-
-
-class _TappedWork(Workload):
-    inputs_reach_every_sum = True
-
-    def __init__(
-        self, graph: Graph, layers: _Layers, taps: list[str], feed: Arrays, tokens: int
-    ) -> None:
-        super().__init__(graph, layers)
-        self._taps = dict(zip(layers.output_names, [*taps, "hidden"], strict=True))
-        self._feed, self._tokens = feed, tokens
-
-    def feed(self, case: str) -> Arrays:
-        return self._feed
-
-    def runs(self, cases: Sequence[str]) -> list[Run]:
-        def split(outputs: Arrays) -> list[Arrays]:
-            return [{name: outputs[tap][0, : self._tokens] for name, tap in self._taps.items()}]
-
-        return [replace(run, split=split) for run in super().runs(cases)]
+CheckReport = dict[str, Any]  # of a prefill check
+RecordResult = dict[str, Any]  # its entry for one record
 
 
 def locate_layer(step: Step, graph: Path | None, model: str | None, precision: str | None) -> None:
-    checked = _checked(step, graph)
-    path = step.root / checked["tflite"]
+    report = _report_to_explain(step, graph)
     subject = Subject.open(
-        step, path, model, precision or checked["precision"], reference_in(step.root, checked)
+        step,
+        step.root / report["tflite"],
+        model,
+        precision or report["precision"],
+        reference_in(step.root, report),
     )
     limits = PREFILL[subject.precision]
-    by_id = {record.id: record for record in subject.records.fitting}
-    results = [result for result in checked["rows"] if result["id"] in by_id]
-    results.sort(key=lambda result: (not _fails(result, checked, limits), _agreement(result)))
-    hashes = [file["sha256"] for file in checked["edgeproof"]["inputs"]]
-    if not results or step.input(path).sha256 not in hashes:
-        raise StepError(f"{path} or its records changed since the check. Run the check again.")
-    step.fields.update(record=results[0]["id"], position=results[0].get("worst_token"), culprits=[])
-    failing = [by_id[result["id"]] for result in results if _fails(result, checked, limits)]
+    results = _results_worst_first(step, subject, report, limits)
+    worst = results[0]
+    step.fields.update(record=worst["id"], position=worst.get("worst_token"), culprits=[])
     step.checks.append(Check("records_compared", len(results), ">", 0))
-    if not failing:
+    failing_ids = [result["id"] for result in results if _fails(result, report, limits)]
+    if not failing_ids:
         step.message_on_pass = "no record's hidden states depart from PyTorch's"
         return
 
-    # Stored layers spare this host PyTorch; otherwise the worst record's are computed now.
-    record = next((record for record in failing if record.layers() is not None), failing[0])
-    expected = record.layers()
-    expected = _torch_layers(step, subject, record) if expected is None else expected
-    measured = _measure_layers(step, subject, record, expected)
-    names = list(measured)
-    snr = [measures.get("worst_row_snr_db", -np.inf) for measures in measured.values()]
-    excess = [_excess(measures, limits) for measures in measured.values()]
-    step.fields["layers"] = [
-        {"layer": n, "worst_token_snr_db": snr[n], "excess": excess[n]}
-        for n in range(len(names) - 1)
-    ]
+    record = _record_to_trace(subject, failing_ids)
+    layers = [_Layer.of(*item, limits) for item in measure_layers(step, subject, record).items()]
     step.fields["layers_of_record"] = record.id
-    departs = next((n for n, times in enumerate(excess) if times > (limits.max_excess or 0)), None)
-    if departs is None and checked["edgeproof"].get("finding") == "too_coarse":
+    step.fields["layers"] = [
+        {"layer": number, "worst_token_snr_db": layer.snr_db, "excess": layer.excess}
+        for number, layer in enumerate(layers[:-1])
+    ]
+    number = _first_to_depart(layers, limits)
+    if number is None and report["edgeproof"].get("finding") == Finding.TOO_COARSE:
         step.message_on_pass = (
             "no layer departs by more than its rounding: it is sound, but too coarse"
         )
         return
     detail = f"record {record.id}, run alone; if only packed records fail, check with PACK=0"
-    step.checks.append(Check("failure_reproduced", departs is not None, "==", True, detail))
-    if departs is None:
-        return
-    # A slight fault crosses the limit only some layers later, so look for the rise before that.
-    levels = np.log(np.clip([1, *excess[: departs + 1]], 1, 1e30))
-    place = int(np.argmax(np.diff(levels)))
-    step.fields.update(
-        culprits=[names[place]], layer=None if names[place] == _FINAL_NORM else place
-    )
+    step.checks.append(Check("failure_reproduced", number is not None, "==", True, detail))
+    if number is not None:
+        _blame(step, layers[number], number, worst)
+
+
+@dataclass(frozen=True)
+class _Layer:
+    name: str
+    snr_db: float  # of its worst token
+    excess: float  # its error, as a multiple of its rounding noise
+
+    @classmethod
+    def of(cls, name: str, measures: Measures, limits: Limits) -> "_Layer":
+        snr_db = measures.get("worst_row_snr_db", -np.inf)
+        if "excess" in measures:
+            return cls(name, snr_db, measures["excess"])
+        # A NaN in a later layer has left the noise unmeasured, so the fixed limit stands in.
+        times_the_limit = 10 ** min((limits.min_row_snr_db - snr_db) / 20, 30)
+        return cls(name, snr_db, (limits.max_excess or 0) * times_the_limit)
+
+
+def _first_to_depart(layers: Sequence[_Layer], limits: Limits) -> int | None:
+    """A slight fault crosses the limit only some layers later, so this is the layer with the
+    steepest rise of the excess, up to the first that crosses it."""
+    excesses = [1.0]  # of the embeddings, which are right
+    for layer in layers:
+        excesses.append(layer.excess)
+        if layer.excess > (limits.max_excess or 0):
+            rises = np.diff(np.log(np.clip(excesses, 1, 1e30)))
+            return int(rises.argmax())
+    return None
+
+
+def _blame(step: Step, layer: _Layer, number: int, worst: RecordResult) -> None:
+    step.fields.update(culprits=[layer.name], layer=None if layer.name == FINAL_NORM else number)
     step.message_on_pass = (
-        f"{names[place]} is the first to depart from PyTorch (counted from 0): its error is "
-        f"{excess[place]:.3g} times its rounding noise, at {snr[place]:.1f} dB. "
-        f"The worst record is {results[0]['id']}, at token {results[0].get('worst_token')}"
+        f"{layer.name} is the first to depart from PyTorch (counted from 0): its error is "
+        f"{layer.excess:.3g} times its rounding noise, at {layer.snr_db:.1f} dB. "
+        f"The worst record is {worst['id']}, at token {worst.get('worst_token')}"
     )
 
 
-def _fails(result: dict[str, Any], checked: dict[str, Any], limits: Limits) -> bool:
-    if "passed" not in result:  # a report of format 1, judged by the fixed limit
-        return _agreement(result) < limits.min_row_snr_db
-    stands_out = (result["excess"] or 0) > (limits.max_excess or 0)
-    return not result["passed"] or (stands_out and checked["edgeproof"]["finding"] == "bug")
-
-
-def _excess(measures: dict[str, Any], limits: Limits) -> float:
-    """A NaN in a later layer leaves the noise unmeasured: the fixed limit then stands in."""
-    below_limit = limits.min_row_snr_db - measures.get("worst_row_snr_db", -np.inf)
-    return measures.get("excess", (limits.max_excess or 0) * 10 ** min(below_limit / 20, 30))
-
-
-def _agreement(result: dict[str, Any]) -> float:
-    """JSON has null for both infinities: an exact record differs by 0, a broken one by null."""
-    if result.get("worst_token_snr_db") is not None:
-        return result["worst_token_snr_db"]
-    return np.inf if result.get("hidden_max_abs_vs_reference") == 0 else -np.inf
-
-
-def _checked(step: Step, graph: Path | None) -> dict[str, Any]:
-    """The newest merged report of this graph; with none named, the newest that failed."""
+def _report_to_explain(step: Step, graph: Path | None) -> CheckReport:
+    """The newest that failed, or else the newest; of that graph, if one is named."""
     merged = [report for report in reports.prefill_reports(step.root) if "parts" in report]
     if graph:
         merged = [report for report in merged if report["tflite"] == relative(graph, step.root)]
@@ -153,30 +108,43 @@ def _checked(step: Step, graph: Path | None) -> dict[str, Any]:
             f"{step.root / 'results'} holds no prefill check of {graph or 'any graph'}. Run "
             "`make cpu-check` first; for any other graph, give GRAPH= and MODEL=."
         )
-    return next((r for r in merged if r["edgeproof"]["verdict"] == "fail"), merged[0])
+    failed = [report for report in merged if report["edgeproof"]["verdict"] == "fail"]
+    return (failed or merged)[0]
 
 
-def _torch_layers(step: Step, subject: Subject, record: Record) -> np.ndarray:
-    return TorchModel(step, subject.source)[Wanted(tuple(record.ids), frozenset(["layers"]))][
-        "layers"
-    ]
+def _results_worst_first(
+    step: Step, subject: Subject, report: CheckReport, limits: Limits
+) -> list[RecordResult]:
+    current_ids = {record.id for record in subject.records.fitting}
+    results = [result for result in report["rows"] if result["id"] in current_ids]
+    checked_files = [file["sha256"] for file in report["edgeproof"]["inputs"]]
+    path = step.root / report["tflite"]
+    if not results or step.input(path).sha256 not in checked_files:
+        raise StepError(f"{path} or its records changed since the check. Run the check again.")
+    return sorted(results, key=lambda result: (not _fails(result, report, limits), _snr_db(result)))
 
 
-def _measure_layers(
-    step: Step, subject: Subject, record: Record, expected: np.ndarray
-) -> dict[str, dict[str, Any]]:
-    path, taps = step.hold(tap_residual_stream(subject.graph, "embeds", step.scratch()))
-    count = len(expected) - 1
-    if len(taps) != 2 * count:
-        raise StepError(
-            f"{subject.graph.path} has {len(taps)} residual additions where {count} layers "
-            "need two each, so its layers cannot be told apart. Check that it is this model."
-        )
-    graph, layers = read_graph(path), _Layers(record, expected)
-    judge = Judge(
-        dict.fromkeys(layers.output_names, HIDDEN["hidden"]), layers, PREFILL[subject.precision]
-    )
-    feed = subject.io.feed(subject.shape, [record.ids])
-    work = _TappedWork(graph, layers, taps[1::2], feed, len(record.ids))
-    with CheckLoop(step, graph, RunOptions(machine.default_threads(8)), keep=False) as loop:
-        return examine(loop, judge, work, with_controls=False).cases[record.id].outputs
+def _record_to_trace(subject: Subject, failing_ids: Sequence[str]) -> Record:
+    """The worst whose layers are stored, as that spares this host PyTorch; or else the worst."""
+    by_id = {record.id: record for record in subject.records.fitting}
+    failing = [by_id[name] for name in failing_ids]
+    return next((record for record in failing if record.layers() is not None), failing[0])
+
+
+def _fails(result: RecordResult, report: CheckReport, limits: Limits) -> bool:
+    if "passed" not in result:  # a report of format 1, judged by the fixed limit
+        return _snr_db(result) < limits.min_row_snr_db
+    if not result["passed"]:
+        return True
+    # Where only all records together fail, those count that stand out among them.
+    stands_out = (result["excess"] or 0) > (limits.max_excess or 0)
+    return stands_out and report["edgeproof"]["finding"] == Finding.BUG
+
+
+def _snr_db(result: RecordResult) -> float:
+    """Of its worst token."""
+    if result.get("worst_token_snr_db") is not None:
+        return result["worst_token_snr_db"]
+    # JSON holds null for both infinities, so the difference must tell which it was.
+    is_exact = result.get("hidden_max_abs_vs_reference") == 0
+    return np.inf if is_exact else -np.inf

@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from edgeproof.backends.registry import read_graph
 from edgeproof.errors import StepError
-from edgeproof.graphs import read_graph
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import move_aside, relative

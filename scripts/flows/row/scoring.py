@@ -8,7 +8,7 @@ import numpy as np
 from edgeproof.compare import metrics
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.limits import Limits
-from edgeproof.running.examine import Examination
+from edgeproof.running.examination import Examination
 from edgeproof.steps.gates import Check, Control
 from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step

@@ -4,9 +4,10 @@ from argparse import Namespace
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgeproof.compare.limits import PRECISIONS
+from edgeproof.backends.registry import read_graph
 from edgeproof.errors import StepError
-from edgeproof.graphs import Graph, read_graph
+from edgeproof.graphs import Graph
+from edgeproof.graphs.precision import PRECISIONS
 from edgeproof.proof.proving import send_restored
 from edgeproof.proof.restoring import Weights
 from edgeproof.running.loop import open_graph

@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from edgeproof.backends.litert.placement import judge_xnnpack
 from edgeproof.backends.options import RunOptions
-from edgeproof.check import placement
-from edgeproof.check.conclusion import conclude
+from edgeproof.check.reporting import conclude
+from edgeproof.check.result import CheckResult
 from edgeproof.compare.judge import Judge
 from edgeproof.errors import Incomplete
 from edgeproof.proof.proving import prove
-from edgeproof.running.examine import Examination, examine
+from edgeproof.running.examination import Examination
+from edgeproof.running.examine import examine
 from edgeproof.running.loop import StoredCases, describe_runtime
 from edgeproof.running.workers import Schedule
 from edgeproof.steps.gates import Check
@@ -61,22 +63,22 @@ def judge_store(
     results = [{**result, **_how_it_ran(found.entries[name])} for name, result in scored.items()]
     written = parts.write_parts(step, subject, store, results)
     step.fields.update(parts.merged_fields(step, subject, store, written, results))
+    result = CheckResult(subject.graph, judge, found)
     if schedule:
         assert isinstance(cases := judge.reference, RecordCases)
         cases.weight_files = subject.source.weight_files
         options = RunOptions(store.header()["options"]["threads"])
-        prove(step, judge, PrefillWork(subject, cases, store), found, options, schedule)
+        work = PrefillWork(subject, cases, store)
+        result.proof = prove(step, judge, work, found, options, schedule)
     if found.unfinished:
         raise Incomplete(f"{found.unfinished} Run check_row.py again to go on.")
 
-    conclude(step, subject.graph, judge, found)
+    conclude(step, result)
     step.checks += [
         Check("rows_run_singly", sum(not result["packed"] for result in results), ">=", 1),
         gates.weights_check(subject.graph, subject.precision),
     ]
-    placement.judge_litert(
-        step, [store.session(n) for n in sorted({result["part"] for result in results})]
-    )
+    judge_xnnpack(step, [store.session(n) for n in sorted({result["part"] for result in results})])
 
     step.notes.append(f"The hidden states are in {relative(store.outputs_folder)}.")
     if any(result["nonfinite_all"] and not result["nonfinite_real"] for result in results):

@@ -7,9 +7,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from edgeproof.backends.registry import SUFFIXES
 from edgeproof.console import say
 from edgeproof.errors import StepError
-from edgeproof.graphs import SUFFIXES
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import exclusive

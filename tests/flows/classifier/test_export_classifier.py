@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from edgeproof.graphs import read_graph
+from edgeproof.backends.registry import read_graph
 from support.steps import REPO, last_line, read_report, run_make, run_script, verdict
 
 pytestmark = pytest.mark.slow

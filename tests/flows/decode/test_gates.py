@@ -7,7 +7,7 @@ import pytest
 
 from edgeproof.backends.decoding import Call
 from edgeproof.compare.limits import Budget
-from edgeproof.running.examine import Examination
+from edgeproof.running.examination import Examination
 from flows.decode import cache, weights
 from support.graphs import random_values
 from support.judging import changed

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from edgeproof.backends.options import RunOptions
-from edgeproof.graphs.kv_cache import read_decoder
+from edgeproof.backends.registry import read_decoder
 from edgeproof.running.loop import CheckLoop
 from edgeproof.steps.step import Step
 from flows.decode.cache import check_cache, check_levels

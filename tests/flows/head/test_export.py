@@ -6,8 +6,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 from edgeproof.backends.options import RunOptions
+from edgeproof.backends.registry import read_graph
 from edgeproof.compare.metrics import row_snr_db
-from edgeproof.graphs import read_graph
 from edgeproof.running.runner import Runner
 from flows.head.activations import CPU_SESSION
 from flows.head.gates import row_checks

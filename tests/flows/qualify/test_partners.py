@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from edgeproof.backends.options import RunOptions
+from edgeproof.backends.registry import read_graph
 from edgeproof.errors import StepError
-from edgeproof.graphs import read_graph
 from edgeproof.running.runner import Runner
 from flows.references.partners import ModelSide, Pairer
 from support.graphs import value

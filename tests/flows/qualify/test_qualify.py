@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from edgeproof.backends.decoding import allowed_logits
+from edgeproof.backends.registry import read_graph
 from edgeproof.console import excerpt
 from edgeproof.errors import StepError
-from edgeproof.graphs import read_graph
 from edgeproof.storage.arrays import ArrayFile
 from flows.inputs import media
 from flows.inputs.texts import read_texts
@@ -67,7 +67,7 @@ def test_a_classifier_is_scored_on_its_labels_and_a_host_checks_and_times_it(tmp
     save("BertForSequenceClassification", id2label={0: "bad", 1: "```\ngood"})
     classify = pipeline("text-classification", "tiny")
     texts = [text.text for text in read_texts(feeds.SENTENCES)[:45]]
-    rows = [{"text": text, "label": number % 2} for number, text in enumerate(texts)]
+    rows = [{"text": text, "label": classify(text)[0]["label"]} for text in texts]
     Path("texts.json").write_text(json.dumps(rows))
     with ssh_lab(tmp_path_factory.mktemp("lab")) as lab:
         host = "MAC_HOST=mac", f"MAC_PYTHON={lab.python}", f"SSH_CONFIG={lab.config}"

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from edgeproof.compare.reference import is_unlabelled
+from edgeproof.compare.cases import is_unlabelled
 from edgeproof.errors import StepError
 from edgeproof.steps.step import Step
 from flows.inputs import media
 from flows.models import tasks
+from flows.models.opening import open_model, parts_of
 from flows.models.parts import Wanted
-from flows.references import recording
 from flows.sources import checkpoints, hub
 from support.steps import read_report, run_make, run_script
 from support.tiny_models import save, save_embedder
@@ -43,7 +43,7 @@ def recorded(model):
     """The first held-out case, and what our reference of it would hold."""
     import torch
 
-    (part,) = recording.parts_of(recording.open_model(Step("test", None), model), Wanted())
+    (part,) = parts_of(open_model(Step("test", None), model), Wanted())
     case = max(part.feeds.held_out.values(), key=lambda case: len(case.names))
     with torch.no_grad():
         return case, part.module(**case.feed)
@@ -249,8 +249,8 @@ def test_a_sound_that_is_cut_is_not_scored_on_its_transcript():
     for seconds in (1, 2, 3):
         soundfile.write(f"in/{seconds}.wav", np.sin(np.arange(16000 * seconds)), 16000)
         Path(f"in/{seconds}.txt").write_text("words")
-    model = recording.open_model(Step("test", None), "tiny")
-    (part,) = recording.parts_of(model, Wanted(Path("in"), batch=1, sound=32000))
+    model = open_model(Step("test", None), "tiny")
+    (part,) = parts_of(model, Wanted(Path("in"), batch=1, sound=32000))
     cases = [*part.feeds.search.values(), *part.feeds.held_out.values()]
     assert [case.names for case in cases if is_unlabelled(case.labels[0])] == [["3.wav"]]
     assert "3.wav" in part.feeds.notes[0]

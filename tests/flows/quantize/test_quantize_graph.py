@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from edgeproof.graphs import read_graph
+from edgeproof.backends.registry import read_graph
 from edgeproof.storage.files import sha256_file
+from flows.figures.cost import Cost
 from flows.quantize.search import _leanest_first
+from flows.quantize.trial import Trial, TrialOutcome
 from support.graphs import random_values, save_graph, value
 from support.steps import last_line, read_report, run_make, run_script
 
@@ -98,7 +100,7 @@ def test_for_speed_the_first_recipe_that_holds_is_taken_and_no_timing_decides():
 
 
 def test_for_memory_only_a_difference_past_the_noise_changes_the_order():
-    trials = [{"peak_memory_bytes": mb << 20} for mb in (130, 105, 100)]
+    trials = [Trial("", [], TrialOutcome(True), Cost(None, mb << 20)) for mb in (130, 105, 100)]
     assert _leanest_first(trials) == [*trials[1:], trials[0]]
 
 

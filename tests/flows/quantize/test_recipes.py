@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
 from edgeproof.backends.options import RunOptions
+from edgeproof.backends.registry import read_graph
 from edgeproof.compare.reference import Reference
 from edgeproof.errors import StepError
-from edgeproof.graphs import read_graph
 from edgeproof.storage.arrays import ArrayFile
 from flows.quantize.overlap import refuse_overlap
 from flows.toolchains.onnx.recipes import layers

@@ -11,10 +11,12 @@ from safetensors.numpy import load_file, save_file
 
 from edgeproof.backends.litert import writing
 from edgeproof.backends.options import RunOptions
+from edgeproof.backends.registry import read_graph
 from edgeproof.errors import StepError
-from edgeproof.graphs import graph, read_graph
+from edgeproof.graphs import graph
 from edgeproof.running.runner import Runner
 from flows.row import structure
+from flows.row.converting import convert, convert_placeholders
 from flows.row.preflight import Needs
 from flows.row.sizes import Sizes
 from flows.sources import checkpoints
@@ -127,15 +129,14 @@ def test_a_placeholder_that_is_not_found_exactly_once_is_refused(times):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", row_models.FAMILIES)
 def test_each_familys_streamed_graph_gives_the_bits_of_its_ordinary_export(family):
-    from flows.row import exporting
     from flows.row.layerwise import Layerwise
     from flows.row.model_io import ModelIO, PrefillShape
     from flows.toolchains.litert import litert_export
 
     source = checkpoints.resolve(row_models.save_model("m", family))
     io, converted, bare = ModelIO(source.folder), Path("converted.tflite"), Path("bare.tflite")
-    exporting.convert(Layerwise(source), 72, len(io.ropes) > 1, Path("fp32.tflite"))
-    given = exporting.convert_placeholders(source, 72, len(io.ropes) > 1, converted)
+    convert(Layerwise(source), 72, len(io.ropes) > 1, Path("fp32.tflite"))
+    given = convert_placeholders(source, 72, len(io.ropes) > 1, converted)
     slots = structure.strip(converted, given, bare)
     feed = io.feed(PrefillShape.of(read_graph(Path("fp32.tflite"))), RECORDS[2:])
     recipes = {"fp16": "fp16", "int8": "weight_only_wi8_afp32"} if family == "llama" else {}

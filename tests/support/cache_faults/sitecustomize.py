@@ -48,7 +48,7 @@ def plant(fault):
             self.hold(after)
             return logits
 
-    class LiteRT(Faulty, litert_stepper.Stepper):
+    class LiteRT(Faulty, litert_stepper.LiteRTStepper):
         def keep(self, slots):
             pass
 
@@ -73,7 +73,7 @@ def plant(fault):
             finally:
                 del mask.write
 
-    class ONNX(Faulty, onnx_stepper.Stepper):
+    class ONNX(Faulty, onnx_stepper.OnnxStepper):
         def keep(self, slots):
             self.hold([values[:, :, :slots] for values in self.held()])
 
@@ -94,8 +94,8 @@ def plant(fault):
         def short_decode(self, token, slot):
             return self._call(np.array([[token]]), max(slot - 1, 0))[0, -1]
 
-    litert_cache_stepper = litert_stepper.Stepper
-    litert_stepper.Stepper, onnx_stepper.Stepper = LiteRT, ONNX
+    litert_cache_stepper = litert_stepper.LiteRTStepper
+    litert_stepper.LiteRTStepper, onnx_stepper.OnnxStepper = LiteRT, ONNX
 
 
 if sys.orig_argv[-1].endswith("child.py") and os.environ.get("CACHE_FAULT"):

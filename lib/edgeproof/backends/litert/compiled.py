@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from edgeproof.backends.litert.accelerator_options import on_accelerator
-from edgeproof.backends.litert.delegation import accelerated_share, parse_log
+from edgeproof.backends.litert.delegation import accelerated_share, litert_target, parse_log
 from edgeproof.backends.litert.verbose_log import enable_verbose_logging
 from edgeproof.backends.options import RunOptions
 from edgeproof.backends.processors import device_of
@@ -61,11 +61,11 @@ def _weight_cache(graph: Graph) -> Iterator[str]:
             path.unlink()
 
 
-class Model:
+class CompiledGraph:
     def __init__(self, graph: Graph, options: RunOptions, log: Path) -> None:
         verbose = enable_verbose_logging()
         started = time.perf_counter()
-        target = options.target(graph.format)
+        target = litert_target(options.provider)
         settings = None if options.on_cpu else on_accelerator(target, options.provider_options)
         with _weight_cache(graph) if options.on_cpu else nullcontext("") as cache:
             self._model = _compile(

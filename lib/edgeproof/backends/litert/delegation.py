@@ -6,6 +6,8 @@ Healthy logs hold "ERROR", "Failed" and "NPU accelerator registered"; none of th
 import re
 from typing import Any
 
+from edgeproof.backends.processors import CPU, short_name
+from edgeproof.errors import StepError
 from edgeproof.steps.gates import Check
 
 XNNPACK, DISPATCH = "TfLiteXNNPackDelegate", "DispatchDelegate"
@@ -23,6 +25,16 @@ _UNSUPPORTED = re.compile(r"(?:^|: )([A-Z][A-Z0-9_]{1,60}): ")
 _GPU_DELEGATE = re.compile("^LITERT_|gpu|metal", re.IGNORECASE)
 _ADAPTER = re.compile("Selected adapter: (.{1,300})")
 _KEY_LINE = re.compile(r"delegat|partition|operations will run|XNNPACK", re.IGNORECASE)
+
+
+def litert_target(provider: str) -> str:
+    """LiteRT's NPU is not AMD's, so its accelerators have names of their own."""
+    name = provider.strip().lower().removeprefix("litert_")
+    if short_name(name) in (CPU, "xnnpack"):
+        return CPU
+    if name not in ("gpu", "npu"):
+        raise StepError(f"LiteRT has no accelerator {provider}. Give PROVIDER=cpu, gpu or npu.")
+    return f"litert_{name}"
 
 
 def parse_log(log: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.backends.litert import writing
+from edgeproof.backends.litert.editing import TfliteEditor
 from edgeproof.backends.litert.writing import Bulk
 from edgeproof.graphs.graph import Graph
 from edgeproof.graphs.quantized import NotUnderstood, Places, Quantized, Rounded, Values, unpacked
@@ -16,60 +16,11 @@ from edgeproof.graphs.quantized import NotUnderstood, Places, Quantized, Rounded
 _BITS = {
     "INT2": 2, "INT4": 4, "UINT4": 4, "INT8": 8, "UINT8": 8, "INT16": 16, "INT32": 32, "INT64": 64,
 }  # fmt: skip
-_SMALL_BYTES = 1024
 # These copy the integers of their first input, whatever scale their output states.
 _MOVES = (
     "EXPAND_DIMS", "GATHER", "GATHER_ND", "MAX_POOL_2D", "PAD", "RESHAPE", "SLICE", "SQUEEZE",
     "STRIDED_SLICE", "TILE", "TRANSPOSE",
 )  # fmt: skip
-
-
-class TfliteEditor:
-    """The model as objects, with its buffers still in their files."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.schema = graph, writing.schema()
-        data = np.memmap(graph.path, np.uint8, mode="r")
-        own = data[graph.section.start : graph.section.stop] if graph.section else data
-        self.model = model = writing.unpack(own)[0]
-        placed = {}
-        for buffer in model.externalBuffers or ():
-            name = model.externalBufferGroups[buffer.group].name.decode()
-            whole = np.memmap(graph.path.parent / name, np.uint8, mode="r")
-            placed[buffer.id] = self.add_buffer(whole[buffer.offset :][: buffer.length])
-        for tensor in (t for subgraph in model.subgraphs for t in subgraph.tensors):
-            if tensor.externalBuffer:
-                tensor.buffer, tensor.externalBuffer = placed[tensor.externalBuffer], 0
-        model.externalBuffers = model.externalBufferGroups = None
-
-    def add_buffer(self, data: np.ndarray | None = None) -> int:
-        self.model.buffers.append(self.schema.BufferT(data=data))
-        return len(self.model.buffers) - 1
-
-    def data_of(self, tensor: Any) -> np.ndarray | None:
-        data = self.model.buffers[tensor.buffer].data
-        return data if data is not None and len(data) else None
-
-    def code_of(self, operator: Any) -> int:
-        code = self.model.operatorCodes[operator.opcodeIndex]
-        return int(max(code.builtinCode, code.deprecatedBuiltinCode))
-
-    def save(self, folder: Path, filled: dict[int, Bulk]) -> tuple[Path, dict[int, int]]:
-        """Also returns the offset of each large buffer."""
-        model, bulk = self.model, dict(filled)
-        used = {tensor.buffer for subgraph in model.subgraphs for tensor in subgraph.tensors}
-        used |= {entry.buffer for entry in model.metadata or ()}
-        buffers = list(model.buffers)
-        for index, buffer in enumerate(buffers):
-            if index not in used:
-                model.buffers[index] = self.schema.BufferT()
-            elif buffer.data is not None and len(buffer.data) > _SMALL_BYTES:
-                bulk[index] = Bulk(len(buffer.data), partial(lambda data, _: [data], buffer.data))
-        path = folder / f"{self.graph.path.stem}.tflite"
-        with path.open("wb") as stream:
-            offsets = writing.write(model, bulk, stream)
-        model.buffers = buffers
-        return path, offsets
 
 
 class TfliteInFloat(TfliteEditor):

@@ -14,7 +14,7 @@ from edgeproof.storage.arrays import Arrays
 litert = require("ai_edge_litert.interpreter", "litert")
 
 
-class Model:
+class InterpretedGraph:
     def __init__(self, graph: Graph, options: RunOptions, log: Path) -> None:
         if not options.on_cpu:
             raise StepError("its state or its varying sizes need the Interpreter, and so the CPU")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,10 @@ _WITH_WEIGHTS = {
     *_CONVOLUTIONS, "FULLY_CONNECTED", "BATCH_MATMUL", "CONV_3D", "DEQUANTIZE", "GATHER",
     "EMBEDDING_LOOKUP",
 }  # fmt: skip
+_RANDOM = {
+    "MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM", "RANDOM_UNIFORM_INT",
+    "STABLEHLO_RNG_BIT_GENERATOR", "CUSTOM",
+}  # fmt: skip
 # Where a name is not simply ONNX's in capitals.
 _AS_IN_ONNX = {
     **dict.fromkeys(_CONVOLUTIONS, "ConvChannelsLast"), "DEQUANTIZE": "DequantizeLinear",
@@ -30,6 +34,12 @@ _AS_IN_ONNX = {
     "QUANTIZE": "QuantizeLinear", "RESIZE_BILINEAR": "Resize", "RESIZE_NEAREST_NEIGHBOR": "Resize",
     "TOPK_V2": "TopK",
 }  # fmt: skip
+
+
+class _Operator(NamedTuple):
+    name: str
+    inputs: list[int]
+    outputs: list[int]
 
 
 def _names(enumeration: type) -> dict[int, str]:
@@ -124,45 +134,47 @@ class _File:
         signature = signatures.get(key or "")
         subgraph = self._model.Subgraphs(signature.SubgraphIndex() if signature else 0)
         tensors = _items(subgraph, "Tensors")
-        operators = [
-            (self._operator_names[o.OpcodeIndex()], _items(o, "Inputs"), _items(o, "Outputs"))
-            for o in _items(subgraph, "Operators")
-        ]
+        operators = list(map(self._operator, _items(subgraph, "Operators")))
         flow = Dataflow([self._node(tensors, *operator) for operator in operators])
-
-        def side(name: str) -> dict[str, int]:
-            if signature:
-                return {i.Name().decode(): i.TensorIndex() for i in _items(signature, name)}
-            return {tensors[index].Name().decode(): index for index in _items(subgraph, name)}
-
-        # Masks and shapes are constants, but no weights. Tensors can share a buffer.
-        read = (
-            tensors[i]
-            for name, inputs, _ in operators
-            if name in _WITH_WEIGHTS
-            for i in inputs
-            if i >= 0
-        )
-        weights: Counter[str] = Counter()
-        for stored in {place: t for t in read if (place := self._stored_in(t))[1]}.values():
-            weights[self._types[stored.Type()]] += math.prod(_items(stored, "Shape"))
-        counts = Counter(name for name, _, _ in operators)
+        inputs, outputs = (_ends(signature, subgraph, side) for side in ("Inputs", "Outputs"))
+        counts = Counter(operator.name for operator in operators)
+        has_variables = any(tensor.IsVariable() for tensor in tensors)
         return Graph(
             self._path,
             "tflite",
-            {n: flow.input(i, self._tensor(tensors[i])) for n, i in side("Inputs").items()},
-            {n: flow.output(i, self._tensor(tensors[i])) for n, i in side("Outputs").items()},
-            dict(weights),
+            {name: flow.input(n, self._tensor(tensors[n])) for name, n in inputs.items()},
+            {name: flow.output(n, self._tensor(tensors[n])) for name, n in outputs.items()},
+            self._count_weights(tensors, operators),
             dict(counts),
             tuple(sorted({self._path.parent / name for name, _ in self._external.values()})),
+            domains=("tflite",),
             signature=key,
             other_signatures=tuple(name for name in signatures if name != key),
-            stateful="VAR_HANDLE" in self._operator_names or any(t.IsVariable() for t in tensors),
+            stateful=has_variables or "VAR_HANDLE" in self._operator_names,
             rounds_to=frozenset({"int8"} if "QUANTIZE" in counts else ()),
             quantizes_activations=flow.quantizes_activations,
+            may_draw_random_numbers=not _RANDOM.isdisjoint(counts),
+            widens_weights="DEQUANTIZE" in counts,
             section=self._section,
             constants=tuple({(c.file, c.span): c for c in self._constants()}.values()),
         )
+
+    def _operator(self, stored: Any) -> _Operator:
+        name = self._operator_names[stored.OpcodeIndex()]
+        return _Operator(name, _items(stored, "Inputs"), _items(stored, "Outputs"))
+
+    def _count_weights(self, tensors: list[Any], operators: list[_Operator]) -> dict[str, int]:
+        """By type. Masks and shapes are constants, but no weights."""
+        by_place: dict[tuple[str, range], Any] = {}  # tensors can share a buffer
+        for operator in operators:
+            if operator.name in _WITH_WEIGHTS:
+                inputs = (tensors[n] for n in operator.inputs if n >= 0)
+                by_place |= {self._stored_in(tensor): tensor for tensor in inputs}
+        counts: Counter[str] = Counter()
+        for (_, span), tensor in by_place.items():
+            if span:
+                counts[self._types[tensor.Type()]] += math.prod(_items(tensor, "Shape"))
+        return dict(counts)
 
     def _tensor(self, stored: Any) -> Tensor:
         sizes = _items(stored, "ShapeSignature") or _items(stored, "Shape")
@@ -200,6 +212,13 @@ class _File:
                     if scaled or "float" in dtype:
                         name = (stored.Name() or b"").decode(errors="replace")
                         yield Constant(file, span, dtype, tuple(_items(stored, "Shape")), name=name)
+
+
+def _ends(signature: Any, subgraph: Any, side: str) -> dict[str, int]:
+    """The number of each input's or output's tensor, by the name that a caller gives it."""
+    if signature:
+        return {end.Name().decode(): end.TensorIndex() for end in _items(signature, side)}
+    return {subgraph.Tensors(n).Name().decode(): n for n in _items(subgraph, side)}
 
 
 def _signature(found: list[str], path: Path, wanted: str | None) -> str | None:

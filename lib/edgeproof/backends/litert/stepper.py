@@ -14,7 +14,7 @@ from edgeproof.graphs import Graph
 from edgeproof.graphs.kv_cache import CacheTensor, Layout
 
 
-class Stepper(compiled.Model):
+class LiteRTStepper(compiled.CompiledGraph):
     def __init__(self, graph: Graph, options: RunOptions, log: Path, layout: Layout) -> None:
         super().__init__(graph, options, log)
         self._layout, self._slots = layout, layout.slots or 0

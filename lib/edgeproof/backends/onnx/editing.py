@@ -124,7 +124,7 @@ class Placed:
     bytes: int
 
 
-class Model(ProtobufReader):
+class OnnxFile(ProtobufReader):
     def __init__(self, path: Path) -> None:
         with path.open("rb") as stream:
             super().__init__(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))

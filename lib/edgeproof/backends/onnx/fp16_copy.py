@@ -17,14 +17,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from edgeproof.errors import StepError, first_line, require
-from edgeproof.graphs import Graph, read_graph
+from edgeproof.backends.onnx.reading import read_onnx
+from edgeproof.errors import StepError, first_line, install_advice, require
+from edgeproof.graphs import Graph
+from edgeproof.graphs.copies import RANGES
 from edgeproof.storage.files import write_bytes
 from edgeproof.storage.keys import content_key
 
-# An output with the largest and the least value of each tensor, and the metadata that names them.
-# The first tensor is the copy's own, and is made to overflow.
-RANGES = "edgeproof:ranges"
 _METHOD = 1  # stored runs are filed under it
 _FLOAT, _HALF, _INT64 = 1, 10, 7  # codes of onnx.proto
 _TAKES_ANY_LOW = ("Softmax", "Attention", "Exp", "Sigmoid", "Relu", "Shape", "Equal", "IsInf")
@@ -38,7 +37,7 @@ _MAY_GIVE_NO_NUMBERS = ("Sequence", "Optional", "ZipMap", "String", "Token", "If
 
 def has_fp16(graph: Graph) -> bool:
     ends = (tensor.dtype for tensor in (*graph.inputs.values(), *graph.outputs.values()))
-    return graph.format == "onnx" and "float16" in {*graph.rounds_to, *graph.weights, *ends}
+    return "float16" in {*graph.rounds_to, *graph.weights, *ends}
 
 
 @dataclass(frozen=True)
@@ -60,9 +59,16 @@ class RoundedCopy:
     def can_be_built(self) -> bool:
         return find_spec("onnx") is not None
 
+    @property
+    def obstacle(self) -> str:
+        if self.can_be_built or self.for_a_host.is_file():
+            return ""
+        return f"To check it, install onnx. {install_advice('onnx', 'onnx-tools')}"
+
     def write_for_a_host(self) -> Path:
-        write_bytes(path := self.for_a_host, self._build())
-        return path
+        if self.can_be_built:
+            write_bytes(self.for_a_host, self._build())
+        return self.for_a_host
 
     def write(self, folder: Path) -> Graph:
         path = self.graph.copy_to(folder).path
@@ -70,7 +76,7 @@ class RoundedCopy:
             path.write_bytes(self._build())
         else:
             shutil.copyfile(self.for_a_host, path)
-        return read_graph(path)
+        return read_onnx(path)
 
     def _build(self) -> bytes:
         onnx = require("onnx", "onnx-tools")

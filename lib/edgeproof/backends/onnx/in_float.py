@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from edgeproof.backends.onnx.editing import Body, Model, Node, bits_of, typed
+from edgeproof.backends.onnx.editing import Body, Node, OnnxFile, bits_of, typed
 from edgeproof.backends.onnx.integer_operators import Expander
+from edgeproof.backends.onnx.reading import read_onnx
 from edgeproof.backends.onnx.weights import Constants, level_range, packed_matrix, packed_table
-from edgeproof.graphs import read_graph
 from edgeproof.graphs.kv_cache import INTEGER_TYPES, cache_tensors
 from edgeproof.graphs.quantized import NotUnderstood, Places, Quantized, Rounded, Values
 
@@ -49,7 +49,7 @@ class Grid:
 class OnnxInFloat:
     def __init__(self, path: Path, keeps_four_bits: bool = False) -> None:
         """With `keeps_four_bits`, such weights stay as they are stored, and take no more memory."""
-        self._model = model = Model(path)
+        self._model = model = OnnxFile(path)
         self.metadata, self._keeps_four_bits = model.metadata, keeps_four_bits
         self.weights: list[Quantized] = []
         self._homes: dict[str, tuple[Body, str]] = {}  # of each weight: its graph, and its type
@@ -74,7 +74,7 @@ class OnnxInFloat:
         body, widened = self._model.body, list[str]()
         if not cache_tensors(body.inputs):
             return widened
-        outputs, graph = cache_tensors(body.outputs), read_graph(self._model.path)
+        outputs, graph = cache_tensors(body.outputs), read_onnx(self._model.path)
         floats = (t.dtype for t in graph.outputs.values() if t.dtype in ("float32", "float16"))
         dtype = next(floats, "float32")
         for place, past in cache_tensors(body.inputs).items():

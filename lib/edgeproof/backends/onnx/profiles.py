@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from edgeproof.backends.onnx.provider_log import log_checks
+from edgeproof.backends.processors import short_name
 from edgeproof.errors import StepError
 from edgeproof.steps.gates import Check
 from edgeproof.storage import strict_json
@@ -19,17 +20,10 @@ from edgeproof.storage.strict_json import field
 
 MIN_TIME_SHARE = 0.5
 MIN_WORK_SHARE = 0.8
-CPU, NPU = "cpu", "vitisai"  # as `short_name` gives them
 _HEAVY = re.compile("MatMul|Gemm|Conv|Attention|Einsum|LSTM|GRU|RNN")
 _PLAIN_OPERATOR = re.compile("[A-Z][A-Za-z0-9]*")  # a fused partition has a generated name
 _LARGEST = 1 << 60
 _NAME = re.compile(r'("name" :")(.*?)(","args" : \{)', re.DOTALL)
-
-
-def short_name(provider: str) -> str:
-    """One spelling for `VitisAIExecutionProvider`, `vitisai` and `NPU`, and likewise the rest."""
-    name = provider.strip().lower().removesuffix("executionprovider")
-    return NPU if name == "npu" else name
 
 
 def read_profile(path: Path) -> Any:

@@ -8,22 +8,31 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from edgeproof.backends.onnx.profiles import CPU, NPU, short_name
-from edgeproof.backends.options import CPU_PROVIDER, RunOptions
-from edgeproof.backends.processors import device_of, is_simulated, traits_of, with_own_cache
+from edgeproof.backends.options import RunOptions
+from edgeproof.backends.processors import (
+    CPU,
+    CPU_PROVIDER,
+    DEVICE_TYPES,
+    NPU,
+    device_of,
+    is_simulated,
+    short_name,
+    traits_of,
+)
 from edgeproof.errors import StepError, first_line
-from edgeproof.flags import DEVICE_TYPES
 
 _FIND_VITISAI = (
     "Have Windows ML download it and set NPU_EP_DIR (--ep-dir), as docs/npu.md shows, or use the "
     "Python of AMD's Ryzen AI installer"
 )
 _PACKAGE_VERSION = re.compile(r"_(\d+(?:\.\d+){3})_")  # in the folder name of a Windows package
+_SIMULATOR = "a simulated HTP, on the CPU"
+_CACHE_FOLDER = re.compile("cache_?(dir|path)", re.IGNORECASE)
 _dll_folders: list[Any] = []  # a folder is searched only while its handle is open
 
 
@@ -85,40 +94,69 @@ def attach_provider(
 
     `digest` gives that of the graph's files and these options, for the provider's cache.
     """
-    found, wanted = locate_provider(ort, options), short_name(options.provider)
-    given, traits = with_own_cache(wanted, options.provider_options, digest), traits_of(wanted)
-    if wanted == "qnn" and given.keys().isdisjoint(traits.backend_options):
+    name, location = short_name(options.provider), locate_provider(ort, options)
+    given = with_own_cache(name, options.provider_options, digest)
+    if name == "qnn" and given.keys().isdisjoint(traits_of(name).backend_options):
         given["backend_type"] = {"CPU": "cpu", "GPU": "gpu"}.get(options.device_type or "", "htp")
-    simulator = "a simulated HTP, on the CPU" if is_simulated(wanted, given) else None
-    if wanted in ("cuda", "tensorrt") and hasattr(ort, "preload_dlls"):
+    if name in ("cuda", "tensorrt") and hasattr(ort, "preload_dlls"):
         ort.preload_dlls()  # CUDA's libraries from pip are not on the loader's path
-    if isinstance(found, str):
-        if key := traits.device_option:
-            given.setdefault(key, options.device_type or traits.defaults[key])
-            if options.device_type not in (None, given[key].partition(".")[0]):
-                raise StepError(f"--device-type and the option {key} differ. Give one of them")
-        device = simulator or device_of(wanted, given)
-        facts = {"provider": found, "provider_version": ort.__version__, "device": device}
-        return [CPU_PROVIDER] if wanted == CPU else [(found, given), CPU_PROVIDER], facts
+    if isinstance(location, Path):
+        return None, _attach_plugin(ort, settings, location, options, given)
 
-    _register(ort, wanted, found)
-    kind = "NPU" if wanted == NPU else options.device_type
-    if traits.backend_options:  # the backend decides where it runs, whichever device is picked
-        kind = "CPU" if simulator else device_of(wanted, given)
-        if options.device_type not in (None, kind):
-            raise StepError(f"{wanted} would run on {simulator or kind}. Leave --device-type out")
-    devices = _choose_devices(ort, wanted, kind, found)
+    _set_device_option(name, options.device_type, given)
+    device = _SIMULATOR if is_simulated(name, given) else device_of(name, given)
+    facts = {"provider": location, "provider_version": ort.__version__, "device": device}
+    if name == CPU:
+        return [CPU_PROVIDER], facts
+    return [(location, given), CPU_PROVIDER], facts
+
+
+def _set_device_option(name: str, device_type: str | None, given: dict[str, str]) -> None:
+    traits = traits_of(name)
+    if key := traits.device_option:
+        given.setdefault(key, device_type or traits.defaults[key])
+        if device_type not in (None, given[key].partition(".")[0]):
+            raise StepError(f"--device-type and the option {key} differ. Give one of them")
+
+
+def _attach_plugin(
+    ort: Any, settings: Any, library: Path, options: RunOptions, given: dict[str, str]
+) -> dict[str, Any]:
+    name = short_name(options.provider)
+    _register(ort, name, library)
+    kind = _kind_of_device(name, options.device_type, given)
+    devices = _choose_devices(ort, name, kind, library)
     settings.add_provider_for_devices(devices, given)
-    packaged, first = _PACKAGE_VERSION.search(str(found)), devices[0].device
-    names = first.type.name, first.vendor, first.metadata.get("Description")
-    is_unknown = traits.backend_options and not kind
-    return None, {
+
+    first = devices[0].device
+    words = first.type.name, first.vendor, first.metadata.get("Description")
+    device: str | None = ", ".join(filter(None, words))
+    if is_simulated(name, given):
+        device = _SIMULATOR
+    elif traits_of(name).backend_options and not kind:
+        device = None
+    packaged = _PACKAGE_VERSION.search(str(library))
+    return {
         "provider": devices[0].ep_name,
         "provider_version": packaged[1] if packaged else devices[0].ep_metadata.get("version"),
-        "provider_library": found.name,
+        "provider_library": library.name,
         "devices": [{"type": d.device.type.name, "vendor": d.device.vendor} for d in devices],
-        "device": simulator or (None if is_unknown else ", ".join(filter(None, names))),
+        "device": device,
     }
+
+
+def _kind_of_device(name: str, asked: str | None, given: Mapping[str, str]) -> str | None:
+    if name == NPU:
+        return "NPU"
+    if not traits_of(name).backend_options:
+        return asked
+    # Its backend decides where it runs, whichever device is picked.
+    simulated = is_simulated(name, given)
+    kind = "CPU" if simulated else device_of(name, given)
+    if asked not in (None, kind):
+        place = _SIMULATOR if simulated else kind
+        raise StepError(f"{name} would run on {place}. Leave --device-type out")
+    return kind
 
 
 def _register(ort: Any, name: str, library: Path) -> None:
@@ -148,3 +186,28 @@ def _choose_devices(ort: Any, name: str, kind: str | None, library: Path) -> lis
         f"{library.name} offers no {kind or 'usable'} device for {name} (found: {seen}). "
         f"Check --provider, and {remedy}."
     )
+
+
+def with_own_cache(
+    name: str, given: Mapping[str, str], digest: Callable[[], str]
+) -> dict[str, str]:
+    """Provider options under which no cache can hold another graph's weights.
+
+    VitisAI, TensorRT and Core ML key a compiled graph by its names, shapes or path. So each cache
+    folder gets a subfolder named by the `digest` of all that is compiled.
+    """
+    options = dict(given)
+    if name == "vitisai":
+        if key := next((key for key in options if key in ("cache_key", "cacheKey")), None):
+            raise StepError(f"{key} would let a cache serve another graph's weights. Leave it out")
+        options["cache_key"] = digest()
+    cached = {"vitisai": "cache_dir", "tensorrt": "trt_engine_cache_path"}.get(name)
+    if cached and not {cached, "cacheDir"} & options.keys():
+        options[cached] = os.environ["TMPDIR"]  # the child's own, which goes with it
+    for key in filter(_CACHE_FOLDER.search, options):
+        if options[key]:
+            (folder := Path(options[key]).expanduser() / digest()).mkdir(
+                parents=True, exist_ok=True
+            )
+            options[key] = str(folder)
+    return options

@@ -16,7 +16,7 @@ from typing import Any
 from edgeproof.backends.onnx.protobuf import MALFORMED, Message, ProtobufReader
 from edgeproof.errors import StepError
 from edgeproof.graphs.ends import Dataflow, Node
-from edgeproof.graphs.graph import Constant, Graph, Tensor
+from edgeproof.graphs.graph import NO_TENSOR, Constant, Graph, Tensor
 from edgeproof.storage.files import existing_file, weight_file
 
 MAX_SUBGRAPH_DEPTH = 32
@@ -27,7 +27,10 @@ TYPES = {
     20: "float8e5m2fnuz", 21: "uint4", 22: "int4", 23: "float4e2m1", 24: "float8e8m0",
     25: "uint2", 26: "int2",
 }  # fmt: skip
-NO_TENSOR = "not a tensor"  # a sequence, a map, or an optional output
+_RANDOM = {
+    "Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
+    "RandomUniformLike",
+}  # fmt: skip
 _DYNAMIC = {"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul"}
 _QUANTIZED = {
     *_DYNAMIC, "DequantizeLinear", "MatMulBnb4", "MatMulInteger", "MatMulNBits", "QuantizeLinear",
@@ -253,22 +256,27 @@ def parse_onnx(data: Any, path: Path) -> Graph:
     external = [
         existing_file(weight_file(path, location), remedy) for location in sorted(reader.locations)
     ]
+    operators = Counter(node.operator for node, _ in reader.operators)
     return Graph(
         path,
         "onnx",
         {name: flow.input(name, tensor) for name, tensor in inputs.items()},
         {name: flow.output(name, tensor) for name, tensor in outputs.items()},
         weights,
-        dict(Counter(node.operator for node, _ in reader.operators)),
+        dict(operators),
         tuple(external),
         opset,
         domains=tuple(sorted(reader.domains)),
         rounds_to=rounds_to,
         quantizes_activations=flow.quantizes_activations,
+        may_draw_random_numbers=not _RANDOM.isdisjoint(operators),
+        is_compiled="EPContext" in operators,
         constants=constants,
     )
 
 
 def read_onnx(path: Path) -> Graph:
+    if not existing_file(path).stat().st_size:  # which cannot be mapped
+        raise StepError(f"{path} is empty. Export or copy it again.")
     with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
         return parse_onnx(data, path)

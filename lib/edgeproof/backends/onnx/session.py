@@ -11,14 +11,16 @@ from typing import Any
 
 import numpy as np
 
+from edgeproof import machine
 from edgeproof.backends.onnx import in_float, provider_log
-from edgeproof.backends.onnx.fp16_copy import RANGES
+from edgeproof.backends.onnx.identity import onnx_identity
 from edgeproof.backends.onnx.profiles import read_profile, summarize_profile
 from edgeproof.backends.onnx.providers import attach_provider
-from edgeproof.backends.options import CPU_PROVIDER, RunOptions
+from edgeproof.backends.options import RunOptions
+from edgeproof.backends.processors import CPU_PROVIDER
 from edgeproof.errors import StepError, require
 from edgeproof.graphs import Graph, Tensor
-from edgeproof.running.identity import runtime_identity
+from edgeproof.graphs.copies import RANGES
 from edgeproof.storage import strict_json
 from edgeproof.storage.arrays import Arrays, from_bfloat16, stacked
 from edgeproof.storage.keys import content_key
@@ -29,7 +31,7 @@ _SWITCHES = ("enable_cpu_mem_arena", "enable_mem_pattern", "use_deterministic_co
 _PROFILED_RUNS = 4  # at least: a warm-up, and enough after it for a median
 
 
-class Model:
+class OnnxSession:
     def __init__(self, graph: Graph, options: RunOptions, log: Path) -> None:
         if graph.is_compiled and options.on_cpu:
             raise StepError("it holds a provider's compiled graph, so it needs that PROVIDER")
@@ -53,7 +55,7 @@ class Model:
 
         @cache
         def digest() -> str:
-            runtime = runtime_identity("onnx", options)
+            runtime = onnx_identity(options) | {"cpu": machine.cpu()}
             return content_key(files=graph.files, options=options.describe(), by=runtime)[:32]
 
         providers, self.facts = attach_provider(ort, settings, options, digest)

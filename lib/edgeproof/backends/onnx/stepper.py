@@ -9,10 +9,11 @@ import numpy as np
 
 from edgeproof.backends.calls import Context, inputs_of_a_call
 from edgeproof.backends.onnx import session
-from edgeproof.backends.onnx.fp16_copy import RANGES
+from edgeproof.backends.onnx.reading import read_onnx
 from edgeproof.backends.options import RunOptions
 from edgeproof.errors import StepError
-from edgeproof.graphs import Graph, read_graph
+from edgeproof.graphs import Graph
+from edgeproof.graphs.copies import RANGES
 from edgeproof.graphs.kv_cache import CacheTensor, Layout, cache_tensors, input_roles
 from edgeproof.storage.arrays import Arrays
 
@@ -69,7 +70,7 @@ class _Slots:
         return slots[np.argsort(held)[(held < 0).sum() :]]
 
 
-class Stepper:
+class OnnxStepper:
     def __init__(self, graph: Graph, options: RunOptions, log: Path, layout: Layout) -> None:
         self._layout, self.context = layout, Context()
         self._ranges: np.ndarray | None = None
@@ -77,7 +78,7 @@ class Stepper:
         if layout.prefill_file:
             if not options.on_cpu:
                 raise StepError("a decoder in two files is checked on the CPU only")
-            prefill = read_graph(graph.path.with_name(layout.prefill_file))
+            prefill = read_onnx(graph.path.with_name(layout.prefill_file))
             roles = input_roles(prefill.path, prefill.inputs)
             self._first = _Part(prefill, replace(options, profile=False), log, roles)
         self.facts, self.end_profile = self._step.facts, self._step.end_profile
@@ -188,7 +189,7 @@ class Stepper:
             part.close()
 
 
-class _Part(session.Model):
+class _Part(session.OnnxSession):
     def __init__(
         self, graph: Graph, options: RunOptions, log: Path, roles: Mapping[str, str]
     ) -> None:

@@ -1,8 +1,9 @@
 """Read the TensorProto and SequenceProto files of ONNX's test data, without `onnx`."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -50,3 +51,40 @@ def tensor_values(reader: ProtobufReader, tensor: Message) -> np.ndarray:
         numbers = np.fromiter(reader.integers(tensor[5] + tensor[7] + tensor[11]), np.uint64)
         values = numbers.astype(f"u{dtype.itemsize}").view(dtype)
     return (widened(from_bfloat16(values)) if name == "bfloat16" else values).reshape(shape)
+
+
+class TestData:
+    """Each folder is a case. A file counts by the name in it if the graph has that, or else by
+    its number, as ONNX's own test runner reads it."""
+
+    def __init__(
+        self,
+        path: Path,
+        files: list[Path],
+        sides: dict[str, Sequence[str]],
+        sequences: Collection[str],
+    ) -> None:
+        self.path = path
+        self._files: dict[str, tuple[Path, bool]] = {}
+        for file in files:
+            side, _, number = file.stem.partition("_")
+            known = sides[side]
+            placed = known[int(number)] if int(number) < len(known) else file.stem
+            tensor = named if (named := read_name(file, placed in sequences)) in known else placed
+            suffix = ":output" if side == "output" and tensor in sides["input"] else ""
+            name = f"{file.resolve().parent.name}_{tensor}{suffix}"
+            if name in self._files:
+                raise StepError(
+                    f"{file} and {self._files[name][0]} both hold {tensor!r}. Remove one."
+                )
+            self._files[name] = file, tensor in sequences
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._files.keys()
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return read_value(*self._files[name])
+
+    def facts(self, name: str) -> dict[str, Any]:
+        return dict(self[name].dtype.metadata or {})

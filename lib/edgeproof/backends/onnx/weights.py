@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.backends.onnx.editing import Model, Node, bits_of
+from edgeproof.backends.onnx.editing import Node, OnnxFile, bits_of
 from edgeproof.backends.onnx.reading import TYPES
 from edgeproof.graphs.nudge import BNB_FP4
 from edgeproof.graphs.quantized import Rounded, ends_of, unpacked
@@ -76,7 +76,7 @@ class Known:
 
 
 class Constants:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: OnnxFile) -> None:
         self._model, self._made = model, dict[str, Known]()
 
     def __getitem__(self, name: str) -> Known | None:
@@ -86,28 +86,19 @@ class Constants:
         return self._made.get(name)
 
     def absorbs(self, node: Node, readers: Mapping[str, Sequence[Node]]) -> bool:
-        """Whether the node is a step from stored tensors to a weight."""
-        given = [self[name] for name in node.inputs if name]
-        if node.operator not in (*_OPERATORS, "QuantizeLinear") or not given or not given[0]:
+        """Whether the node is a step from stored tensors to a weight. If so, it is noted."""
+        inputs = [self[name] for name in node.inputs if name]
+        if node.operator not in (*_OPERATORS, "QuantizeLinear") or not inputs or not inputs[0]:
             return False
-        first, looks_up = given[0], node.operator == "Gather" and not given[1]
-        if not (all(given) or (looks_up and not first.ids and not node.number("axis"))):
+        known = list(filter(None, inputs))
+        ids = _looked_up_ids(node, known) if len(known) < len(inputs) else _shared_ids(node, known)
+        if ids is None:
             return False
-        known = [one for one in given if one]
-        ids = {node.inputs[1]} if looks_up else {one.ids for one in known if one.ids}
-        is_sole_reader = len(readers.get(node.inputs[0], ())) == 1
-        reshapes = node.operator in _RESHAPES and is_sole_reader and not ids
-        if len(ids) > 1 or (any(one.scaled for one in known) and not reshapes):
-            return False
-        if (
-            ids
-            and not looks_up
-            and node.operator in ("Reshape", "Slice", "Transpose", "QuantizeLinear")
-        ):
-            return False
-        if first.ids and node.operator == "Gather" and node.number("axis") != -1:
-            return False
-        self._made[node.outputs[0]] = self._result(node, known, min(ids, default=""))
+        if any(one.scaled for one in known):  # it is a weight already, unless this only reshapes it
+            is_sole_reader = len(readers.get(node.inputs[0], ())) == 1
+            if ids or not (node.operator in _RESHAPES and is_sole_reader):
+                return False
+        self._made[node.outputs[0]] = self._result(node, known, ids)
         return True
 
     def _result(self, node: Node, given: list[Known], ids: str) -> Known:
@@ -161,6 +152,25 @@ class Constants:
     def nodes(self, name: str) -> list[str]:
         node = self._made[name].node if name in self._made else None
         return [] if node is None else [*self.nodes(node.inputs[0]), node.name]
+
+
+def _looked_up_ids(node: Node, known: list[Known]) -> str | None:
+    """The one computed input that a step to a weight may have: the ids of a table's rows."""
+    looks_up_rows = node.operator == "Gather" and not node.number("axis") and not known[0].ids
+    return node.inputs[1] if looks_up_rows else None
+
+
+def _shared_ids(node: Node, known: list[Known]) -> str | None:
+    """The ids by which its inputs were looked up, or "" for none. None if its result would no
+    longer be rows of one table."""
+    ids = {one.ids for one in known if one.ids}
+    if not ids:
+        return ""
+    if len(ids) > 1 or node.operator in ("Reshape", "Slice", "Transpose", "QuantizeLinear"):
+        return None
+    if known[0].ids and node.operator == "Gather" and node.number("axis") != -1:
+        return None
+    return ids.pop()
 
 
 def level_range(dtype: str) -> tuple[int, int]:

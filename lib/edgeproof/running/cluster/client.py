@@ -10,6 +10,7 @@ from itertools import chain, islice
 from typing import Any
 
 from edgeproof.backends.options import RunOptions
+from edgeproof.backends.registry import backend_of
 from edgeproof.console import say
 from edgeproof.errors import StepError, first_line
 from edgeproof.graphs import Graph
@@ -32,16 +33,16 @@ class ClusterWorkers:
         self._progressed = time.monotonic()
         with ExitStack() as stack:
             self._link = Link(schedule.cluster or "", options.threads, stack)
-            self.identity = self._common_identity(graph.format)
+            self.identity = self._common_identity(backend_of(graph).name)
             self._stack = stack.pop_all()
         self.switch_to(graph)
 
-    def _common_identity(self, graph_format: str) -> dict[str, Any]:
+    def _common_identity(self, backend: str) -> dict[str, Any]:
         found: dict[str, dict[str, Any]] = {}
         while not found:
             time.sleep(0.02)
             for worker in self._usable():
-                reply = self._ask(worker, PATIENCE_S, "hello", graph_format, asdict(self._options))
+                reply = self._ask(worker, PATIENCE_S, "hello", backend, asdict(self._options))
                 found |= {worker: reply["identity"]} if reply else {}
         (first, identity), *others = found.items()
         for worker, other in others:
@@ -88,7 +89,7 @@ class ClusterWorkers:
             "token": uuid.uuid4().hex,
             "copy": self._copy,
             "identity": self.identity,
-            "format": graph.format,
+            "backend": backend_of(graph).name,
             "files": {name: file.sha256 for name, file in self._files.items()},
             "signature": graph.signature,
             "options": asdict(self._options),

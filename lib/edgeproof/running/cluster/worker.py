@@ -17,8 +17,8 @@ import numpy as np
 
 from edgeproof import machine
 from edgeproof.backends.options import RunOptions
+from edgeproof.backends.registry import BACKENDS, read_graph
 from edgeproof.errors import require
-from edgeproof.graphs import read_graph
 from edgeproof.running.identity import runtime_identity
 from edgeproof.running.runner import Runner, RunRefused
 from edgeproof.running.workers import run_once
@@ -59,8 +59,8 @@ def _address() -> str:
     return require("distributed", "cluster").get_worker().address
 
 
-def hello(graph_format: str, options: dict[str, Any]) -> dict[str, Any]:
-    return {"identity": runtime_identity(graph_format, RunOptions(**options))}
+def hello(backend: str, options: dict[str, Any]) -> dict[str, Any]:
+    return {"identity": runtime_identity(BACKENDS[backend], RunOptions(**options))}
 
 
 def unlike(*identities: dict[str, Any]) -> str:
@@ -115,7 +115,7 @@ def run(load: dict[str, Any], feed: dict[str, bytes]) -> dict[str, Any]:
     token, reply = load["token"], {"worker": _address()}
     with _running:
         if token not in _loaded:
-            if (ours := hello(load["format"], load["options"])["identity"]) != load["identity"]:
+            if (ours := hello(load["backend"], load["options"])["identity"]) != load["identity"]:
                 raise OSError(f"it and the others {unlike(ours, load['identity'])}")
             if lacks := [name for name, h in load["files"].items() if not holds(name, h)["holds"]]:
                 return {**reply, "lacks": lacks}

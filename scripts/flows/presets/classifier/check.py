@@ -7,9 +7,11 @@ from typing import Any
 
 from edgeproof.backends.options import RunOptions
 from edgeproof.check import graph_check
+from edgeproof.check.next_command import locate_command
+from edgeproof.compare.cases import OutputOptions
 from edgeproof.compare.limits import CLASSIFIER
 from edgeproof.compare.noise import Rounding
-from edgeproof.compare.reference import OutputOptions, Reference
+from edgeproof.compare.reference import Reference
 from edgeproof.console import chatter_to
 from edgeproof.errors import GateFailure, StepError, require
 from edgeproof.graphs import Graph
@@ -66,9 +68,7 @@ def check_variant(
     rerun_in_float64(step, reference, logits)
     _require_same_cases(folder, shapes, reference)
     baseline = None if variant == "fp32" else folder.graph("fp32")
-    step.next_on_failure = graph_check.locate_command(
-        graph, folder.reference, variant, outputs, baseline
-    )
+    step.next_on_failure = locate_command(graph, folder.reference, variant, outputs, baseline)
     checked = graph_check.check_graph(
         step, graph, reference, limits, options, schedule, outputs, fp16_on_cpu
     )

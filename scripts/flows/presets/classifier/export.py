@@ -8,10 +8,10 @@ import numpy as np
 
 from edgeproof import machine
 from edgeproof.backends.options import RunOptions
+from edgeproof.backends.registry import read_graph
 from edgeproof.check import graph_check
 from edgeproof.compare import metrics
 from edgeproof.compare.limits import CLASSIFIER
-from edgeproof.graphs import read_graph
 from edgeproof.running.loop import open_graph
 from edgeproof.running.references import open_reference
 from edgeproof.steps.step import Step
@@ -21,12 +21,14 @@ from edgeproof.storage.files import sha256_file
 from edgeproof.storage.keys import content_key
 from flows.inputs.texts import Text
 from flows.models import tasks
+from flows.models.opening import parts_of, running
 from flows.models.parts import Wanted
 from flows.models.pretrained import Pretrained
 from flows.presets.classifier.folder import GRAPH_NAMES, Folder
 from flows.references import recording
 from flows.sources import checkpoints
 from flows.toolchains.onnx.fp16 import write_fp16
+from flows.toolchains.registry import write_graph
 
 _UNSURE_BELOW = 0.95
 _TASKS = ("sequence classification", "multi-label classification", "regression")
@@ -75,8 +77,8 @@ def _build(
     step: Step, model: Classifier, wanted: Wanted, folder: Folder
 ) -> tuple[list[Path], dict[str, Any]]:
     about = recording.about(step, model, folder.reference)
-    with recording.running(model):
-        (part,) = recording.parts_of(model, replace(wanted, labelled=False))
+    with running(model):
+        (part,) = parts_of(model, replace(wanted, labelled=False))
         for name in (*GRAPH_NAMES, "quantize"):  # they speak of files that are about to be replaced
             folder.report(name).unlink(missing_ok=True)
         recording.record(part, part.feeds.search, folder.search, about)
@@ -84,7 +86,7 @@ def _build(
     # New texts alone need no new graph.
     made_from = content_key(model=model.source.hashes(step), by=recording.libraries())
     path = folder.graph("fp32")
-    step.cached(made_from, lambda: (recording.write_graph(part, path, model.log), {}), quietly=True)
+    step.cached(made_from, lambda: (write_graph(part, path, model.log), {}), quietly=True)
 
     def listed(text: Text) -> dict[str, str]:
         return {"id": text.id, "text": text.text}

@@ -6,8 +6,8 @@ from typing import Any
 from edgeproof import machine
 from edgeproof.backends.options import RunOptions
 from edgeproof.check import graph_check
+from edgeproof.compare.cases import OutputOptions
 from edgeproof.compare.limits import ENCODER
-from edgeproof.compare.reference import OutputOptions
 from edgeproof.errors import StepError
 from edgeproof.running.loop import open_graph
 from edgeproof.steps.gates import Check

@@ -15,6 +15,7 @@ from flows.models.parts import Case, Feeds, Part, as_module
 from flows.presets.encoder.models import Encoder, Shape
 from flows.references import recording
 from flows.toolchains.onnx.onnx_export import EXTRA
+from flows.toolchains.registry import write_graph
 
 _SQUARES = ((0.75, 64, 192), (-0.5, 32, 96))  # value, first row and column, end; one a channel
 
@@ -54,7 +55,7 @@ def build(
             raise StepError(f"{encoder.name} gives NaN or infinity in PyTorch. Check its weights.")
         started = time.perf_counter()
         settings = {"optimize": optimize, "weights_apart": True}
-        written = recording.write_graph(part("latent"), output, log, **settings)
+        written = write_graph(part("latent"), output, log, **settings)
         seconds = time.perf_counter() - started
         _refuse_invalid(output)
     facts = {"input_shape": shape, "output_shape": latents[0].shape, "export_s": seconds}

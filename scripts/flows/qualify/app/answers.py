@@ -4,7 +4,7 @@ suffix. Labels and prompts are read from files, so that none of them is ever cod
 from collections.abc import Sequence
 from pathlib import Path
 
-from edgeproof.compare.detections import THRESHOLD
+from edgeproof.compare.queries import THRESHOLD
 from flows.models import tasks
 from flows.models.generation import HIDDEN
 from flows.models.parts import Part

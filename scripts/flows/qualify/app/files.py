@@ -11,17 +11,17 @@ from edgeproof.storage import strict_json
 from edgeproof.storage.files import atomic_folder
 from flows.bundle.app import CARD
 from flows.models import tasks
+from flows.models.opening import AnyModel
 from flows.models.parts import Part, Wanted
 from flows.models.pretrained import Pretrained
 from flows.qualify.app import answers, inputs
-from flows.references import recording
 
 _COPIED = ("generation_config.json", "config_sentence_transformers.json")
 
 
 def write_app(
     folder: Path,
-    model: recording.Model,
+    model: AnyModel,
     parts: Sequence[Part],
     wanted: Wanted,
     rules: Mapping[str, Any],

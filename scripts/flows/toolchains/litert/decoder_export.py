@@ -5,11 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from edgeproof.console import chatter_to
 from edgeproof.errors import require
+from edgeproof.steps.step import Step
+from edgeproof.storage.files import atomic_path
 from flows.inputs.texts import Text
 from flows.sources.checkpoints import Source
 from flows.sources.loading import load_tokenizer
 from flows.toolchains.litert import int4, shims
+from flows.toolchains.protocol import DecoderExporter, DecoderJob
 from flows.toolchains.rounding import tuning
 
 RECIPES = {"fp32": "", "int8": "dynamic_wi8_afp32", "int4": ""}  # that last one is ours
@@ -24,7 +28,23 @@ _CONTENT_AS_TEXT = (
 )
 
 
-def export(
+class LiteRTLMExporter(DecoderExporter):
+    file_name = "model.litertlm"
+    packages = ("litert-torch", "litert-lm-builder", "ai-edge-quantizer")
+
+    def refuse_folder(self, folder: Path) -> None:
+        """It writes one file, and replaces no other."""
+
+    def export(self, step: Step, job: DecoderJob) -> None:
+        assert job.slots
+        with chatter_to(step.log()), atomic_path(job.graph) as partial:
+            _export(job.source, job.precision, job.slots, partial, step.scratch(), job.records)
+
+    def recipe(self, source: Source, precision: str) -> str:
+        return RECIPES[precision] or tuning.RECIPE
+
+
+def _export(
     source: Source, precision: str, slots: int, output: Path, work: Path, records: Sequence[Text]
 ) -> None:
     shims.hide_kernels()

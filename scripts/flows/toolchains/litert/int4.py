@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.backends.litert.in_float import TfliteEditor
-from edgeproof.graphs import read_graph
+from edgeproof.backends.litert.editing import TfliteEditor
+from edgeproof.backends.registry import read_graph
 from edgeproof.proof.restoring import TUNED, tuning_note
 from flows.toolchains.rounding import grids
 from flows.toolchains.rounding.grids import Rounded, Storage

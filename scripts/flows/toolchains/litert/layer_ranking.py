@@ -8,7 +8,6 @@ import numpy as np
 from edgeproof.errors import require
 from edgeproof.graphs import Graph
 from edgeproof.storage.arrays import Arrays
-from flows.toolchains.onnx.recipes.layers import Layer
 
 
 def _rounded(rows: np.ndarray, top: int) -> np.ndarray:
@@ -16,7 +15,7 @@ def _rounded(rows: np.ndarray, top: int) -> np.ndarray:
     return np.rint(rows / steps) * steps
 
 
-def ranked_layers(graph: Graph, feeds: Iterable[Arrays], precision: str) -> list[Layer]:
+def ranked_layers(graph: Graph, feeds: Iterable[Arrays], precision: str) -> list[str]:
     """The worst first, each named by its output. The graph has run in a child process before."""
     schema = require("ai_edge_litert.schema_py_generated", "litert")
     interpreter = require("ai_edge_litert.interpreter", "litert").Interpreter(
@@ -39,6 +38,4 @@ def ranked_layers(graph: Graph, feeds: Iterable[Arrays], precision: str) -> list
             error = _rounded(x, 127) @ _rounded(weight, top).T - right
             shares = np.square(error).sum(1) / np.maximum(np.square(right).sum(1), 1e-30)
             errors[subgraph.Tensors(operator.Outputs(0)).Name().decode()] += float(shares.mean())
-    return [
-        Layer(name, (name,), 0, None) for name in sorted(errors, key=lambda name: -errors[name])
-    ]
+    return sorted(errors, key=lambda name: -errors[name])

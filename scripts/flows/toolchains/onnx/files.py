@@ -1,25 +1,11 @@
 """Write ONNX files so that a graph and its weight file appear whole or not at all."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from edgeproof.errors import require
-from edgeproof.storage.temporary import temporary_folder
-
-
-@contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """A stand-in for `path`, under the same name, since a graph names its weight file.
-
-    If the block succeeds, all that was written there moves beside `path`, the graph last.
-    """
-    with temporary_folder(path.parent) as folder:
-        yield folder / path.name
-        for file in sorted(folder.iterdir(), key=lambda file: file.name == path.name):
-            file.replace(path.with_name(file.name))
+from flows.toolchains.staging import staged
 
 
 def needs_weight_file(model: Any) -> bool:

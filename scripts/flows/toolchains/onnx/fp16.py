@@ -9,12 +9,13 @@ import numpy as np
 
 from edgeproof.backends.onnx.fp16_copy import RoundedCopy
 from edgeproof.backends.options import RunOptions
-from edgeproof.check.fp16_check import HALF_MAX, judge_rounded, measure_ranges
+from edgeproof.backends.registry import read_graph
+from edgeproof.check.fp16_check import judge_rounded, measure_ranges
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.limits import Limits
 from edgeproof.console import chatter_to, say
 from edgeproof.errors import require
-from edgeproof.graphs import read_graph
+from edgeproof.graphs.precision import HALF_MAX
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.references import open_reference
 from edgeproof.running.workload import Workload
@@ -94,36 +95,69 @@ def keep_in_fp32(
     if not too_large:
         return proto, []
     ir = require("onnx_ir", EXTRA)
-    model, half, full = ir.from_proto(proto), ir.DataType.FLOAT16, ir.DataType.FLOAT
-    graph, large, kept, widened = model.graph, set[Any](), [], dict[Any, Any]()
-
-    def cast(value: Any, dtype: Any) -> Any:
-        made = ir.val(f"{value.name}_{dtype.name.lower()}", dtype, value.shape)
-        graph.append(ir.node("Cast", [value], {"to": dtype}, outputs=[made], name=made.name))
-        return made
-
-    for node in list(graph):
-        reads_large = any(widened.get(value, value) in large for value in node.inputs)
+    model = ir.from_proto(proto)
+    widener, kept = _Widener(ir, model.graph, scalars), []
+    large: set[Any] = set()  # the values that fp16 cannot hold
+    for node in list(model.graph):
+        reads_large = any(widener.wide_form(value) in large for value in node.inputs)
         if not (reads_large or node.name in too_large):
             continue
         if node.name in too_large or node.op_type == "Cast":  # the converter adds casts of its own
-            large.update(value for value in node.outputs if value.dtype in (half, full))
+            large.update(filter(widener.is_float, node.outputs))
         kept.append(node.name)
-        for place, value in enumerate(node.inputs):
-            if value is not None and value.dtype == half:
-                if value.name in scalars and value not in widened:
-                    tensor = ir.tensor(scalars[value.name], name=f"{value.name}_float")
-                    widened[value] = ir.val(tensor.name, const_value=tensor)
-                    graph.register_initializer(widened[value])
-                widened[value] = widened.get(value) or cast(value, full)
-                node.replace_input_with(place, widened[value])
-        if node.op_type == "Cast" and node.attributes.get_int("to") == half:
-            node.attributes["to"] = ir.AttrInt64("to", full)
-        for value in (value for value in node.outputs if value.dtype == half):
-            uses, value.type = list(value.uses()), ir.TensorType(full)
-            widened[narrow := cast(value, half)] = value
-            for reader, place in uses:
-                reader.replace_input_with(place, narrow)
-    graph.sort()
+        widener.widen(node)
+    model.graph.sort()
     require("onnx_ir.passes.common", EXTRA).RemoveUnusedNodesPass()(model)
     return ir.to_proto(model), kept
+
+
+class _Widener:
+    """Makes nodes compute in fp32, with casts where they meet those in fp16."""
+
+    def __init__(self, ir: Any, graph: Any, scalars: Mapping[str, np.ndarray]) -> None:
+        self._ir, self._graph, self._scalars = ir, graph, scalars
+        self._half, self._full = ir.DataType.FLOAT16, ir.DataType.FLOAT
+        self._wide_forms: dict[Any, Any] = {}
+
+    def wide_form(self, value: Any) -> Any:
+        """The fp32 value that it was cast from or to; or else the value itself."""
+        return self._wide_forms.get(value, value)
+
+    def is_float(self, value: Any) -> bool:
+        return value.dtype in (self._half, self._full)
+
+    def widen(self, node: Any) -> None:
+        for place, value in enumerate(node.inputs):
+            if value is not None and value.dtype == self._half:
+                node.replace_input_with(place, self._widened(value))
+        if node.op_type == "Cast" and node.attributes.get_int("to") == self._half:
+            node.attributes["to"] = self._ir.AttrInt64("to", self._full)
+        for value in node.outputs:
+            if value.dtype == self._half:
+                self._widen_output(value)
+
+    def _widened(self, value: Any) -> Any:
+        if value in self._wide_forms:
+            return self._wide_forms[value]
+        if value.name in self._scalars:  # as it was before it was rounded
+            tensor = self._ir.tensor(self._scalars[value.name], name=f"{value.name}_float")
+            wide = self._ir.val(tensor.name, const_value=tensor)
+            self._graph.register_initializer(wide)
+        else:
+            wide = self._cast(value, self._full)
+        self._wide_forms[value] = wide
+        return wide
+
+    def _widen_output(self, value: Any) -> None:
+        uses = list(value.uses())
+        value.type = self._ir.TensorType(self._full)
+        narrow = self._cast(value, self._half)
+        self._wide_forms[narrow] = value
+        for reader, place in uses:
+            reader.replace_input_with(place, narrow)
+
+    def _cast(self, value: Any, dtype: Any) -> Any:
+        cast = self._ir.val(f"{value.name}_{dtype.name.lower()}", dtype, value.shape)
+        node = self._ir.node("Cast", [value], {"to": dtype}, outputs=[cast], name=cast.name)
+        self._graph.append(node)
+        return cast

@@ -2,21 +2,22 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from edgeproof.errors import StepError, first_line, require
+from edgeproof.errors import first_line, require
+from flows.models.parts import Feeds
 from flows.toolchains.onnx import files
+from flows.toolchains.protocol import NotExported
+from flows.toolchains.staging import staged
 
 OPSET = 21
+_CASES_FOR_SHAPES = 256
 EXTRA = "onnx-export"
 
 
 _MODULE_OF_A_NODE = "pkg.torch.onnx.name_scopes"
-
-
-class NotExported(StepError):
-    """The model runs, but cannot be traced with those axes dynamic."""
 
 
 def export(
@@ -61,7 +62,7 @@ def export(
         if scope and (inner := re.findall(r"'module\.parts\.\d+\.([^']+)'", scope)):
             node.metadata_props["module"] = inner[-1]
     if weights_apart:
-        with files.staged(path) as partial:
+        with staged(path) as partial:
             program.save(partial, external_data=True)
     else:
         files.save(program.model_proto, path)
@@ -75,3 +76,19 @@ def halved(model: Any) -> Any:
     # The converter appends its casts, out of order.
     require("onnxruntime.transformers.onnx_model", EXTRA).OnnxModel(model).topological_sort()
     return model
+
+
+def varying_axes(feeds: Feeds) -> dict[str, dict[int, str]]:
+    """Each axis whose size varies. Those that vary together share a name."""
+    recorded = chain(feeds.search.values(), feeds.held_out.values())
+    seen = chain([feeds.example], (case.feed for case in islice(recorded, _CASES_FOR_SHAPES)))
+    cases = [{name: x.shape for name, x in feed.items()} for feed in seen]
+    names: dict[tuple[int, ...], str] = {}
+    axes: dict[str, dict[int, str]] = {name: {} for name in feeds.example}
+    for name in axes:
+        for axis, sizes in enumerate(zip(*(case[name] for case in cases), strict=True)):
+            if len(set(sizes)) > 1:
+                fresh = "length" if axis else "batch"
+                fresh += f"_{len(names)}" if fresh in names.values() else ""
+                axes[name][axis] = names.setdefault(sizes, fresh)
+    return axes

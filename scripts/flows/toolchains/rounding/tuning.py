@@ -18,6 +18,7 @@ from flows.sources.loading import load_model, load_tokenizer
 from flows.toolchains.rounding import grids
 from flows.toolchains.rounding.grids import BLOCK, Rounded, Storage
 
+RECIPE = "int4 with error feedback"
 _TEXTS, _TOKENS, _TEXTS_AT_ONCE, _TEXTS_FOR_GRADIENTS = 32, 160, 8, 4
 _SHARE_IN_8_BITS = 0.1  # of the layers' weights. The embeddings and the head always are.
 _MOST_MOMENT_BYTES = 2 << 30

@@ -10,8 +10,8 @@ import onnx.inliner
 import onnx.version_converter
 import onnx_ir as ir
 
+from edgeproof.backends.registry import read_graph
 from edgeproof.errors import StepError, first_line
-from edgeproof.graphs import read_graph
 from flows.toolchains.onnx.builder import editable
 from flows.toolchains.onnx.ranking.external_weights import WeightFile, load_with_external_weights
 
@@ -50,22 +50,23 @@ class Network:
         self.stored = {name: _content(tensor) for name, tensor in weights.items()}
         self.sizes = {name: tensor.size for name, tensor in weights.items()}
         self.activations = {value.name: None for value in self.inputs}  # an ordered set
-        self.opaque = set()  # activations that are no tensors
-        for index, node in enumerate(self.nodes):
-            read, made = self.reads[index], self.writes[index]
-            for name in dict.fromkeys(read):
-                self.readers[name].append(index)
-            if node.op_type == "Identity" and read[0] in self.stored:
-                self.stored[made[0]], self.sizes[made[0]] = (
-                    self.stored[read[0]],
-                    self.sizes[read[0]],
-                )
-            elif node.op_type == "DynamicQuantizeLinear" and self.data_inputs(index):
-                self.activations[made[0]] = None  # the others are its scale and zero point
-            elif node.op_type not in ("Shape", "Size") and self.data_inputs(index):
-                self.activations.update(dict.fromkeys(filter(None, made)))
-            if node.op_type in _GIVES_NO_TENSOR:
-                self.opaque.update(made)
+        self.opaque: set[str] = set()  # activations that are no tensors
+        for index in range(len(self.nodes)):
+            self._follow(index)
+
+    def _follow(self, index: int) -> None:
+        operator, read, made = self.nodes[index].op_type, self.reads[index], self.writes[index]
+        for name in dict.fromkeys(read):
+            self.readers[name].append(index)
+        if operator == "Identity" and read[0] in self.stored:
+            self.stored[made[0]] = self.stored[read[0]]
+            self.sizes[made[0]] = self.sizes[read[0]]
+        elif operator == "DynamicQuantizeLinear" and self.data_inputs(index):
+            self.activations[made[0]] = None  # the others are its scale and zero point
+        elif operator not in ("Shape", "Size") and self.data_inputs(index):
+            self.activations.update(dict.fromkeys(filter(None, made)))
+        if operator in _GIVES_NO_TENSOR:
+            self.opaque.update(made)
 
     def data_inputs(self, node: int) -> list[str]:
         return [name for name in self.reads[node] if name in self.activations]

@@ -11,11 +11,12 @@ import onnx_ir as ir
 
 from edgeproof.backends.options import RunOptions
 from edgeproof.graphs import Graph
+from edgeproof.graphs.precision import HALF_MAX
 from edgeproof.running.runner import Runner
 from edgeproof.storage.arrays import Arrays
 from flows.toolchains.onnx.builder import GraphBuilder
 from flows.toolchains.onnx.ranking.regions import Cut, Region
-from flows.toolchains.onnx.ranking.survey import HALF_MAX, MASK_LEVEL, save_untyped, typed_feed
+from flows.toolchains.onnx.ranking.survey import MASK_LEVEL, save_untyped, typed_feed
 
 
 @dataclass(frozen=True)

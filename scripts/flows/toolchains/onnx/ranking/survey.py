@@ -8,13 +8,14 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeproof.backends.options import RunOptions
-from edgeproof.graphs import Graph, Tensor, read_graph
+from edgeproof.backends.registry import read_graph
+from edgeproof.graphs import Graph, Tensor
+from edgeproof.graphs.precision import HALF_MAX
 from edgeproof.running.runner import Runner, RunRefused
 from edgeproof.storage.arrays import Arrays
 from flows.toolchains.onnx.builder import GraphBuilder
 from flows.toolchains.onnx.ranking.network import Network
 
-HALF_MAX = float(np.finfo(np.float16).max)
 _HALF_SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
 _MASK = -1e8  # below this a value stands for "masked", and any very low one does as well
 # Inside a graph, where no reference says what a tensor means, values this low are taken as masks.

@@ -19,6 +19,7 @@ from flows.toolchains.onnx.builder import GraphBuilder
 from flows.toolchains.onnx.recipes import layers
 from flows.toolchains.onnx.recipes.layers import Layer
 from flows.toolchains.rounding.feedback import round_with_feedback
+from flows.toolchains.staging import staged
 
 BLOCK = 48  # a multiple of 2 and 3, the numbers of corrections that share a byte
 _TOP = 127
@@ -115,7 +116,7 @@ def _dynamic(source: Path, target: Path, in_float: Collection[Layer], moments: M
     """onnxruntime's own. Weights keep to 7 bits, or sums saturate on x86 without VNNI."""
     quantization = require("onnxruntime.quantization", "onnx-tools")
     model = ir.to_proto(layers.load(source))
-    with files.staged(target) as partial_file:
+    with staged(target) as partial_file:
         try:
             quantization.quantize_dynamic(
                 model,

@@ -18,6 +18,7 @@ from flows.toolchains.onnx import files
 from flows.toolchains.onnx.recipes import layers
 from flows.toolchains.onnx.recipes.by_size import Moments, Recipe, Unsuited
 from flows.toolchains.onnx.recipes.layers import Layer
+from flows.toolchains.staging import staged
 
 _CALIBRATED_CASES = 32
 # A mask's usual constant would be one end of a range, and leave no steps for the scores. This one
@@ -125,7 +126,7 @@ class Static:
         def write(source: Path, target: Path, in_float: Collection[Layer], _: Moments) -> None:
             loaded = _with_small_masks(layers.load(source))
             model, excluded = ir.to_proto(loaded), _float_nodes(loaded, in_float)
-            with files.staged(target) as partial:
+            with staged(target) as partial:
                 try:
                     config = configured(model, _Reader(self._cases, self._feed), excluded)
                     self._tools.quantize(model, partial, config)

@@ -1,0 +1,26 @@
+"""All that a check of one graph has shown, before it is put into words."""
+
+from dataclasses import dataclass
+
+from edgeproof.backends.processors import CPU
+from edgeproof.compare.judge import Judge
+from edgeproof.graphs import Graph
+from edgeproof.proof.result import Proof
+from edgeproof.running.examination import Examination
+from edgeproof.steps.findings import Conclusion
+
+
+@dataclass
+class CheckResult:
+    graph: Graph | None  # None where only its outputs were given
+    judge: Judge
+    examined: Examination  # of the graph as it ships
+    target: str = CPU
+    proof: Proof | None = None
+    in_fp16: Conclusion | None = None  # where it fails only once each tensor is rounded to fp16
+
+    @property
+    def stores_two_bits(self) -> bool:
+        """No default gates cover that, so it needs limits of the user's own."""
+        has_them = self.graph is not None and self.graph.has_two_bit_weights
+        return has_them and not self.judge.limits.fixed_by_user

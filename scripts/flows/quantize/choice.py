@@ -1,0 +1,148 @@
+"""Judge the search's candidates in turn on the held-out cases, and publish the first that holds."""
+
+import shutil
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from edgeproof.check.graph_check import check_graph
+from edgeproof.compare import budget
+from edgeproof.compare.judge import Judge
+from edgeproof.compare.limits import Limits
+from edgeproof.compare.reference import Reference
+from edgeproof.errors import GateFailure
+from edgeproof.graphs import Graph
+from edgeproof.running.loop import open_graph
+from edgeproof.steps.findings import Finding
+from edgeproof.steps.step import Step
+from edgeproof.storage.recipes import RecipeRecord
+from edgeproof.storage.sealed import seal
+from flows.figures.variants import what_to_try
+from flows.quantize.job import Job
+from flows.quantize.search import Search
+from flows.quantize.trial import Trial
+from flows.toolchains.staging import staged
+
+
+class Choice:
+    def __init__(
+        self, step: Step, search: Search, graph: Graph, held_out: Reference, job: Job
+    ) -> None:
+        self._step, self._search, self._trials, self._job = step, search, search.trials, job
+        self._float_graph, self._held_out = graph, held_out
+        self._judge = Judge(graph.outputs, held_out, job.limits, job.outputs)
+        self._notes_before = list(step.notes)
+        self._tried = 0
+        self._checked: dict[Path, Graph] = {}
+
+    def publish_first_that_holds(self) -> None:
+        """If none does, the step holds the check of the last one."""
+        last = self._try_in_turn()
+        if last and self._trials.graph_of(last) not in self._checked:
+            self._check(last)
+        self._trials.remove_all_but(self._checked)
+        if not last:
+            raise self._no_candidate()
+
+        graph = self._checked[self._trials.graph_of(last)]
+        self._describe(last, graph)
+        if self._step.judge()[0] == "pass":
+            self._publish(last, graph)
+        else:
+            self._step.notes.append(f"Nothing is published. {self._way_out()}.")
+
+    def _try_in_turn(self) -> Trial | None:
+        """Returns the last candidate that was tried."""
+        candidate = None
+        for candidate in self._search.candidates():
+            self._tried += 1
+            judge = self._judge.for_graph(self._float_graph.outputs, self._limits(self._tried))
+            if not self._trials.surely_fails(candidate, judge):
+                self._check(candidate)
+                if self._step.judge()[0] == "pass" or self._has_a_bug():
+                    break
+            if self._samples_needed_for_next():
+                break
+        return candidate
+
+    def _limits(self, number: int) -> Limits:
+        """Of the candidate of that number, counted from 1."""
+        return self._job.limits.for_candidate(self._job.first_candidate + number - 1)
+
+    def _check(self, candidate: Trial) -> None:
+        """The whole check, with the proof. It replaces the evidence of any earlier candidate."""
+        step, job, path = self._step, self._job, self._trials.graph_of(candidate)
+        self._trials.quantizer.prepare_for_proof(path, self._held_out.weight_files)
+        seal(path.parent)
+        step.checks, step.controls, step.told, step.unchecked = [], [], [], []
+        step.notes, step.next_on_failure = list(self._notes_before), ""
+        graph = self._checked[path] = open_graph(step, path)
+        limits = self._limits(self._tried)
+        check_graph(step, graph, self._held_out, limits, job.options, outputs=job.outputs)
+
+    def _has_a_bug(self) -> bool:
+        """No more exact recipe would cure that."""
+        return bool(self._step.fields["proof"]["computation"] == "differs")
+
+    def _samples_needed_for_next(self) -> int | None:
+        """Where the held-out samples are too few for one more candidate."""
+        limits = self._limits(self._tried + 1)
+        if not limits.max_drop or limits.one_of_a_pair:
+            return None
+        needed = budget.fewest_samples(limits)
+        return needed if needed > self._judge.sample_count else None
+
+    def _no_candidate(self) -> GateFailure:
+        if any(trial.outcome.passed for trial in self._trials.made):
+            self._step.finding = Finding.NO_GAIN
+            return GateFailure(
+                "each recipe that holds needs more memory than fp32. GOAL=size takes one anyway."
+            )
+        self._step.finding = Finding.NO_RECIPE
+        cause = self._trials.made[-1].outcome.error
+        return GateFailure(f"no recipe suits this graph, so nothing is published: {cause}")
+
+    def _way_out(self) -> str:
+        if needed := self._samples_needed_for_next():
+            return (
+                "Each further candidate must pass with more confidence, and the next would need "
+                f"{needed} held-out samples. Give more inputs"
+            )
+        return what_to_try(self._job.limits.max_drop)
+
+    def _describe(self, chosen: Trial, graph: Graph) -> None:
+        step, fp32_cost, goal = self._step, self._trials.fp32_cost, self._job.goal
+        size = self._size_of(graph)
+        cost, size_ratio = replace(chosen.cost, bytes=size), size / self._size_of(self._float_graph)
+        step.fields.update(asdict(cost), recipe=chosen.recipe, float_layers=chosen.float_layers)
+        step.fields.update(size_ratio=size_ratio, tried=self._tried)
+        step.fields["later_recipes"] = self._recipes_after(chosen)
+
+        gains = f"{size / 1e6:.1f} MB, {size_ratio:.1%} of the float graph"
+        if speed_up := cost.speed_up(fp32_cost):
+            gains += f", and {speed_up:.2f} times as fast"
+        step.notes.append(
+            f"Recipe {chosen.recipe}, {len(chosen.float_layers)} layers kept in float: {gains}. "
+            f"Candidates judged on the held-out cases: {self._tried}."
+        )
+        if cost.beats(fp32_cost, goal) is False:
+            step.notes.append(f"It does not beat the float graph in {goal}.")
+
+    def _recipes_after(self, chosen: Trial) -> list[str]:
+        """Those that `qualify` may go on with, if this one fails on a host."""
+        if chosen.float_layers or self._samples_needed_for_next():
+            return []
+        order = self._search.order
+        return order[order.index(chosen.recipe) + 1 :]
+
+    def _size_of(self, graph: Graph) -> int:
+        return sum(self._step.input(file).bytes for file in graph.files)
+
+    def _publish(self, chosen: Trial, graph: Graph) -> None:
+        step, output = self._step, self._job.output
+        with staged(output) as partial:
+            for file in graph.files:
+                shutil.copyfile(file, partial.with_name(file.name))
+        hashes = [step.output(output.with_name(file.name)).sha256 for file in graph.files]
+        searched = sorted(self._held_out.searched or ())
+        RecipeRecord(chosen.recipe, chosen.float_layers, searched).write(step.root, hashes)
+        step.message_on_pass = f"{output} is written"

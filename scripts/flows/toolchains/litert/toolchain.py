@@ -1,0 +1,70 @@
+"""litert-torch and ai-edge-quantizer, as the flows see them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from edgeproof.console import chatter_to
+from edgeproof.errors import StepError
+from edgeproof.graphs import Graph
+from edgeproof.steps.step import Step
+from edgeproof.storage.arrays import Arrays
+from flows.models.parts import Part
+from flows.toolchains.litert import litert_export
+from flows.toolchains.litert.layer_ranking import ranked_layers
+from flows.toolchains.protocol import Calibration, DecoderExporter, Quantizer, Toolchain
+
+
+class LiteRTToolchain(Toolchain):
+    fixes_shapes = True
+    compares_with_a_baseline = False
+    recipes_for_two_graphs = ()
+
+    @property
+    def decoders(self) -> DecoderExporter:
+        from flows.toolchains.litert.decoder_export import LiteRTLMExporter
+
+        return LiteRTLMExporter()
+
+    def export(self, part: Part, path: Path, **settings: bool) -> None:
+        litert_export.export(part.module, part.feeds.example, path)
+
+    def write_fp16(
+        self, step: Step, source: Path, target: Path, references: Sequence[Path], threads: int
+    ) -> list[str]:
+        """Only its weights are narrowed, so nothing can overflow."""
+        with chatter_to(step.log()):
+            litert_export.quantize("fp16", source, target)
+        return []
+
+    def recipe_names(self, variant: str) -> list[str]:
+        return list(litert_export.RECIPES.get(variant, ()))
+
+    def quantizer(
+        self, step: Step, graph: Graph, variant: str, calibration: Calibration, threads: int
+    ) -> Quantizer:
+        if variant not in litert_export.RECIPES:
+            raise StepError(f"{variant} is made for ONNX graphs only. Choose int8 or int4.")
+        return _LiteRTQuantizer(graph, variant, step.log())
+
+
+@dataclass(frozen=True)
+class _LiteRTQuantizer(Quantizer):
+    graph: Graph
+    variant: str
+    log: Path
+
+    def usual_recipes(self, goal: str, for_npu: bool) -> list[str]:
+        return list(litert_export.RECIPES[self.variant])
+
+    def write(self, recipe: str, target: Path, float_layers: Sequence[str]) -> None:
+        litert_export.quantize(recipe, self.graph.path, target, float_layers)
+
+    def most_harmful_layers(
+        self, quantized: Callable[[], Path], feeds: Sequence[Arrays]
+    ) -> list[str]:
+        with chatter_to(self.log):
+            return ranked_layers(self.graph, feeds, self.variant)
+
+    def prepare_for_proof(self, quantized: Path, originals: Sequence[Path]) -> None:
+        """Its recipes only round."""
