@@ -4,7 +4,7 @@ A backend imports its runtime, and NumPy, only in the methods that need them: ve
 needs neither.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from edgeproof.storage.arrays import Arrays
 
 SessionFacts = dict[str, Any]  # of one load of a graph, as the store keeps them
+# Gives a profiled load with the accelerator switched off, or None where there can be none.
+OnCpu = Callable[[], SessionFacts | None]
 
 
 class LoadedGraph(Protocol):
@@ -69,7 +71,7 @@ class Backend(Protocol):
     def load(self, graph: Graph, options: RunOptions, log: Path) -> LoadedGraph: ...
 
     def judge_placement(
-        self, step: Step, options: RunOptions, sessions: Sequence[SessionFacts]
+        self, step: Step, options: RunOptions, sessions: Sequence[SessionFacts], on_cpu: OnCpu
     ) -> None:
         """Give the step its placement, with the gates on it and their control."""
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from edgeproof.backends.options import RunOptions
-from edgeproof.backends.protocol import SessionFacts
+from edgeproof.backends.protocol import OnCpu, SessionFacts
 from edgeproof.backends.registry import backend_of
 from edgeproof.check import placement
 from edgeproof.check.fp16_check import check_in_fp16
@@ -56,21 +56,35 @@ def check_graph(
     """Run what is missing, then judge every case afresh. The evidence goes into `step`."""
     options = backend_of(graph).fit(options)
     judge, work = Judge(graph.outputs, reference, limits, outputs), Workload(graph, reference)
+    begin_plain(step, judge, work, outputs)
+    with CheckLoop(step, graph, options, schedule) as loop:
+        result = run_and_judge(step, loop, judge, work, fp16_on_cpu)
+    sessions = finish_plain(step, loop, result, lambda: placement.profile_on_cpu(step, loop, work))
+    return Checked(case_fields(result.examined), sessions)
+
+
+def begin_plain(step: Step, judge: Judge, work: Workload, outputs: OutputOptions | None) -> None:
+    """For a graph that takes each case in one call, unlike a decoder."""
+    graph, precision = work.graph, judge.limits.precision
     begin(step, judge, work)
     scores.refuse_unmeasurable_budget(judge)
     step.unchecked += [f"signature {name}" for name in graph.other_signatures]
-    step.next_on_failure = step.next_on_failure or locate_command(
-        graph, reference.path, limits.precision, outputs
-    )
-    with CheckLoop(step, graph, options, schedule) as loop:
-        result = run_and_judge(step, loop, judge, work, fp16_on_cpu)
-    step.notes += _left_open(graph, judge, options)
-    if shown := worst_picture(judge, result.examined):
-        step.fields["worst_picture"] = shown
-    unmatched = reference.unmatched
+    if not step.next_on_failure:
+        step.next_on_failure = locate_command(graph, work.reference.path, precision, outputs)
+
+
+def finish_plain(
+    step: Step, loop: CheckLoop, result: CheckResult, on_cpu: OnCpu
+) -> list[SessionFacts]:
+    """As `finish`, with the warnings and the picture of such a graph."""
+    judge = result.judge
+    step.notes += _left_open(loop.graph, judge, loop.options)
+    if picture := worst_picture(judge, result.examined):
+        step.fields["worst_picture"] = picture
+    unmatched = judge.reference.unmatched
     detail = f"{', '.join(unmatched[:8])}; --exclude leaves one out" if unmatched else ""
     step.checks.append(Check("reference_tensors_not_in_graph", len(unmatched), "==", 0, detail))
-    return Checked(case_fields(result.examined), finish(step, loop, result))
+    return finish(step, loop, result, on_cpu)
 
 
 def _recall_recipe(step: Step, graph: Graph, reference: Cases) -> None:
@@ -132,7 +146,7 @@ def _add_example(step: Step, loop: CheckLoop, judge: Judge, work: Workload) -> N
         step.fields["example"]["runs"] = False
 
 
-def finish(step: Step, loop: CheckLoop, result: CheckResult) -> list[SessionFacts]:
+def finish(step: Step, loop: CheckLoop, result: CheckResult, on_cpu: OnCpu) -> list[SessionFacts]:
     """Conclude, and gate the placement. Returns the facts of each load that gave a case."""
     judge, examined = result.judge, result.examined
     step.fields.update(gates=judge.describe(examined.whole.checks), cases=case_fields(examined))
@@ -140,7 +154,7 @@ def finish(step: Step, loop: CheckLoop, result: CheckResult) -> list[SessionFact
     conclude(step, result)
     numbers = sorted({entry["session"] for entry in examined.entries.values()})
     sessions = [loop.store.session(number) for number in numbers]
-    placement.judge(step, loop.graph, loop.options, sessions)
+    placement.judge(step, loop.graph, loop.options, sessions, on_cpu)
     return sessions
 
 

@@ -67,6 +67,7 @@ class Cases(ABC):
     path: Path
     cases: list[str]
     output_names: list[str]
+    unmatched: Sequence[str] = ()  # the tensors that it holds and the graph lacks
     tail: Tail | None = None
     weight_files: Sequence[Path] = ()  # of its model, in place of those that it points to
     searched: frozenset[str] | None = None  # the keys of the samples that chose the graph, if known

@@ -10,6 +10,7 @@ from edgeproof.backends.options import RunOptions
 from edgeproof.backends.registry import backend_of, read_decoder
 from edgeproof.check import graph_check, placement
 from edgeproof.check.next_command import locate_command
+from edgeproof.check.placement import profile_on_cpu
 from edgeproof.check.reporting import name_precision
 from edgeproof.compare.limits import BUDGET_FLAGS, Budget, Limits
 from edgeproof.console import excerpt
@@ -61,7 +62,7 @@ def check_decode(step: Step, flags: Namespace) -> None:
         result = graph_check.run_and_judge(step, loop, judge, work, skips_fp16)
         is_tuned = precision == "int4" and flags.records and is_our_export(flags.graph, step.root)
         step.fields |= weights.measure_tokens(loop, work, result.examined, budget, bool(is_tuned))
-    sessions = graph_check.finish(step, loop, result)
+    sessions = graph_check.finish(step, loop, result, lambda: profile_on_cpu(step, loop, work))
     step.fields["gates"]["max_drop"] = budget.max_drop
     step.fields["chats"] = any(prompt.messages for prompt in reference.prompts)
 

@@ -1,4 +1,4 @@
-"""Judge a graph on the CPU, then on the target with profiling. No stored result is used."""
+"""Run the one check on the CPU and then on the target, with timings and no stored result."""
 
 import platform
 from dataclasses import dataclass, replace
@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from edgeproof.backends.onnx import profiles
 from edgeproof.backends.onnx.npu_driver import npu_driver
 from edgeproof.backends.onnx.provider_log import log_checks
 from edgeproof.backends.onnx.providers import ProviderMissing, locate_provider
 from edgeproof.backends.options import RunOptions
-from edgeproof.backends.processors import CPU, CPU_PROVIDER, NPU, short_name
+from edgeproof.backends.processors import CPU_PROVIDER, NPU, short_name
+from edgeproof.backends.protocol import SessionFacts
 from edgeproof.backends.registry import backend_of
-from edgeproof.check import placement
 from edgeproof.check.fp16_check import LEFT_OPEN
 from edgeproof.check.graph_check import run_and_judge
 from edgeproof.check.result import CheckResult
@@ -24,25 +23,27 @@ from edgeproof.running.identity import runtime_identity
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.workers import Run, Schedule
 from edgeproof.running.workload import Workload
-from edgeproof.steps.gates import Check, Control
-from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step
 from edgeproof.storage.store import CaseKey
 from flows.probe.workloads import Probed
 
 CPU_ONLY = "CPU only; no NPU placement was measured"
-_TIMED_RUNS = 20
-_TIMED_SECONDS = 10.0  # a slow graph gets fewer runs, down to three
+_TIMED_RUNS, _FEWEST_TIMED_RUNS = 20, 3
+_TIMED_SECONDS = 10.0  # a slow graph gets fewer runs
 _PROFILED_EVENTS = 50_000  # about 1 KB each; later cases run with profiling off
-_AFTER_FALLBACK = "The provider left the work to the CPU: see `left_to_cpu` in the report."
-_ON_VITISAI = " docs/npu.md says what VitisAI takes, and which options an NPU needs."
 
 
 @dataclass(frozen=True)
 class _Session:
-    facts: dict[str, Any]
+    """The check on one processor, and how long a case took there."""
+
+    loop: CheckLoop
     result: CheckResult
     latency_ms: dict[str, float]
+
+    @property
+    def facts(self) -> SessionFacts:
+        return self.loop.sessions[0].facts
 
 
 def choose_target(options: RunOptions, cpu_if_missing: bool) -> RunOptions:
@@ -50,9 +51,7 @@ def choose_target(options: RunOptions, cpu_if_missing: bool) -> RunOptions:
     try:
         locate_provider(require("onnxruntime", "onnx"), options)
     except ProviderMissing:
-        if not cpu_if_missing:
-            raise
-        if options.provider_options:
+        if not cpu_if_missing or options.provider_options:
             raise
         say("this host has no NPU provider, so the graph is validated on the CPU only")
         return RunOptions(options.threads, session_config=options.session_config)
@@ -77,36 +76,68 @@ def probe(
         npu_node_events=0,
         latency_ms={},
     )
-    cpu_only, cpu, on_cpu = target.on_cpu, None, []
-    # The CPU goes first: a wrong graph then fails before a compiler can hang on it.
-    config = {**probed.cpu_session, **(target.session_config if cpu_only else {})}
-    if cpu_only or not graph.is_compiled:
-        options = RunOptions(target.threads, profile=True, session_config=config)
-        # A device shows its own overflow.
-        cpu = judged = _run(step, graph, probed, options, schedule, fp16_on_cpu or not cpu_only)
-        probed.begin(cpu.facts)
-        step.fields["latency_ms"]["cpu"] = cpu.latency_ms
-        on_cpu = [replace(c, name=f"cpu_{c.name}") for c in probed.value_checks(cpu.result)]
-    tried = not cpu_only and all(check.passed for check in [*step.checks, *on_cpu])
-    if tried:
-        step.checks += on_cpu
-        example = step.fields.get("example")
-        judged = _run(step, graph, probed, target, schedule, True)
-        if cpu:  # a bundle is replayed against the CPU's outputs, where there are any
-            step.fields["example"] = example
-            step.notes[:] = [note for note in step.notes if note != LEFT_OPEN]
-            step.fields.pop("fp16", None)
-        else:
-            probed.begin(judged.facts)
-        _judge_placement(step, probed, judged, cpu)
-    before = len(step.checks)
-    _record(step, probed, judged)
-    placement.name_device(step, target if tried or cpu_only else RunOptions(), judged.facts)
-    if cpu_only:
-        step.notes.append(f"Validated on the {CPU_ONLY}.")
-    elif not tried:
-        step.checks[before:] = on_cpu
-        step.next_on_failure = f"It fails on the CPU already, so {target.provider} was not tried."
+    if target.on_cpu:
+        _probe_cpu(step, graph, probed, target, schedule, fp16_on_cpu)
+    else:
+        _probe_accelerator(step, graph, probed, target, schedule)
+
+
+def _probe_cpu(
+    step: Step,
+    graph: Graph,
+    probed: Probed,
+    target: RunOptions,
+    schedule: Schedule,
+    fp16_on_cpu: bool,
+) -> None:
+    config = {**probed.cpu_session, **target.session_config}
+    options = RunOptions(target.threads, profile=True, session_config=config)
+    cpu = _run(step, graph, probed, options, schedule, fp16_on_cpu)
+    probed.loaded(cpu.facts)
+    step.fields["latency_ms"]["cpu"] = cpu.latency_ms
+    _finish(step, probed, cpu, cpu)
+    step.notes.append(f"Validated on the {CPU_ONLY}.")
+
+
+def _probe_accelerator(
+    step: Step, graph: Graph, probed: Probed, target: RunOptions, schedule: Schedule
+) -> None:
+    """The CPU goes first, so that a wrong graph fails before a compiler can hang on it. Neither
+    run needs the copy that rounds to fp16, as a device shows its own overflow."""
+    cpu = None
+    if not graph.is_compiled:
+        options = RunOptions(target.threads, profile=True, session_config=probed.cpu_session)
+        cpu = _run(step, graph, probed, options, schedule, fp16_on_cpu=True)
+        if not _holds_on_cpu(step, probed, cpu):
+            step.next_on_failure = (
+                f"It fails on the CPU already, so {target.provider} was not tried."
+            )
+            return
+
+    example_on_cpu = step.fields.get("example")
+    device = _run(step, graph, probed, target, schedule, fp16_on_cpu=True)
+    if cpu:
+        step.fields["example"] = example_on_cpu  # a bundle is replayed against these outputs
+        step.notes[:] = [note for note in step.notes if note != LEFT_OPEN]
+        step.fields.pop("fp16", None)
+    else:
+        probed.loaded(device.facts)
+    _finish(step, probed, device, cpu)
+    _describe_device(step, device, cpu)
+
+
+def _holds_on_cpu(step: Step, probed: Probed, cpu: _Session) -> bool:
+    """Its gates join the step's, with `cpu_` before their names. If any fails, the report is about
+    this run."""
+    probed.loaded(cpu.facts)
+    step.fields["latency_ms"]["cpu"] = cpu.latency_ms
+    checks = [replace(c, name=f"cpu_{c.name}") for c in probed.value_checks(cpu.result)]
+    checks = [*step.checks, *checks]
+    holds = all(check.passed for check in checks)
+    if not holds:
+        _finish(step, probed, cpu, cpu)
+    step.checks = checks
+    return holds
 
 
 def _run(
@@ -118,84 +149,46 @@ def _run(
     fp16_on_cpu: bool,
 ) -> _Session:
     name, work = short_name(options.provider), probed.work
-    log = f"probe_{step.input(graph.path).sha256[:8]}_{_plain(name)}{{}}.runtime.log"
-    profiled = min(_PROFILED_EVENTS // max(sum(graph.operators.values()), 1) + 1, len(work.cases))
-    schedule = replace(schedule, profiled_runs=profiled)
+    log_stem = f"probe_{step.input(graph.path).sha256[:8]}_{_plain(name)}"
+
+    def log_name(session: int) -> str:
+        return f"{log_stem}{session if session > 1 else ''}.runtime.log"
+
+    nodes = max(sum(graph.operators.values()), 1)
+    schedule = replace(schedule, profiled_runs=min(_PROFILED_EVENTS // nodes + 1, len(work.cases)))
     say(f"loading {graph.path} on {name}")
-    with CheckLoop(
-        step, graph, options, schedule, lambda n: log.format(n if n > 1 else ""), keep=False
-    ) as loop:
+    with CheckLoop(step, graph, options, schedule, log_name, keep=False) as loop:
         loop.run(work.runs(work.cases), f"cases on {name}")
-        first = work.cases[0]
-        again = [_run_again(loop, work, first, 0)]
-        while len(again) < 3 or (len(again) < _TIMED_RUNS and sum(again) < _TIMED_SECONDS):
-            again.append(_run_again(loop, work, first, len(again)))
+        seconds = _time_first_case(loop, work)
         result = run_and_judge(step, loop, probed.judge, work, fp16_on_cpu)
-    p50, p95 = 1000 * np.percentile(again, [50, 95])
-    warm_up = 1000 * result.examined.entries[first]["seconds"]
-    latency = {"warm_up": warm_up, "p50": p50, "p95": p95, "runs": len(again)}
-    return _Session(loop.sessions[0].facts, result, latency)
+    p50, p95 = 1000 * np.percentile(seconds, [50, 95])
+    warm_up = 1000 * result.examined.entries[work.cases[0]]["seconds"]
+    return _Session(
+        loop, result, {"warm_up": warm_up, "p50": p50, "p95": p95, "runs": len(seconds)}
+    )
 
 
 def _plain(name: str) -> str:
     return "".join(character for character in name if character.isalnum())
 
 
-def _run_again(loop: CheckLoop, work: Workload, case: str, number: int) -> float:
-    """Returns the seconds."""
-    key = CaseKey(f"timed {number}", "", control=True)
-    loop.run([run := Run([key], lambda: work.feed(case), lambda outputs: [{}])], label="")
-    return (loop.store.entry(run.keys[0]) or {})["seconds"]
+def _time_first_case(loop: CheckLoop, work: Workload) -> list[float]:
+    seconds: list[float] = []
+    for number in range(_TIMED_RUNS):
+        if number >= _FEWEST_TIMED_RUNS and sum(seconds) >= _TIMED_SECONDS:
+            break
+        key = CaseKey(f"timed {number}", "", control=True)
+        run = Run([key], feed=lambda: work.feed(work.cases[0]), split=lambda outputs: [{}])
+        loop.run([run], label="")
+        seconds.append((loop.store.entry(key) or {})["seconds"])
+    return seconds
 
 
-def _judge_placement(step: Step, probed: Probed, target: _Session, cpu: _Session | None) -> None:
-    provider, profile = target.facts["provider"], target.facts["profile"]
-    found = profiles.measure_placement(profile, provider)
-    checks: list[Check] = profiles.placement_checks(profile, provider)
-    checks += probed.placement_checks(found)
-    # First, as a fallback explains whatever else went wrong.
-    step.checks[:0] = checks
-    if not all(check.passed for check in checks):
-        step.next_on_failure = _AFTER_FALLBACK + _ON_VITISAI * (short_name(provider) == NPU)
-    # A compiled graph cannot run on the CPU, so its own nodes are credited to it.
-    moved = {**profile, "providers": {f"{CPU} for {n}": p for n, p in profile["providers"].items()}}
-    unplaced = profiles.placement_checks(cpu.facts["profile"] if cpu else moved, provider)
-    step.controls.append(Control.judged("provider switched off", unplaced))
-
-    devices = target.facts.get("devices", [])
-    step.fields["latency_ms"]["target"] = target.latency_ms
-    if short_name(provider) == NPU:
-        agreed = all(check.passed for check in log_checks(profile.get("provider_log", {})))
-        step.fields.update(
-            hardware="AMD NPU" if found["node_events"] and agreed else CPU_ONLY,
-            npu_devices=len(devices) or None,  # AMD's own wheel does not list them
-            npu_node_events=found["node_events"],
-            driver_version=npu_driver(),
-        )
-        if "operators" not in profile.get("provider_log", {}):
-            step.notes.append("VitisAI logged no summary, so its own CPU nodes count as the NPU's.")
-    else:
-        device = devices[0]["type"] if devices else target.facts["device"]
-        device = f" on a {device} device" if device else ""
-        step.fields["hardware"] = f"{provider}{device}; no AMD NPU placement was measured"
-    beside = f", and {cpu.latency_ms['p50']:.3g} ms on the CPU" if cpu else ""
-    step.notes.append(
-        f"{provider} ran {found['node_share']:.0%} of the nodes. A case takes "
-        f"{target.latency_ms['p50']:.3g} ms{beside} (p50)."
-    )
-
-
-def _record(step: Step, probed: Probed, session: _Session) -> None:
+def _finish(step: Step, probed: Probed, session: _Session, cpu: _Session | None) -> None:
     facts, profile = session.facts, session.facts["profile"]
     if not profile["providers"]:
         raise StepError("the profile holds no node. Give a graph that computes something.")
-    probed.record(session.result)
-    step.count = CaseCount(len(probed.work.cases), len(session.result.examined.cases))
-    step.placement = {
-        "target": facts["provider"],
-        **profiles.measure_placement(profile, facts["provider"]),
-        **profile,
-    }
+    probed.finish(session.loop, session.result, on_cpu=lambda: cpu.facts if cpu else None)
     step.fields.update(
         provider=facts["provider"],
         provider_version=facts["provider_version"],
@@ -204,3 +197,35 @@ def _record(step: Step, probed: Probed, session: _Session) -> None:
         load_s=facts["load_seconds"],
         profile_file=f"logs/{facts['profile_file']}",
     )
+
+
+def _describe_device(step: Step, device: _Session, cpu: _Session | None) -> None:
+    assert step.placement
+    provider = device.facts["provider"]
+    step.fields["latency_ms"]["target"] = device.latency_ms
+    if short_name(provider) == NPU:
+        step.fields |= _npu_fields(device.facts, step.placement["node_events"])
+    else:
+        step.fields["hardware"] = f"{_where(device.facts)}; no AMD NPU placement was measured"
+    beside = f", and {cpu.latency_ms['p50']:.3g} ms on the CPU" if cpu else ""
+    step.notes.append(
+        f"{provider} ran {step.placement['node_share']:.0%} of the nodes. A case takes "
+        f"{device.latency_ms['p50']:.3g} ms{beside} (p50)."
+    )
+
+
+def _npu_fields(facts: SessionFacts, node_events: int) -> dict[str, Any]:
+    logged = facts["profile"].get("provider_log", {})
+    ran_there = node_events and all(check.passed for check in log_checks(logged))
+    return {
+        "hardware": "AMD NPU" if ran_there else CPU_ONLY,
+        "npu_devices": len(facts.get("devices", ())) or None,  # AMD's own wheel does not list them
+        "npu_node_events": node_events,
+        "driver_version": npu_driver(),
+    }
+
+
+def _where(facts: SessionFacts) -> str:
+    """A plugin lists its devices, and a built-in provider names at most their kind."""
+    kind = facts["devices"][0]["type"] if facts.get("devices") else facts["device"]
+    return f"{facts['provider']} on a {kind} device" if kind else str(facts["provider"])

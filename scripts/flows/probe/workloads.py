@@ -5,8 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from edgeproof.check.graph_check import begin, case_fields
-from edgeproof.check.reporting import conclude, name_precision
+from edgeproof.backends.protocol import OnCpu
+from edgeproof.check import placement
+from edgeproof.check.graph_check import begin_plain, finish_plain
+from edgeproof.check.reporting import name_precision
 from edgeproof.check.result import CheckResult
 from edgeproof.compare.cases import OutputOptions
 from edgeproof.compare.judge import Judge
@@ -14,8 +16,10 @@ from edgeproof.compare.limits import ENCODER_ON_DEVICE, Limits
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
 from edgeproof.running.examination import Examination
+from edgeproof.running.loop import CheckLoop
 from edgeproof.running.workload import Workload
 from edgeproof.steps.gates import Check
+from edgeproof.steps.report import CaseCount
 from edgeproof.steps.step import Step
 from flows.head import gates
 from flows.head.activations import CPU_SESSION, REMEDY, Activations, HeadWork, head_row
@@ -52,7 +56,7 @@ class HeadRows:
             npu_rows=[],
         )
 
-    def begin(self, facts: dict[str, Any]) -> None:
+    def loaded(self, facts: dict[str, Any]) -> None:
         """Put into the step what is known once the graph has loaded."""
         step, digests = self._step, self._activations.digests()
         step.checks.append(Check("distinct_rows", len(set(digests)), ">=", gates.MIN_ROWS))
@@ -89,14 +93,15 @@ class HeadRows:
     def value_checks(self, result: CheckResult) -> list[Check]:
         return gates.value_checks(self._rows(result.examined))
 
-    def record(self, result: CheckResult) -> None:
-        rows = self._rows(result.examined)
-        self._step.checks += gates.value_checks(rows)
-        self._step.controls += result.examined.controls
-        self._step.fields.update(gates.summary(rows), npu_rows=rows)
-
-    def placement_checks(self, found: dict[str, Any]) -> list[Check]:
-        return [gates.shards_check(found["heavy_nodes_on_cpu"])]
+    def finish(self, loop: CheckLoop, result: CheckResult, on_cpu: OnCpu) -> None:
+        step, rows = self._step, self._rows(result.examined)
+        step.checks += gates.value_checks(rows)
+        step.controls += result.examined.controls
+        step.fields.update(gates.summary(rows), npu_rows=rows)
+        step.count = CaseCount(len(self.work.cases), len(rows))
+        placement.judge(step, self._graph, loop.options, [loop.sessions[0].facts], on_cpu)
+        if step.placement and not loop.options.on_cpu:
+            step.checks.insert(0, gates.shards_check(step.placement["heavy_nodes_on_cpu"]))
 
 
 class ReferenceCases:
@@ -126,24 +131,19 @@ class ReferenceCases:
             options = replace(options, logits=[])
         self.work = Workload(graph, reference)
         self.judge = Judge(graph.outputs, reference, replace(limits, tuned=tuned), options)
-        begin(step, self.judge, self.work)
+        begin_plain(step, self.judge, self.work, options)
 
-    def begin(self, facts: dict[str, Any]) -> None:
-        pass
+    def loaded(self, facts: dict[str, Any]) -> None:
+        """A reference says all that is needed before the graph loads."""
 
     def value_checks(self, result: CheckResult) -> list[Check]:
         return [*result.examined.whole.checks, *(result.proof.checks if result.proof else ())]
 
-    def record(self, result: CheckResult) -> None:
-        found = result.examined
-        cases = case_fields(found)
-        for case in cases if self.judge.limits.max_relative_l2 else ():
-            case["relative_l2"] = next(iter(case["outputs"].values())).get("relative_l2")
-        self._step.fields.update(cases=cases, gates=self.judge.describe(found.whole.checks))
-        conclude(self._step, result)
-
-    def placement_checks(self, found: dict[str, Any]) -> list[Check]:
-        return []
+    def finish(self, loop: CheckLoop, result: CheckResult, on_cpu: OnCpu) -> None:
+        finish_plain(self._step, loop, result, on_cpu)
+        if self.judge.limits.max_relative_l2:
+            for case in self._step.fields["cases"]:
+                case["relative_l2"] = next(iter(case["outputs"].values())).get("relative_l2")
 
 
 Probed = HeadRows | ReferenceCases

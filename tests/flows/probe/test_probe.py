@@ -197,6 +197,21 @@ def test_a_real_plugins_silent_fallback_is_caught(script):
     assert result.returncode == 1 and "left to the CPU: Det" in last_line(result)
 
 
+@pytest.mark.parametrize("script", ["probe_placement.py", "check_graph.py"])
+def test_the_probe_and_the_check_have_the_same_control_and_warning(script):
+    ends = [value("x", "f4", [4, 64])], [value("y", "f4"), value("zeros", "f4")]
+    nodes = [helper.make_node("MatMul", ["x", w], [y]) for w, y in (("w", "y"), ("nil", "zeros"))]
+    x, weights = random_values(4, 64), {"w": random_values(64, 8), "nil": np.zeros((64, 8), "f4")}
+    save_graph("g.onnx", nodes, *ends, weights)
+    np.savez("g.npz", x=x, y=x @ weights["w"], zeros=x @ weights["nil"])
+    flags = ["--graph", "g.onnx", "--reference", "g.npz", "--report", "r.json"]
+
+    result = run_script(script, *flags, "--provider", "webgpu", env=webgpu_env())
+
+    controls = {c["name"]: c["rejected"] for c in read_report("r.json")["edgeproof"]["controls"]}
+    assert controls["provider switched off"] and "weak evidence" in result.stderr
+
+
 def test_one_light_node_on_a_real_plugin_does_not_pass_for_its_warm_up():
     x, weights = random_values(8, 64), random_values(64, 64, seed=1).astype("f8")
     nodes = [

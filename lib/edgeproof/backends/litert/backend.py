@@ -10,7 +10,7 @@ from edgeproof.backends.litert.delegation import litert_target
 from edgeproof.backends.litert.placement import judge_accelerator, judge_xnnpack
 from edgeproof.backends.options import RunOptions
 from edgeproof.backends.processors import CPU, CPU_PROVIDER
-from edgeproof.backends.protocol import Backend, LoadedGraph, SessionFacts
+from edgeproof.backends.protocol import Backend, LoadedGraph, OnCpu, SessionFacts
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
 from edgeproof.graphs.copies import Exposed, Fp16Copy
@@ -83,7 +83,7 @@ class LiteRT(Backend):
         return CompiledGraph(graph, options, log)
 
     def judge_placement(
-        self, step: Step, options: RunOptions, sessions: Sequence[SessionFacts]
+        self, step: Step, options: RunOptions, sessions: Sequence[SessionFacts], on_cpu: OnCpu
     ) -> None:
         if options.on_cpu:
             judge_xnnpack(step, sessions, required=False)

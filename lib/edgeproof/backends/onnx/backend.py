@@ -11,7 +11,7 @@ from edgeproof.backends.onnx.placement import judge_provider
 from edgeproof.backends.onnx.reading import read_onnx
 from edgeproof.backends.options import RunOptions
 from edgeproof.backends.processors import short_name
-from edgeproof.backends.protocol import Backend, LoadedGraph, SessionFacts
+from edgeproof.backends.protocol import Backend, LoadedGraph, OnCpu, SessionFacts
 from edgeproof.graphs import Graph
 from edgeproof.graphs.copies import Exposed, Fp16Copy
 from edgeproof.graphs.kv_cache import Decoder, Layout
@@ -67,9 +67,9 @@ class Onnx(Backend):
         return OnnxSession(graph, options, log)
 
     def judge_placement(
-        self, step: Step, options: RunOptions, sessions: Sequence[SessionFacts]
+        self, step: Step, options: RunOptions, sessions: Sequence[SessionFacts], on_cpu: OnCpu
     ) -> None:
-        judge_provider(step, sessions)
+        judge_provider(step, sessions, on_cpu)
 
     def in_float(self, graph: Graph) -> list["InFloat"]:
         from edgeproof.backends.onnx.in_float import OnnxInFloat
