@@ -5,6 +5,7 @@ import sys
 
 from measure import Result, cost
 
+from edgeproof.backends.options import FOLDER_VARIABLE
 from edgeproof.backends.registry import BACKENDS
 from edgeproof.running import emulator
 from flows.models.feeds import SENTENCES
@@ -41,6 +42,6 @@ def run(folder):
     python, env = emulator.Emulator(place, CPU, BACKENDS["onnx"]).python(dict(os.environ))
     bare = cost([*python, "-c", BARE_LOOP], folder, env=env)
     flags = "--graph=model.onnx", "--reference=reference.npz", f"--emulate={CPU}", "--threads=1"
-    shared = {emulator.FOLDER_VARIABLE: str(place)}
+    shared = {FOLDER_VARIABLE: str(place)}
     ours = cost(command("check_graph.py", *flags), folder, env=shared)
     yield Result("An emulated check, time / bare loop", ours.wall_s, bare.wall_s, "s", "<=", 1.5)

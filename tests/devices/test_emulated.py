@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from edgeproof.backends.options import FOLDER_VARIABLE
 from edgeproof.backends.processors import device_of, is_simulated
 from edgeproof.running import emulator
 from support.steps import REPO, last_line, read_report, run_make, run_script
@@ -24,7 +25,7 @@ def build():
 @pytest.fixture
 def arm(monkeypatch):
     """One emulator for every run of the tests."""
-    monkeypatch.setenv(emulator.FOLDER_VARIABLE, str(folder := emulator.folder_under(REPO)))
+    monkeypatch.setenv(FOLDER_VARIABLE, str(folder := emulator.folder_under(REPO)))
     if cause := emulator.obstacle(folder):
         pytest.skip(cause)
 

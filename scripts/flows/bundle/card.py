@@ -13,95 +13,11 @@ from flows.bundle import app as app_files
 from flows.bundle import folder as bundle
 from flows.bundle.claims import ScoreClaims
 from flows.bundle.evidence import Evidence
+from flows.toolchains.example_code import joined
+from flows.toolchains.registry import toolchain_of
 
 Copies = dict[str, HashedFile | bytes]
 _SHOWN_TENSORS = 8
-_LOAD = {
-    ".onnx": """import numpy as np
-import onnxruntime
-
-
-def load(file):
-    session = onnxruntime.InferenceSession(file)
-    inputs = [tensor.name for tensor in session.get_inputs()]
-    outputs = [tensor.name for tensor in session.get_outputs()]
-    return lambda feed: dict(zip(outputs, session.run(None, {n: feed[n] for n in inputs})))
-""",
-    ".tflite": """import numpy as np
-from ai_edge_litert.interpreter import Interpreter
-
-
-def as_stored(values, tensor):
-    \"""Floats are quantized for an input that takes integers, and integers go in as they are.\"""
-    scale, zero_point = tensor["quantization"]
-    if scale and values.dtype.kind == "f":
-        ends = np.iinfo(tensor["dtype"])
-        values = np.clip(np.round(values / scale) + zero_point, ends.min, ends.max)
-    return values.astype(tensor["dtype"])
-
-
-def as_floats(values, tensor):
-    scale, zero_point = tensor["quantization"]
-    return (values.astype(np.float32) - zero_point) * scale if scale else values
-
-
-def load(file):
-    runner = Interpreter(file).get_signature_runner({signature})
-    inputs, outputs = runner.get_input_details(), runner.get_output_details()
-
-    def run(feed):
-        results = runner(**{{name: as_stored(feed[name], inputs[name]) for name in inputs}})
-        return {{name: as_floats(results[name], outputs[name]) for name in outputs}}
-
-    return run
-""",
-}
-_ON_THE_EXAMPLE = """answer = load({graph})(np.load("inputs.npz"))
-print(answer)
-"""
-_ASKED = 'text = "What is the capital of France?"\n'
-_CHAT = '{"role": "user", "content": text}'
-_IN_GENAI = """import json
-
-import onnxruntime_genai as genai
-
-model = genai.Model(".")
-tokenizer = genai.Tokenizer(model)
-{asked}
-settings = genai.GeneratorParams(model)
-greedy = dict(do_sample=False, num_beams=1, repetition_penalty=1.0)
-settings.set_search_options(**greedy, max_length={context})
-generator = genai.Generator(model, settings)
-generator.append_tokens(ids)
-while not generator.is_done():
-    generator.generate_next_token()
-answer = tokenizer.decode(generator.get_sequence(0)[len(ids) :])
-print(answer)
-"""
-_GENAI_PROMPTS = {
-    True: f"""chat = json.dumps([{_CHAT}])
-prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)
-tokenizer.update_options(add_special_tokens="false")
-ids = tokenizer.encode(prompt)""",
-    False: """tokenizer.update_options(add_special_tokens="true")
-ids = tokenizer.encode(text)""",
-}
-_IN_LITERT_LM = """import litert_lm
-
-engine = litert_lm.Engine({graph}, backend=litert_lm.Backend.CPU(), cache_dir=":nocache")
-greedy = litert_lm.SamplerConfig(top_k=1, top_p=1.0, temperature=0.0)
-settings = dict(sampler_config=greedy, max_output_tokens={context})
-{asked}
-print(answer)
-"""
-_LITERT_LM_PROMPTS = {
-    True: f"""with engine.create_conversation(**settings) as conversation:
-    reply = conversation.send_message({_CHAT})
-answer = "".join(part["text"] for part in reply.get("content", []))""",
-    False: """with engine.create_session(apply_prompt_template=False, **settings) as session:
-    session.run_prefill([text])
-    answer = "".join(session.run_decode().texts)""",
-}
 
 
 def with_app(
@@ -128,31 +44,19 @@ def _context(metadata: Mapping[str, Any]) -> str | None:
     return tokens and f"{tokens} tokens, as far as it was checked"
 
 
-def _literal(text: str) -> str:
-    return ascii(text).replace("`", r"\x60")
-
-
 def _code(card: dict[str, Any], metadata: dict[str, Any], evidence: Evidence, files: Copies) -> str:
     """Empty for a decoder that no engine has run."""
-    graph, report = _literal(metadata["graph_file"]), evidence.document
-    suffix = Path(metadata["graph_file"]).suffix.lower()
+    graph, report = metadata["graph_file"], evidence.document
+    toolchain = toolchain_of(Path(graph))
     if not evidence.is_decoder:
-        load = _LOAD.get(suffix, "")
-        if suffix == ".tflite":
-            signature = (report.get("graph") or {}).get("signature")
-            load = load.format(signature=_literal(signature) if signature else "")
-        code = card["code"].replace(".GRAPH", suffix) if "code" in card else None
-        return load and f"{load}\n\n{code or _ON_THE_EXAMPLE.format(graph=graph)}"
+        load = toolchain.code_to_load((report.get("graph") or {}).get("signature"))
+        use = card.get("code") or app_files.example("run_example", GRAPH=graph)
+        return joined([load, f"{use.rstrip()}\nprint(answer)"])
+    if not report.get("engine"):
+        return ""
     chats = report.get("chats") is True
-    if report.get("engine") and suffix == ".litertlm":
-        return _IN_LITERT_LM.format(
-            graph=graph, asked=_ASKED + _LITERT_LM_PROMPTS[chats], context=int(report["context"])
-        )
-    if report.get("engine") and "tokenizer.json" in files:
-        return _IN_GENAI.format(
-            asked=_ASKED + _GENAI_PROMPTS[chats], context=int(report["context"])
-        )
-    return ""
+    use = toolchain.code_to_generate(files, graph, int(report["context"]), chats)
+    return joined([f"{use}\nprint(answer)"]) if use else ""
 
 
 def _text(words: Any) -> str:

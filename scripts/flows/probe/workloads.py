@@ -101,7 +101,7 @@ class HeadRows:
         step.count = CaseCount(len(self.work.cases), len(rows))
         placement.judge(step, self._graph, loop.options, [loop.sessions[0].facts], on_cpu)
         if step.placement and not loop.options.on_cpu:
-            step.checks.insert(0, gates.shards_check(step.placement["heavy_nodes_on_cpu"]))
+            step.checks.append(gates.shards_check(step.placement["heavy_nodes_on_cpu"]))
 
 
 class ReferenceCases:

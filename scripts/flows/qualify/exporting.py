@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from edgeproof.backends.registry import read_graph
+from edgeproof.backends.registry import BACKENDS, read_graph
 from edgeproof.recording.recorder import Recorder
 from edgeproof.running.feeds import fits
 from edgeproof.steps.gates import Check
@@ -81,7 +81,8 @@ def _build(step: Step, model: AnyModel, wanted: Wanted, folder: Folder) -> Built
             recording.record(part, part.feeds.search, search, about, float64=1)
             recording.record(part, part.feeds.held_out, reference, about, _FLOAT64_CASES)
             written += [search, reference]
-        written += write_app(folder.app, model, parts, wanted, rules)
+        suffix = BACKENDS[folder.runtime].suffixes[0]
+        written += write_app(folder.app, model, parts, wanted, rules, suffix)
     for part in parts:
         written += write_graph(part, path := folder.graph(part.name, "fp32"), model.log)
         _refuse_fixed_axes(part, path)

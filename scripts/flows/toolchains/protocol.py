@@ -3,7 +3,7 @@
 A toolchain imports its packages only in the methods that need them, so that --help needs none.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -83,6 +83,14 @@ class Toolchain(Protocol):
         self, step: Step, source: Path, target: Path, references: Sequence[Path], threads: int
     ) -> list[str]:
         """Returns the nodes that stay in fp32, as they would overflow on the references' cases."""
+
+    def code_to_load(self, signature: str | None) -> str:
+        """For a bundle's README. It defines `load`, which gives a function from feed to outputs."""
+
+    def code_to_generate(
+        self, files: Collection[str], graph: str, context: int, chats: bool
+    ) -> str:
+        """For the README of a language model's bundle. Empty if its `files` lack a tokenizer."""
 
     def recipe_names(self, variant: str) -> list[str]:
         """All that a user can name."""

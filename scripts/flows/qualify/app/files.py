@@ -15,6 +15,7 @@ from flows.models.opening import AnyModel
 from flows.models.parts import Part, Wanted
 from flows.models.pretrained import Pretrained
 from flows.qualify.app import answers, inputs
+from flows.toolchains.example_code import joined
 
 _COPIED = ("generation_config.json", "config_sentence_transformers.json")
 
@@ -25,13 +26,14 @@ def write_app(
     parts: Sequence[Part],
     wanted: Wanted,
     rules: Mapping[str, Any],
+    suffix: str,
 ) -> list[Path]:
-    """`rules` are those of greedy generation."""
+    """`rules` are those of greedy generation, and `suffix` is that of the graphs' files."""
     with atomic_folder(folder) as app:
         card: dict[str, Any] = {"task": model.task.name}
         if isinstance(model, Pretrained):
             _save_settings(app, model, rules)
-            card |= _use(app, model, parts, wanted)
+            card |= _use(app, model, parts, wanted, suffix)
         strict_json.write(app / CARD, card)
     return sorted(path for path in folder.iterdir() if path.is_file())
 
@@ -51,7 +53,9 @@ def _save_settings(app: Path, model: Pretrained, rules: Mapping[str, Any]) -> No
         strict_json.write(app / "generation.json", rules)
 
 
-def _use(app: Path, model: Pretrained, parts: Sequence[Part], wanted: Wanted) -> dict[str, Any]:
+def _use(
+    app: Path, model: Pretrained, parts: Sequence[Part], wanted: Wanted, suffix: str
+) -> dict[str, Any]:
     """A model that takes a picture and a text at once is shown on its made-up example."""
     if model.medium and model.takes_text and model.task is not tasks.TWO_TOWERS:
         return {}
@@ -59,15 +63,6 @@ def _use(app: Path, model: Pretrained, parts: Sequence[Part], wanted: Wanted) ->
     if model.takes_text:
         reader = next(part for part in parts if "input_ids" in part.feeds.example)
         prepared.append(inputs.for_texts(app, model, reader, wanted))
-    code = [*(one.code for one in prepared), answers.code(model, parts, app)]
+    code = [part for one in prepared for part in one.code] + answers.code(model, parts, app, suffix)
     longest = ", ".join(filter(None, (one.longest for one in prepared)))
-    return {"code": _with_imports_first("\n\n".join(code)), "longest_input": longest}
-
-
-def _with_imports_first(code: str) -> str:
-    lines = code.splitlines()
-    imports = [line for line in lines if line.startswith(("import ", "from "))]
-    rest = "\n".join(line for line in lines if line not in imports).strip()
-    while "\n\n\n\n" in rest:
-        rest = rest.replace("\n\n\n\n", "\n\n\n")
-    return "\n".join([*sorted({*imports}, reverse=True), "", rest, ""]).lstrip()
+    return {"code": joined(code), "longest_input": longest}

@@ -1,6 +1,6 @@
 """litert-torch and ai-edge-quantizer, as the flows see them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,9 +10,12 @@ from edgeproof.graphs import Graph
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
 from flows.models.parts import Part
+from flows.toolchains.example_code import part_of
 from flows.toolchains.litert import litert_export
 from flows.toolchains.litert.layer_ranking import ranked_layers
 from flows.toolchains.protocol import Calibration, DecoderExporter, Quantizer, Toolchain
+
+_EXAMPLES = Path(__file__).with_name("examples")
 
 
 class LiteRTToolchain(Toolchain):
@@ -36,6 +39,14 @@ class LiteRTToolchain(Toolchain):
         with chatter_to(step.log()):
             litert_export.quantize("fp16", source, target)
         return []
+
+    def code_to_load(self, signature: str | None) -> str:
+        return part_of(_EXAMPLES / "load.py", SIGNATURE=signature)
+
+    def code_to_generate(
+        self, files: Collection[str], graph: str, context: int, chats: bool
+    ) -> str:
+        return part_of(_EXAMPLES / "generate.py", PACKAGE=graph, CONTEXT=context, CHATS=chats)
 
     def recipe_names(self, variant: str) -> list[str]:
         return list(litert_export.RECIPES.get(variant, ()))

@@ -1,6 +1,6 @@
 """torch.onnx, onnxruntime's tools and our own recipes, as the flows see them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from edgeproof.backends.options import RunOptions
@@ -9,8 +9,11 @@ from edgeproof.graphs import Graph
 from edgeproof.recording.recorder import Recorder
 from edgeproof.steps.step import Step
 from flows.models.parts import Part
+from flows.toolchains.example_code import part_of
 from flows.toolchains.onnx import fp16, onnx_export
 from flows.toolchains.protocol import Calibration, DecoderExporter, Quantizer, Toolchain
+
+_EXAMPLES = Path(__file__).with_name("examples")
 
 
 class OnnxToolchain(Toolchain):
@@ -34,6 +37,16 @@ class OnnxToolchain(Toolchain):
         self, step: Step, source: Path, target: Path, references: Sequence[Path], threads: int
     ) -> list[str]:
         return fp16.write_fp16(step, source, target, references, RunOptions(threads))
+
+    def code_to_load(self, signature: str | None) -> str:
+        return part_of(_EXAMPLES / "load.py")
+
+    def code_to_generate(
+        self, files: Collection[str], graph: str, context: int, chats: bool
+    ) -> str:
+        if "tokenizer.json" not in files:
+            return ""
+        return part_of(_EXAMPLES / "generate.py", CONTEXT=context, CHATS=chats)
 
     def recipe_names(self, variant: str) -> list[str]:
         require("onnx_ir", "onnx-tools")

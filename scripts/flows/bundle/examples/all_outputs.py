@@ -1,0 +1,5 @@
+"""For a model whose task is not known."""
+
+from flows.bundle.examples.run_graph import outputs
+
+answer = outputs
