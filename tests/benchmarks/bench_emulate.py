@@ -5,7 +5,7 @@ import sys
 
 from measure import Result, cost
 
-from edgeproof.backends.options import FOLDER_VARIABLE
+from edgeproof.backends.options import FOLDER_VARIABLE, emulator_folder
 from edgeproof.backends.registry import BACKENDS
 from edgeproof.running import emulator
 from flows.models.feeds import SENTENCES
@@ -38,7 +38,7 @@ for n in range(50):
 
 def run(folder):
     cost([sys.executable, "-c", EXPORT, SENTENCES], folder, env={"PYTHONPATH": str(REPO / "lib")})
-    place = emulator.folder_under(REPO)
+    place = emulator_folder(REPO)
     python, env = emulator.Emulator(place, CPU, BACKENDS["onnx"]).python(dict(os.environ))
     bare = cost([*python, "-c", BARE_LOOP], folder, env=env)
     flags = "--graph=model.onnx", "--reference=reference.npz", f"--emulate={CPU}", "--threads=1"

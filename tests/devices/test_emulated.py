@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from edgeproof.backends.options import FOLDER_VARIABLE
+from edgeproof.backends.options import FOLDER_VARIABLE, emulator_folder
 from edgeproof.backends.processors import device_of, is_simulated
 from edgeproof.running import emulator
 from support.steps import REPO, last_line, read_report, run_make, run_script
@@ -25,7 +25,7 @@ def build():
 @pytest.fixture
 def arm(monkeypatch):
     """One emulator for every run of the tests."""
-    monkeypatch.setenv(FOLDER_VARIABLE, str(folder := emulator.folder_under(REPO)))
+    monkeypatch.setenv(FOLDER_VARIABLE, str(folder := emulator_folder(REPO)))
     if cause := emulator.obstacle(folder):
         pytest.skip(cause)
 

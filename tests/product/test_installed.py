@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from edgeproof.backends.options import FOLDER_VARIABLE
+from edgeproof.backends.options import FOLDER_VARIABLE, emulator_folder
 from edgeproof.running import emulator
 from support import row_models
 from support.graphs import random_values, save_graph, value
@@ -34,7 +34,7 @@ def edgeproof(tmp_path):
 
 
 def test_the_emulator_does_not_load_the_packages_beside_the_wheel(edgeproof, monkeypatch):
-    monkeypatch.setenv(FOLDER_VARIABLE, str(folder := emulator.folder_under(REPO)))
+    monkeypatch.setenv(FOLDER_VARIABLE, str(folder := emulator_folder(REPO)))
     if cause := emulator.obstacle(folder):
         pytest.skip(cause)
     ends = ([value(name, "f4", [3, 8])] for name in "xy")

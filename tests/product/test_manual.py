@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from edgeproof.backends.options import FOLDER_VARIABLE
+from edgeproof.backends.options import FOLDER_VARIABLE, emulator_folder
 from edgeproof.running import emulator
 from support.steps import REPO, make_command
 
@@ -52,7 +52,7 @@ def test_the_readme_lists_every_page():
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_the_commands_run(page, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(REPO / "lib"))
-    monkeypatch.setenv(FOLDER_VARIABLE, str(folder := emulator.folder_under(REPO)))
+    monkeypatch.setenv(FOLDER_VARIABLE, str(folder := emulator_folder(REPO)))
     for language, code in blocks(page):
         if language == "python":  # its first line names its file
             Path(code.split()[1]).write_text(code, "utf-8")
