@@ -42,7 +42,7 @@ def main() -> int:
     rows.add_argument("--reference", type=files.read, help="for any graph, or encoder fixtures")
     parser.add_argument("--model", type=files.model, help="whose weights prove a quantized graph")
     parser.add_argument("--report", type=files.written, required=True)
-    flags.add_provider(parser, default=None)
+    flags.add_provider(parser, default=None, can_emulate=False)
     flags.add_fp16(parser)
     flags.add_tuned(parser)
     parser.add_argument(

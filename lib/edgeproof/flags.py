@@ -76,13 +76,12 @@ def add_emulate(to: Any) -> None:
     )
 
 
-def add_provider(to: argparse.ArgumentParser, default: str | None = CPU_PROVIDER) -> None:
-    """The flags of `RunOptions.from_flags`.
-
-    With no `default`, the step is about an accelerator, and so takes no --emulate.
-    """
+def add_provider(
+    to: argparse.ArgumentParser, default: str | None = CPU_PROVIDER, can_emulate: bool = True
+) -> None:
+    """The flags of `RunOptions.from_flags`."""
     group = to.add_argument_group("the processor")
-    if default:
+    if can_emulate:
         add_emulate(group)
     group.add_argument(
         "--provider", default=default, help="an ONNX execution provider, or LiteRT's gpu or npu"

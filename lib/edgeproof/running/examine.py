@@ -32,14 +32,17 @@ def examine(
     noise = noise and judge.limits.max_excess is not None
     examined = _run_cases(loop, work, work.nudge(judge.limits.precision, 1) if noise else None)
     examined.judge_all(judge, judge.screen)
-    screened, certain_faults = examined.whole, _faults_that_need_no_noise(examined)
+    certain_faults = _faults_that_need_no_noise(examined)
     try:
         if (done := len(examined.entries)) < len(work.keys):
             raise Incomplete(f"{done} of {len(work.keys)} cases are done.")
-        if with_controls and not certain_faults:
+        if certain_faults:  # the other outputs' noise is unknown, so their values are not judged
+            while_loaded()
+            return _with_figures_but_no_further_gates(examined, judge)
+        if with_controls:
             _run_first_control(loop, work)
         while_loaded()
-        if noise and not certain_faults:
+        if noise:
             NoiseRuns(loop, judge, work, examined).judge_against_noise(in_float)
         else:
             examined.judge_all(judge, judge.compare)
@@ -47,10 +50,17 @@ def examine(
             examined.controls = controls(loop, judge, work)
     except Incomplete as stop:
         examined.unfinished = str(stop)
-        examined.judge_all(judge, judge.compare)
-        examined.whole.checks = examined.whole.unexplained = certain_faults
-    if certain_faults:  # the other outputs' noise was not measured, so their values are not judged
-        examined.whole.checks = screened.checks
+        _with_figures_but_no_further_gates(examined, judge)
+        examined.whole.unexplained = certain_faults
+        if not certain_faults:
+            examined.whole.checks = []
+    return examined
+
+
+def _with_figures_but_no_further_gates(examined: Examination, judge: Judge) -> Examination:
+    screened = examined.whole.checks
+    examined.judge_all(judge, judge.compare)
+    examined.whole.checks = screened
     return examined
 
 

@@ -162,10 +162,10 @@ class CheckLoop(StoredCases):
         """
         if not runs or self._is_late():
             return
-        copy = None if nudge and nudge.inputs_only else nudge
-        self._load(copy)
+        loaded = None if nudge and nudge.inputs_only else nudge  # None is the graph itself
+        self._load(loaded)
         store, sessions_written = self.store_of(nudge), set()
-        outcomes = self._workers.compute(self._in_time(runs), lambda: self._begin_session(copy))
+        outcomes = self._workers.compute(self._in_time(runs), lambda: self._begin_session(loaded))
         with progress(label, len(runs)) as advance:
             for run, result, session in outcomes:
                 advance(1)
@@ -232,11 +232,11 @@ class CheckLoop(StoredCases):
             self._runs_started += 1
             yield run
 
-    def _begin_session(self, nudge: Copy | None) -> Session:
-        store = self.store_of(nudge)
+    def _begin_session(self, loaded: Copy | None) -> Session:
+        store = self.store_of(loaded)
         ours = (session.number for held, session in self._sessions if held.folder == store.folder)
         number = max([*store.session_numbers(), *ours], default=0) + 1
-        name = f"{self._step.name}_{self.key[:8]}_nudged.log" if nudge else self._log_name(number)
+        name = f"{self._step.name}_{self.key[:8]}_nudged.log" if loaded else self._log_name(number)
         session = Session(number, self._step.log(name), {"started_at": _now(), "log": name})
         self._sessions.append((store, session))
         return session

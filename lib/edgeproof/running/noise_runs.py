@@ -27,6 +27,9 @@ _BEYOND_DOUBT = {0: np.inf, 1: np.inf, 2: 10.0, 4: 2.0, 8: 1.0}
 _REPEATS_WITHIN_DB = 40  # above the noise that is plausible: a device may sum in any order
 _FLOAT64_MAY_EXPLAIN_DB = 35
 _BIASED_SUMS_REACH_DB = 60
+_STANDS_OUT = 2  # times the noise
+_NEARER_BY_DB = 6
+_UNNUDGED = 0  # the number of the copy that is the graph itself
 
 REPEATS = "repeat_snr_db"  # the name of a gate
 CopiesWanted = dict[str, int]  # for each case, how many nudged copies are to run it
@@ -50,7 +53,7 @@ class NoiseRuns:
             judge.learn_noise(examined.copies, lru_cache(1)(self._runs_of), rounds_in_steps)
             examined.judge_all(judge, judge.compare)
             wanted, most_cases = self._still_in_doubt(most_cases), 2 * most_cases
-            if not (wanted or self._ran_in_float64() or self._ran_dithered()):
+            if not (wanted or self._try_float64() or self._try_dither()):
                 break
         if self._work.graph.may_draw_random_numbers and not judge.limits.fixed_by_user:
             self._check_repeats()
@@ -126,9 +129,9 @@ class NoiseRuns:
             return {}
         return {case: times_over[case] for case in unsettled} | own_doubts
 
-    def _ran_in_float64(self) -> bool:
-        """Whether the reference's own rounding is newly known for a case that fails. That matters
-        only beside the rounding of an fp32 graph."""
+    def _try_float64(self) -> bool:
+        """Run the model in float64 on cases that fail, and say whether its own rounding is newly
+        known. That matters only beside the rounding of an fp32 graph."""
         examined, reference = self._examined, self._judge.reference
         if examined.whole.passed or self._judge.limits.precision != "fp32":
             return False
@@ -142,8 +145,9 @@ class NoiseRuns:
         agreements = (m.get("snr_db", np.inf) for m in examined.measures(suspects))
         if not all(snr_db > _FLOAT64_MAY_EXPLAIN_DB for snr_db in agreements):
             return False
-        if any(map(reference.run_in_float64, settled)):
-            return True
+        for case in settled:
+            if reference.run_in_float64(case):
+                return True
         newly_known = [case for case in suspects if reference.run_in_float64(case)]
         return bool(newly_known)
 
@@ -155,8 +159,9 @@ class NoiseRuns:
         failed = (check.name for check in whole.checks if not check.passed)
         return whole.doubt > 1 or "rounding_snr_db" in failed
 
-    def _ran_dithered(self) -> bool:
-        """Whether dither showed rounding that nudges could not, in a case that fails by little."""
+    def _try_dither(self) -> bool:
+        """Run a case that fails by little with dither, and say whether that showed rounding which
+        nudges could not."""
         examined, limits = self._examined, self._judge.limits
         if examined.whole.passed or limits.precision != "fp32" or limits.fixed_by_user:
             return False
@@ -164,15 +169,17 @@ class NoiseRuns:
             if not self._fails_by_little(case):
                 break
             if case not in self._dithered:
-                tries = (self._without_biased_sums(case, share) for share in DITHERS)
-                self._dithered[case] = next(filter(None, tries), [])
+                for share in DITHERS:
+                    self._dithered[case] = self._without_biased_sums(case, share)
+                    if self._dithered[case]:
+                        break
                 return bool(self._dithered[case])
         return False
 
     def _fails_by_little(self, case: str) -> bool:
         """In every row: dither drowns a small row, and with it any fault that is confined to it."""
         least_db = self._judge.limits.min_rounding_snr_db
-        return self._examined.cases[case].excess > 2 and all(
+        return self._examined.cases[case].excess > _STANDS_OUT and all(
             measures.get("snr_db", np.inf) >= least_db
             and measures.get("worst_row_snr_db", np.inf) >= _BIASED_SUMS_REACH_DB
             for measures in self._examined.measures([case])
@@ -188,13 +195,15 @@ class NoiseRuns:
         nearer = {
             name: values
             for name, values in mean.items()
-            if after[name].get("snr_db", 0) > before[name].get("snr_db", np.inf) + 6
+            if after[name].get("snr_db", 0) > before[name].get("snr_db", np.inf) + _NEARER_BY_DB
         }
         return [nearer] if nearer else []
 
     def _dithered_mean(self, case: str, share: float) -> Arrays:
         """Of each float output. Empty if the case has no input that can be dithered."""
-        (run,), key, pair = self._work.runs([case]), self._work.keys[case], []
+        (run,) = self._work.runs([case])
+        key = self._work.keys[case]
+        pair = []
         for signed_share in (share, -share):
             feed = dithered(run.feed(), signed_share)
             if all(np.array_equal(feed[name], values) for name, values in run.feed().items()):
@@ -212,8 +221,8 @@ class NoiseRuns:
         """Random numbers would pass for noise, so the graph must repeat itself. The cases run in
         reverse, as a runtime's seed starts anew with each load."""
         cases = list(self._examined.entries)[::-1]
-        self._run_copy(0, cases)
-        repeats, lowest_db = self._loop.store_of(self._nudge(0)), np.inf
+        self._run_copy(_UNNUDGED, cases)
+        repeats, lowest_db = self._loop.store_of(self._nudge(_UNNUDGED)), np.inf
         for case in cases:
             first = self._examined.outputs_of(case)
             second = repeats.read(self._work.keys[case]) or {}

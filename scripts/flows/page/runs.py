@@ -83,7 +83,8 @@ def _mark_superseded(newest_first: list[Run]) -> None:
         seen.add(subject)
         if _EARLIER in PurePosixPath(run.name).parent.parts:
             successor = by_name.get(first_name)
-            run.superseded = not (run.judges and is_newest and _is_of_another(successor, run))
+            still_stands = run.judges and is_newest and _is_of_another(successor, run)
+            run.superseded = not still_stands
 
 
 def _name_before_it_moved(run: Run) -> str:

@@ -80,7 +80,9 @@ def _named_variants(flags: Namespace) -> set[str]:
 def _make_variants(run: Run) -> list[Variant]:
     """From fp32 down. If that fails, the export is at fault, and no other is made."""
     usual = ("a16w8", "int8") if run.place.is_npu else ("fp16", "int8")
-    wanted = {"fp32", *_named_variants(run.flags), *(run.flags.variant or usual)}
+    wanted = {"fp32", *_named_variants(run.flags)}
+    if not run.flags.variant:
+        wanted.update(usual)
     variants: list[Variant] = []
     run.step.fields["variants"] = []
     for name in sorted(wanted, key=VARIANTS.index):

@@ -38,7 +38,7 @@ class Choice:
         """If none does, the step holds the check of the last one."""
         last = self._try_in_turn()
         if last and self._trials.graph_of(last) not in self._checked:
-            self._check(last)
+            self._check(last)  # `surely_fails` spared it the check, but the report needs one
         self._trials.remove_all_but(self._checked)
         if not last:
             raise self._no_candidate()
@@ -60,7 +60,7 @@ class Choice:
                 self._check(candidate)
                 if self._step.judge()[0] == "pass" or self._has_a_bug():
                     break
-            if self._samples_needed_for_next():
+            if self._has_too_few_samples_for_another():
                 break
         return candidate
 
@@ -83,13 +83,12 @@ class Choice:
         """No more exact recipe would cure that."""
         return bool(self._step.fields["proof"]["computation"] == "differs")
 
-    def _samples_needed_for_next(self) -> int | None:
-        """Where the held-out samples are too few for one more candidate."""
+    def _has_too_few_samples_for_another(self) -> bool:
+        """Each further candidate must pass with more confidence."""
         limits = self._limits(self._tried + 1)
         if not limits.max_drop or limits.one_of_a_pair:
-            return None
-        needed = budget.fewest_samples(limits)
-        return needed if needed > self._judge.sample_count else None
+            return False
+        return budget.fewest_samples(limits) > self._judge.sample_count
 
     def _no_candidate(self) -> GateFailure:
         if any(trial.outcome.passed for trial in self._trials.made):
@@ -102,7 +101,8 @@ class Choice:
         return GateFailure(f"no recipe suits this graph, so nothing is published: {cause}")
 
     def _way_out(self) -> str:
-        if needed := self._samples_needed_for_next():
+        if self._has_too_few_samples_for_another():
+            needed = budget.fewest_samples(self._limits(self._tried + 1))
             return (
                 "Each further candidate must pass with more confidence, and the next would need "
                 f"{needed} held-out samples. Give more inputs"
@@ -129,7 +129,7 @@ class Choice:
 
     def _recipes_after(self, chosen: Trial) -> list[str]:
         """Those that `qualify` may go on with, if this one fails on a host."""
-        if chosen.float_layers or self._samples_needed_for_next():
+        if chosen.float_layers or self._has_too_few_samples_for_another():
             return []
         order = self._search.order
         return order[order.index(chosen.recipe) + 1 :]

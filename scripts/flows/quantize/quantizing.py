@@ -40,6 +40,7 @@ from flows.toolchains.registry import unknown_recipe
 # The worst of many unseen samples lies well past the worst of a few seen ones.
 HEADROOM = 2.0
 _CASES_IN_FLOAT = 4
+_QUANTIZERS = ("onnx", "ai-edge-quantizer")
 
 
 def place_of(flags: Namespace, name: str) -> Path:
@@ -62,7 +63,7 @@ def quantize(step: Step, flags: Namespace) -> None:
     scores.refuse_unmeasurable_budget(held_out_judge, is_a_search=not flags.held_out)
     refuse_overlap(graph, search_cases, held_out)
     weights = Weights.of(held_out.path, held_out.about, held_out.weight_files)
-    held_out.weight_files = list(weights.files) or [graph.path]
+    held_out.weight_files = list(weights.files) or [graph.path]  # the originals, for the proof
     if not flags.fp32_report:
         _refuse_a_fault_in_float(step, graph, held_out, outputs, job)
 
@@ -70,8 +71,9 @@ def quantize(step: Step, flags: Namespace) -> None:
     limits = replace(job.limits.tightened(HEADROOM), planned_samples=held_out_judge.sample_count)
     judge = Judge(graph.outputs, search_cases, limits, outputs)
     # A quantizer may hide the last operators, from which the meanings were inferred.
-    job = replace(job, outputs=replace(outputs, meanings=_settled_meanings(judge)))
-    search = _start_search(step, graph, judge, replace(job, timed_on=held_out))
+    outputs = replace(outputs, meanings=_settled_meanings(judge))
+    job = replace(job, outputs=outputs, timed_on=held_out)
+    search = _start_search(step, graph, judge, job)
     try:
         Choice(step, search, graph, held_out, job).publish_first_that_holds()
     finally:
@@ -82,8 +84,9 @@ def _start_search(step: Step, graph: Graph, judge: Judge, job: Job) -> Search:
     key = content_key(
         files=[step.input(path) for path in (*graph.files, judge.reference.path)],
         gates=[asdict(judge.limits), job.outputs.meanings, dict(job.outputs.rename)],
+        compared=list(judge.meanings),
         runtime=[runtime_identity(backend_of(graph), job.options), job.options.describe()],
-        wanted=[job.output.name, job.variant, machine.package_version("onnx")],
+        wanted=[job.output.name, job.variant, *map(machine.package_version, _QUANTIZERS)],
     )
     step.hold(exclusive(step.root / "cache" / "quantize" / key[:20]))
     trials = Trials(step, graph, judge, job, key)
@@ -93,7 +96,8 @@ def _start_search(step: Step, graph: Graph, judge: Judge, job: Job) -> Search:
 
 
 def _settled_meanings(judge: Judge) -> dict[str, str]:
-    """A guess from the reference's values is left to be made again, so that it stays a guess."""
+    """Without the outputs that are only guessed to be logits. To state such a guess would drop the
+    gates of its other reading, as plain values."""
     return {
         name: str(meaning)
         for name, meaning in judge.meanings.items()
@@ -174,9 +178,8 @@ def _model_name(graph: Path) -> str:
 
 
 def _refuse_bad_files(job: Job, graph: Graph) -> None:
-    if {path.suffix.lower() for path in (graph.path, job.output)} != {
-        backend_of(graph).suffixes[0]
-    }:
+    suffix = backend_of(graph).suffixes[0]
+    if any(path.suffix.lower() != suffix for path in (graph.path, job.output)):
         raise StepError(f"{graph.path} and {job.output} must both be .onnx files, or both .tflite.")
     written = [job.output, job.output.with_name(f"{job.output.name}.data")]
     if any(path.exists() and path.samefile(file) for path in written for file in graph.files):

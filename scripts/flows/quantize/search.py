@@ -40,7 +40,7 @@ class Search:
         most_exact = max(judged, key=lambda trial: trial.outcome.snr_db or 0)
         if not self._job.for_npu:  # an NPU would leave a float layer to the CPU
             yield from filter(self._serves, self._with_layers_in_float(most_exact))
-        if not most_exact.outcome.passed:  # it may have missed only the headroom
+        if not most_exact.outcome.passed:  # the held-out limits are looser, so it may still pass
             yield self.trials.with_cost(most_exact)
 
     def _serves(self, trial: Trial) -> bool:

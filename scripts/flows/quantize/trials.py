@@ -32,6 +32,7 @@ from flows.toolchains.registry import toolchain_of
 
 _WORST_CASES_KEPT = 3  # on which the layers are ranked
 _SLOW_MS = 50
+_EXACT_DB = 300.0  # JSON has no infinity
 # No noise can open these gates, so a trial that fails one needs no noise runs.
 _OF_THE_TASK = {
     "changed_detections", "class_iou", "cosine", "depth_error", "drop", "drop_bound",
@@ -104,11 +105,12 @@ class Trials:
         path = self.graph_of(trial)
 
         def fails() -> bool:
-            examined = self._examine(read_graph(path), self._job.options, judge, with_noise=False)
-            return not examined.whole.passed
+            graph = read_graph(path)
+            with CheckLoop(self._step, graph, self._job.options, keep=False) as loop:
+                return not _by_task_gates(loop, judge.for_graph(graph.outputs)).whole.passed
 
-        cases = self._step.input(judge.reference.path)
-        return bool(self._stored([path.parent.name, cases, vars(judge.limits)], fails))
+        graph_key, reference_file = path.parent.name, self._step.input(judge.reference.path)
+        return bool(self._stored([graph_key, reference_file, vars(judge.limits)], fails))
 
     def remove_all_but(self, kept: Collection[Path]) -> None:
         for folder in self._folders - {path.parent for path in kept}:
@@ -123,6 +125,7 @@ class Trials:
         precision = self._job.limits.precision
         is_quantized = Check(f"{precision}_weight_share", graph.share(precision), ">", 0.0)
         checks = [is_quantized, *examined.whole.checks]
+        snrs_db = [measures["snr_db"] for measures in examined.whole.outputs.values()]
         failures = [str(check) for check in checks if not check.passed]
         if failures:  # so that one graph is on the disk at a time
             shutil.rmtree(graph.path.parent)
@@ -130,22 +133,16 @@ class Trials:
             passed=not failures,
             failure=failures[0] if failures else "",
             checks=[check.describe() for check in checks],
-            snr_db=min((m["snr_db"] for m in examined.whole.outputs.values()), default=None),
+            snr_db=min(min(snrs_db), _EXACT_DB) if snrs_db else None,
             worst_cases=_worst_first(examined)[:_WORST_CASES_KEPT],
         )
 
-    def _examine(
-        self, graph: Graph, options: RunOptions, judge: Judge, with_noise: bool = True
-    ) -> Examination:
+    def _examine(self, graph: Graph, options: RunOptions, judge: Judge) -> Examination:
         """The task's gates come first. The noise is measured only if they hold."""
         judge = judge.for_graph(graph.outputs)
-        work = Workload(graph, judge.reference)
         with CheckLoop(self._step, graph, options, keep=False) as loop:
-            examined = _scored(loop, judge, work, noise=False)
-            examined.whole.checks = [c for c in examined.whole.checks if c.name in _OF_THE_TASK]
-            if with_noise and examined.whole.passed:
-                return _scored(loop, judge, work, noise=True)
-        return examined
+            examined = _by_task_gates(loop, judge)
+            return _scored(loop, judge, noise=True) if examined.whole.passed else examined
 
     def _build(self, recipe: str, float_layers: list[str]) -> Path:
         key = content_key(search=self._key, recipe=recipe, layers=float_layers, code=code_key())
@@ -175,7 +172,14 @@ class Trials:
         return feed_for(self._graph, self._judge.reference, case)
 
 
-def _scored(loop: CheckLoop, judge: Judge, work: Workload, noise: bool) -> Examination:
+def _by_task_gates(loop: CheckLoop, judge: Judge) -> Examination:
+    examined = _scored(loop, judge, noise=False)
+    examined.whole.checks = [check for check in examined.whole.checks if check.name in _OF_THE_TASK]
+    return examined
+
+
+def _scored(loop: CheckLoop, judge: Judge, noise: bool) -> Examination:
+    work = Workload(loop.graph, judge.reference)
     examined = examine(loop, judge, work, noise=noise, with_controls=False)
     if judge.limits.max_drop:
         examined.add_scores(judge)

@@ -78,18 +78,18 @@ class _Export:
             structure.fill(self._structure_file, slots, weights, precision, output)
             return [output], None
 
-        if self._always_checks_wrapper():
+        if self._must_check_wrapper_now():
             self._check_wrapper()
         to = relative(output, step.root)
         step.cached(content_key(**self._made_from, precision=precision, to=to), build)
 
-    def _always_checks_wrapper(self) -> bool:
-        """Otherwise it is checked only before a conversion, so that a stored structure spares us
-        loading PyTorch."""
+    def _must_check_wrapper_now(self) -> bool:
+        """If the records are of other weights, or a stored check makes it free. In any other case
+        it waits for a conversion, so that a stored structure spares us loading PyTorch."""
         if not self._recorded:
             return False
         is_of_other_weights = self._recorded.weights_key != self._weights_key
-        has_a_stored_check = self._recorded.folder.torch_check.exists()  # which costs nothing
+        has_a_stored_check = self._recorded.folder.torch_check.exists()
         return is_of_other_weights or has_a_stored_check
 
     def _check_wrapper(self) -> None:

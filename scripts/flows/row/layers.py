@@ -22,6 +22,8 @@ from flows.row.subject import Subject
 CheckReport = dict[str, Any]  # of a prefill check
 RecordResult = dict[str, Any]  # its entry for one record
 
+_MOST_SHORTFALL_DB = 600  # so that its power of ten stays finite
+
 
 def locate_layer(step: Step, graph: Path | None, model: str | None, precision: str | None) -> None:
     report = _report_to_explain(step, graph)
@@ -73,8 +75,8 @@ class _Layer:
         if "excess" in measures:
             return cls(name, snr_db, measures["excess"])
         # A NaN in a later layer has left the noise unmeasured, so the fixed limit stands in.
-        times_the_limit = 10 ** min((limits.min_row_snr_db - snr_db) / 20, 30)
-        return cls(name, snr_db, (limits.max_excess or 0) * times_the_limit)
+        shortfall_db = min(limits.min_row_snr_db - snr_db, _MOST_SHORTFALL_DB)
+        return cls(name, snr_db, (limits.max_excess or 0) * 10 ** (shortfall_db / 20))
 
 
 def _first_to_depart(layers: Sequence[_Layer], limits: Limits) -> int | None:
