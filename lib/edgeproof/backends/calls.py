@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from edgeproof.graphs import Tensor
+from edgeproof.graphs import Graph, Tensor
+from edgeproof.graphs.kv_cache import Layout, input_roles
+from edgeproof.graphs.settings import SETTING
 from edgeproof.storage.arrays import Arrays
 
 GIVEN = "given:"  # before the name of an input that stays the same in every call of a run
@@ -21,6 +23,7 @@ class Context:
     @classmethod
     def of(cls, feed: Arrays) -> "Context":
         given = {name.removeprefix(GIVEN): x for name, x in feed.items() if name.startswith(GIVEN)}
+        given |= {name: x for name, x in feed.items() if name.startswith(SETTING)}
         ids = feed["embedded_ids"].tolist() if "embeddings" in feed else []
         return cls(given, dict(zip(ids, feed.get("embeddings", ()), strict=True)))
 
@@ -29,6 +32,10 @@ class Context:
         zeros = np.zeros_like(next(iter(self.embeddings.values()), np.zeros(_size(width))))
         rows = [self.embeddings.get(token, zeros) for token in tokens.ravel().tolist()]
         return np.reshape(rows, (*tokens.shape, -1))
+
+
+def _for_each_row(given: np.ndarray, rows: int) -> np.ndarray:
+    return np.repeat(given, rows, 0) if rows > 1 and given.ndim else given
 
 
 def _size(stated: int | str) -> int:
@@ -51,7 +58,7 @@ def inputs_of_a_call(
     places = np.arange(slot, slot + count)
     real = np.ones((rows, slot + count), bool) if real is None else real
     seen = (columns >= 0) & (columns < slot + count) & real[:, columns.clip(0, slot + count - 1)]
-    feed = {name: np.repeat(x, rows, 0) if rows > 1 else x for name, x in context.given.items()}
+    feed = {name: _for_each_row(x, rows) for name, x in context.given.items()}
     for name, role in roles.items():
         tensor = tensors[name]
         shape = tensor.shape if tensor.shape is not None else ("rows", "tokens")
@@ -79,3 +86,14 @@ def _mask_of_four_axes(
         return visible[:, None]
     # Not -inf, which a graph may multiply by 0.
     return np.where(visible, 0, -1e4 if tensor.dtype == "float16" else -1e30)[:, None]
+
+
+def first_call(layout: Layout, graph: Graph, tokens: np.ndarray, context: Context) -> Arrays:
+    """The feed that puts those tokens into the empty cache of a decoder, or of its prefill."""
+    inputs = graph.inputs
+    roles = input_roles(graph.path, inputs) if layout.prefill_file else layout.roles
+    columns = np.arange(layout.slots or len(tokens))
+    empty = {
+        t.input: np.zeros(t.shape, inputs[t.input].dtype) for t in layout.cache if t.input in inputs
+    }
+    return empty | inputs_of_a_call(inputs, roles, context, tokens[None], 0, columns)

@@ -12,6 +12,10 @@ from edgeproof.errors import StepError
 from edgeproof.storage.files import sha256_file
 
 FOLDER_VARIABLE = "EDGEPROOF_EMULATOR"  # to share one between several working folders
+_OF_FORMAT_1 = (
+    "threads", "provider", "provider_library", "device_type", "optimize", "profile",
+    "session_config",
+)  # fmt: skip
 
 
 def emulator_folder(root: Path) -> Path:
@@ -40,6 +44,8 @@ class RunOptions:
     provider_options: Mapping[str, str] = field(default_factory=dict)
     emulate: str | None = None  # an Arm CPU, as QEMU names it
     emulator: str = ""  # the folder in which that is set up
+    settings: Mapping[str, float] = field(default_factory=dict)  # of a restored graph
+    replays: str = ""  # compare each quantized operator with our reading, which has this key
 
     @classmethod
     def from_flags(
@@ -84,6 +90,5 @@ class RunOptions:
 
     def describe(self) -> dict[str, Any]:
         """For keys. What format 1 lacked is left out until set, so its results still serve."""
-        later = "float_activations", "decoder", "engine", "provider_options", "emulate", "emulator"
         described = asdict(replace(self, emulator=""))
-        return {name: value for name, value in described.items() if value or name not in later}
+        return {name: value for name, value in described.items() if value or name in _OF_FORMAT_1}

@@ -4,7 +4,7 @@ A backend imports its runtime, and NumPy, only in the methods that need them: ve
 needs neither.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -15,7 +15,7 @@ from edgeproof.graphs.kv_cache import Decoder
 from edgeproof.steps.step import Step
 
 if TYPE_CHECKING:
-    from edgeproof.graphs.quantized import InFloat
+    from edgeproof.graphs.quantized import InFloat, Reading
     from edgeproof.storage.arrays import Arrays
 
 SessionFacts = dict[str, Any]  # of one load of a graph, as the store keeps them
@@ -46,6 +46,7 @@ class Backend(Protocol):
     emulated_packages: tuple[str, ...]  # all that its child process needs on an emulated CPU
     names_are_unique: bool  # an input and an output of one name are one tensor
     ranges_span_tokens: bool  # a dynamic quantizer takes one range over all tokens of a call
+    without_saturation: Mapping[str, str]  # the session options that keep integer sums exact
 
     def owns(self, path: Path) -> bool:
         """Whether a file or a folder is of this format, by its name."""
@@ -75,14 +76,17 @@ class Backend(Protocol):
     ) -> None:
         """Give the step its placement, with the gates on it and their control."""
 
-    def in_float(self, graph: Graph) -> list["InFloat"]:
-        """One for each graph file, as a decoder may have its prefill in a second."""
+    def in_float(
+        self, graph: Graph, reading: "Reading | None" = None, fp32_weights: Collection[str] = ()
+    ) -> list["InFloat"]:
+        """One for each graph file, as a decoder may have its prefill in a second. The constants
+        that `fp32_weights` names are among its weights too."""
+
+    def inexact_operators(self, graph: Graph) -> "Reading":
+        """Which kinds of them the graph may hold."""
 
     def expose(self, graph: Graph, folder: Path) -> Exposed:
         """Write a copy that gives every tensor as an output."""
 
     def fp16_copy(self, graph: Graph, root: Path) -> Fp16Copy | None:
         """None if the graph has no fp16 tensor that a CPU would fail to round."""
-
-    def may_saturate(self, graph: Graph, cpu: dict[str, Any]) -> bool:
-        """Whether that processor's integer sums can overflow with this graph's weights."""

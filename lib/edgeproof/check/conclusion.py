@@ -1,10 +1,8 @@
 """Decide what a check has found, and say it in one sentence. Each sentence is written whole."""
 
 import math
-from typing import Any
 
 from edgeproof.backends.processors import traits_of
-from edgeproof.backends.registry import backend_of
 from edgeproof.check.result import CheckResult
 from edgeproof.compare import budget
 from edgeproof.compare.kinds.registry import KINDS
@@ -19,8 +17,7 @@ from edgeproof.steps.findings import Conclusion, Finding
 _OF_ARITHMETIC = (Finding.BUG, Finding.TOO_COARSE, Finding.OVER_LIMIT)
 
 
-def conclusion_of(result: CheckResult, cpu: dict[str, Any] | None) -> Conclusion:
-    """`cpu` describes the processor of the machine that ran the graph."""
+def conclusion_of(result: CheckResult) -> Conclusion:
     proof, limits = result.proof, result.judge.limits
     if result.stores_two_bits:
         return Conclusion(
@@ -32,14 +29,40 @@ def conclusion_of(result: CheckResult, cpu: dict[str, Any] | None) -> Conclusion
         return Conclusion(Finding.BUG, f"A bug: {proof.fault}")
     if proof and proof.fails_on_other_weights(limits.tuned):
         return _other_weights(proof, limits.tuned)
+    if proof and proof.operators == "differs":
+        return _operator_differs(proof)
     if result.in_fp16:
         return result.in_fp16
+    if proof and proof.approximated and not result.examined.whole.unexplained:
+        return _approximated(proof, result)
     if result.examined.whole.passed:
         return _agreement(result)
-    failure = _failure(result, cpu)
+    failure = _failure(result)
     if failure.finding in _OF_ARITHMETIC:
         return _coarser_provider(result) or failure
     return failure
+
+
+def _operator_differs(proof: Proof) -> Conclusion:
+    first, *others = proof.replay.differing
+    more = f" (and {len(others)} more)" if others else ""
+    return Conclusion(
+        Finding.OPERATOR_DIFFERS,
+        f"Not proven: the runtime computes {first.operator}{more} otherwise than the proof reads "
+        f"it: {first.fault}. Either the graph or our reading of that operator is at fault; leave "
+        "it in float, or quantize to plain QDQ",
+    )
+
+
+def _approximated(proof: Proof, result: CheckResult) -> Conclusion:
+    first, *others = proof.approximated
+    named = f"{first} and {len(others)} more approximate" if others else f"{first} approximates"
+    way_out = "Convert it without that, or say what may be lost, with MAX_DROP="
+    if result.judge.limits.max_drop:
+        way_out = "That stays within the budget"
+        if not result.examined.whole.passed:
+            way_out = "That misses the budget; convert it without the approximation"
+    return Conclusion(Finding.APPROXIMATED, f"The model, but {named} its exact GELU. {way_out}")
 
 
 def _other_weights(proof: Proof, is_claimed_tuned: bool) -> Conclusion:
@@ -63,16 +86,21 @@ def _agreement(result: CheckResult) -> Conclusion:
         unseen = f", and a fault of under {limits.max_excess:g} times that noise would not show"
     if figures:
         within += f": {figures}"
+    if result.costliest:
+        within += f", though its ranges cost more than rounding: {result.costliest[0]}"
+    elif proof and proof.rounds_in_long_sums:
+        within += f": the runtime's long sums round to {_lowest_db(result.examined):.0f} dB"
 
-    if not proof:
-        return Conclusion(Finding.SAME, f"The same model, {within}{unseen}")
-    if proof.proven:
+    if proof and proof.proven and limits.precision != "fp32":
         return Conclusion(Finding.SAME, f"Proven to be the same model, {within}")
-    sentence = f"Close, but not proven: the outputs are {within}{unseen}. Open: {proof.open}"
-    return Conclusion(Finding.CLOSE, sentence)
+    if proof and PRECISIONS[limits.precision].quantizes:
+        sentence = f"Close, but not proven: the outputs are {within}{unseen}. Open: {proof.open}"
+        return Conclusion(Finding.CLOSE, sentence)
+    left_open = f". Not proven: {proof.open}" if proof and proof.open else ""
+    return Conclusion(Finding.SAME, f"The same model, {within}{unseen}{left_open}")
 
 
-def _failure(result: CheckResult, cpu: dict[str, Any] | None) -> Conclusion:
+def _failure(result: CheckResult) -> Conclusion:
     examined, limits = result.examined, result.judge.limits
     figures = _in_brackets(_error_in_words(examined))
     if stored := _coarser_storage(result):
@@ -81,12 +109,14 @@ def _failure(result: CheckResult, cpu: dict[str, Any] | None) -> Conclusion:
             f"Not as exact as {limits.precision}: the graph stores or computes in {stored}"
             f"{figures}; if that is meant, check it with PRECISION={stored}",
         )
+    if result.saturates:
+        return _saturation(result)
     if examined.whole.unexplained:
-        return _beyond_rounding(result, cpu)
+        return _beyond_rounding(result)
     failed = [check.name for check in examined.whole.checks if not check.passed]
     if examined.scores and failed == [budget.DROP_BOUND]:
         return Conclusion(Finding.TOO_FEW_SAMPLES, budget.too_few_in_words(examined.scores))
-    if not _is_judged_by_noise(result):
+    if limits.fixed_by_user or not (result.costs_more_than_noise or examined.has_noise):
         whose = "a limit that you gave" if limits.given else "a limit"
         return Conclusion(Finding.OVER_LIMIT, f"The graph misses {whose}{figures}")
     return _too_coarse(result)
@@ -106,8 +136,20 @@ def _coarser_storage(result: CheckResult) -> str | None:
     return stored
 
 
-def _beyond_rounding(result: CheckResult, cpu: dict[str, Any] | None) -> Conclusion:
-    unexplained, graph = result.examined.whole.unexplained, result.graph
+def _saturation(result: CheckResult) -> Conclusion:
+    assert result.proof
+    first, *others = result.proof.replay.saturated
+    more = f" and {len(others)} more" if others else ""
+    return Conclusion(
+        Finding.SATURATION,
+        f"Wrong on this processor: with no VNNI, its sums of 8-bit products saturate in "
+        f"{first.operator}{more}; keep the weights to 7 bits, as `make quantize` does, or check on "
+        "the processor that you ship to",
+    )
+
+
+def _beyond_rounding(result: CheckResult) -> Conclusion:
+    unexplained = result.examined.whole.unexplained
     if any(check.name == REPEATS for check in unexplained):
         sentence = "A bug: the graph draws random numbers, so export it in eval mode"
         return Conclusion(Finding.BUG, sentence)
@@ -115,29 +157,22 @@ def _beyond_rounding(result: CheckResult, cpu: dict[str, Any] | None) -> Conclus
     evidence = f"{first.name}, {first.detail}"
     if first.name == "excess":
         evidence = _error_in_words(result.examined)
-    claim, is_proven = result.judge.limits.precision, result.proof and result.proof.proven
-    cause = f"{claim} rounding does not explain the difference{_in_brackets(evidence)}"
-
-    if graph and cpu and first.name == "excess" and backend_of(graph).may_saturate(graph, cpu):
-        doubt = "The model, but a range clips, or it is" if is_proven else "A bug, or"
-        return Conclusion(
-            Finding.SATURATION,
-            f"{doubt} this processor: {cause}, but with no VNNI its sums of 8-bit products can "
-            "saturate; keep the weights to 7 bits, as `make quantize` does, or check on the "
-            "processor that you ship to",
-        )
-    if is_proven:
-        sentence = f"A bug: {cause}, so an activation's range clips or a kernel is wrong"
-        return Conclusion(Finding.BUG, sentence)
-    return Conclusion(Finding.BUG, f"A bug: {cause}")
+    claim = result.judge.limits.precision
+    sentence = f"A bug: {claim} rounding does not explain the difference{_in_brackets(evidence)}"
+    if result.proof and result.proof.proven:
+        sentence += ". The graph is proven, so the fault lies in how this processor runs it"
+    return Conclusion(Finding.BUG, sentence)
 
 
 def _too_coarse(result: CheckResult) -> Conclusion:
     examined, limits, proof = result.examined, result.judge.limits, result.proof
-    cost = f"the difference{_in_brackets(_error_in_words(examined))}, yet it matters"
+    figures = _error_in_words(examined) or f"{_lowest_db(examined):.0f} dB"
+    cost = f"the difference ({figures}), yet it matters"
     if loss := _loss_in_words(result):
         cost += f": {loss}"
     remedy = IF_TOO_COARSE[limits.precision]
+    if result.costliest:
+        remedy = f"{result.costliest[0]}: {result.costliest[0].remedy}"
     has_a_budget = limits.max_drop or "drop_bound" in (examined.scores or {})
     if PRECISIONS[limits.precision].quantizes and not has_a_budget:
         remedy += "; or say what may be lost, with MAX_DROP="
@@ -148,7 +183,10 @@ def _too_coarse(result: CheckResult) -> Conclusion:
             f"Too coarse, and not proven: rounding may explain {cost}; {remedy}. "
             f"Open: {proof.open}",
         )
-    sentence = f"Sound, but too coarse: rounding explains {cost}; {remedy}"
+    causes = (
+        "rounding and clipping explain" if result.costs_more_than_noise else "rounding explains"
+    )
+    sentence = f"Sound, but too coarse: {causes} {cost}; {remedy}"
     return Conclusion(Finding.TOO_COARSE, sentence)
 
 
@@ -170,19 +208,23 @@ def _coarser_provider(result: CheckResult) -> Conclusion | None:
 
 
 def _is_judged_by_noise(result: CheckResult) -> bool:
-    return bool(_error_in_words(result.examined)) and not result.judge.limits.fixed_by_user
+    return result.examined.has_noise and not result.judge.limits.fixed_by_user
 
 
 def _error_in_words(examined: Examination) -> str:
     """Of the output that is nearest to being a bug. Empty if no noise was measured."""
-    outputs = {name: m for name, m in examined.whole.outputs.items() if "excess" in m}
-    if not (examined.copies and outputs):
+    if not examined.has_noise:
         return ""
+    outputs = {name: m for name, m in examined.whole.outputs.items() if "excess" in m}
     name = max(outputs, key=lambda name: outputs[name]["excess"])
     excess, noise_db = outputs[name]["excess"], outputs[name]["noise_snr_db"]
     times = f"{excess:.0f}" if excess >= 10 else f"{excess:.1f}"
     level = f"lies {noise_db:.0f} dB below the signal" if math.isfinite(noise_db) else "is nil"
     return f"the error in {name} is {times} times the rounding noise, which {level}"
+
+
+def _lowest_db(examined: Examination) -> float:
+    return min((measures["snr_db"] for measures in examined.whole.outputs.values()), default=0)
 
 
 def _loss_in_words(result: CheckResult) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from edgeproof.backends.registry import backend_of
-from edgeproof.compare.comparison import Comparison
+from edgeproof.compare.comparison import OF_THE_NOISE, Comparison
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.limits import IF_TOO_COARSE
 from edgeproof.errors import Incomplete, StepError
@@ -23,8 +23,6 @@ from edgeproof.storage.arrays import Arrays
 LEFT_OPEN = "A CPU computes most of fp16 in fp32: overflow on fp16 hardware is still open."
 _SHOWN_NODES = 10
 _SKIP = "FP16_ON_CPU=1 skips this, for a graph that ships to a CPU"
-# Here the rounding is its own measure of noise, so these say nothing.
-_OF_THE_NOISE = ("excess", "worst_row_snr_db", "relative_error")
 
 
 @dataclass(frozen=True)
@@ -137,8 +135,8 @@ def judge_rounded(
     for case in work.cases:
         node = ranges.first_overflow(case)
         comparison = (fixed if node else measured).compare(case, rounded(case))
-        if not (node or judge.limits.fixed_by_user):
-            comparison.checks = [c for c in comparison.checks if not c.name.endswith(_OF_THE_NOISE)]
+        if not (node or judge.limits.fixed_by_user):  # the rounding is its own measure of noise
+            comparison.checks = [c for c in comparison.checks if not c.name.endswith(OF_THE_NOISE)]
         if not node and any(m.get("nonfinite") for m in comparison.outputs.values()):
             node = ranges.first_overflow(case, in_masks=True)  # a row that is all masked gives NaN
         culprits += [(comparison.passed, ranges.nodes.index(node), node)] if node else []

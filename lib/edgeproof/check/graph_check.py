@@ -8,6 +8,7 @@ from edgeproof.backends.options import RunOptions
 from edgeproof.backends.protocol import OnCpu, SessionFacts
 from edgeproof.backends.registry import backend_of
 from edgeproof.check import placement
+from edgeproof.check.cost import judge_cost
 from edgeproof.check.fp16_check import check_in_fp16
 from edgeproof.check.next_command import locate_command
 from edgeproof.check.pictures import worst_picture
@@ -110,8 +111,8 @@ def begin(step: Step, judge: Judge, work: Workload) -> None:
 def run_and_judge(
     step: Step, loop: CheckLoop, judge: Judge, work: Workload, fp16_on_cpu: bool
 ) -> CheckResult:
-    """The graph as it ships, its example for a bundle, the copy that rounds to fp16, and the
-    proof of a quantized graph."""
+    """The graph as it ships, its example for a bundle, its proof, and the copy that rounds to
+    fp16."""
     options = loop.options
     examined = examine(
         loop, judge, work, while_loaded=lambda: _add_example(step, loop, judge, work)
@@ -119,17 +120,12 @@ def run_and_judge(
     examined.add_scores(judge)
     target = backend_of(loop.graph).target(options.provider)
     result = CheckResult(loop.graph, judge, examined, target)
+    loop.unload()
+    result.proof = prove(step, judge, work, examined, options, loop.schedule)
+    judge_cost(step, loop, work, result)
     if options.on_cpu and not options.emulate:  # Arm computes in fp16 itself
         result.in_fp16 = check_in_fp16(step, loop, judge, work, examined, fp16_on_cpu)
-    loop.unload()
-    result.proof = proof = prove(step, judge, work, examined, options, loop.schedule)
-
-    is_tuned = proof and proof.has_other_weights and proof.computation == "same"
-    if is_tuned and judge.limits.tuned and examined.whole.unexplained:
-        # The weights were moved on purpose, so no noise says how far the outputs may move.
-        without_noise = judge.for_graph(judge.tensors)
-        result.examined = examine(loop, without_noise, work, noise=False)
-        result.examined.add_scores(without_noise)
+        loop.unload()
     return result
 
 

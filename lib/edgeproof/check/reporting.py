@@ -1,7 +1,7 @@
 """Put the evidence of a check into its step: the gates, the figures and the conclusion."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from edgeproof.check.conclusion import conclusion_of
 from edgeproof.check.result import CheckResult
@@ -52,14 +52,23 @@ def conclude(step: Step, result: CheckResult) -> None:
         raise Incomplete(f"{examined.unfinished} Run it again to go on.")
 
     if proof:
-        step.told.insert(0, str(proof))
+        _tell(step, proof, result)
     if result.stores_two_bits:
         step.checks.append(Check("two_bit_weights", True, "==", False))
-    step.finding, step.conclusion = conclusion_of(result, step.env.get("cpu"))
+    step.finding, step.conclusion = conclusion_of(result)
     if examined.scores:
         step.fields["scores"] = examined.scores
         step.conclusion += f"; {budget.told(examined.scores)}"
     step.notes += [*_inferred_meanings(judge), *_near_ties(judge, examined)]
+
+
+def _tell(step: Step, proof: Proof, result: CheckResult) -> None:
+    if proof.restored or PRECISIONS[result.judge.limits.precision].quantizes:
+        step.told.insert(0, str(proof))
+    if proof.explained:
+        step.told.insert(1, f"done to it on purpose: {'; '.join(proof.explained)}")
+    if result.costliest:
+        step.fields["costliest"] = list(map(asdict, result.costliest))
 
 
 def _no_proof(examined: Examination) -> Proof:

@@ -1,10 +1,11 @@
 """All that a check of one graph has shown, before it is put into words."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from edgeproof.backends.processors import CPU
 from edgeproof.compare.judge import Judge
 from edgeproof.graphs import Graph
+from edgeproof.proof.costs import Cost
 from edgeproof.proof.result import Proof
 from edgeproof.running.examination import Examination
 from edgeproof.steps.findings import Conclusion
@@ -17,6 +18,10 @@ class CheckResult:
     examined: Examination  # of the graph as it ships
     target: str = CPU
     proof: Proof | None = None
+    # The proof has shown that all of the difference is a cost, though it exceeds the noise.
+    costs_more_than_noise: bool = False
+    saturates: bool = False  # on the processor that ran it, and so much that the outputs show it
+    costliest: list[Cost] = field(default_factory=list)
     in_fp16: Conclusion | None = None  # where it fails only once each tensor is rounded to fp16
 
     @property

@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from edgeproof.compare.limits import Limits
 from edgeproof.steps.gates import Check
 
 # A part of an output may exceed its noise by more than the whole may: the fewer its values, the
 # more chance has to do with both. These multiply the limit on the excess.
 ROW_ALLOWANCE, VALUE_ALLOWANCE = 4, 10
 SLIGHT_DOUBT = 1.01  # of a gate that any further noise may open
+OF_THE_NOISE = ("excess", "worst_row_snr_db", "relative_error")  # how such gates' names end
 
 Measures = dict[str, Any]  # of one output, as the report holds them
 
@@ -79,6 +81,15 @@ class Comparison:
     def excess(self) -> float:
         """Of a case's worst output."""
         return max((totals.excess for totals in self.totals.values()), default=0.0)
+
+    def drop_gates_of_the_noise(self, limits: Limits) -> None:
+        """With the figures that they measured. What still fails is then no bug."""
+        dropped = ("excess",) if limits.fixed_by_user else OF_THE_NOISE
+        self.checks = [check for check in self.checks if not check.name.endswith(dropped)]
+        self.unexplained = []
+        for measures in self.outputs.values():
+            measures.pop("excess", None)
+            measures.pop("noise_snr_db", None)
 
     def add(self, where: str, *checks: Check, bug: bool = False, doubt: float = 0.0) -> None:
         """With `bug`, a failure of these is one that rounding does not explain."""

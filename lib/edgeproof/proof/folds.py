@@ -7,12 +7,13 @@ from itertools import product
 
 import numpy as np
 
-from edgeproof.graphs.quantized import Rounded
+from edgeproof.graphs.quantized import Rounded, is_power_of_two
 from edgeproof.proof.checkpoint import Checkpoint, Gain
 
 # Of a matrix: those by which its fold is chosen, and those that an exact one must also explain.
 _FEW_VALUES, _MOST_VALUES = 1 << 15, 1 << 19
 _BETTER = 0.9  # the share of the error that a fold must stay under, to be believed
+_OF_POWERS_OF_TWO = 4  # their next larger step rounds with four times the error
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Fold:
     rows: Gain | None = None
     columns: Gain | None = None
     scalar: float = 1.0
+    # Where the gains were fitted: the relative standard error of each row's, and of each column's.
+    doubts: tuple[np.ndarray, np.ndarray] | None = None
 
     def apply(self, original: np.ndarray, rows: slice = slice(None)) -> np.ndarray:
         if self.rows:
@@ -29,9 +32,9 @@ class Fold:
         return original * np.float32(self.scalar) if self.scalar != 1 else original
 
 
-def off_grid(stored: Rounded, original: np.ndarray, slack: float = 1e-3) -> np.ndarray:
-    """Which values are no rounding of the original. `slack` is for a rounded scale."""
-    error = original - stored.values
+def off_grid(stored: Rounded, original: np.ndarray, slack: float | None = None) -> np.ndarray:
+    """Which values are no rounding of the original."""
+    error, slack = original - stored.values, stored.slack if slack is None else slack
     allowed = stored.steps * np.float32(0.5001 + slack) + np.abs(original) * np.float32(slack)
     return np.asarray(~(np.abs(error) <= allowed) & ~(error * stored.outward > 0))
 
@@ -42,7 +45,14 @@ def clipped_too_far(stored: Rounded, original: np.ndarray) -> np.ndarray:
     beyond = (original - stored.values) * stored.outward
     clipped = (beyond > stored.steps) & (stored.steps > 0)
     lost = np.square(beyond[clipped] / stored.steps[clipped], dtype=float).sum()
-    return np.asarray(clipped & (lost > original.size / 6))
+    most = original.size / 6
+    if lost > most and is_power_of_two(float(stored.steps.flat[0])):
+        most *= _OF_POWERS_OF_TWO
+    return np.asarray(clipped & (lost > most))
+
+
+def not_rounded(stored: Rounded, original: np.ndarray) -> np.ndarray:
+    return np.asarray(off_grid(stored, original) | clipped_too_far(stored, original))
 
 
 def error_in_steps(stored: Rounded, original: np.ndarray) -> float:
@@ -68,7 +78,6 @@ class Folds:
         for vector in graph_vectors:
             if vector.all() and np.isfinite(vector).all():
                 self._of_the_graph[len(vector)].append(vector)
-        self._fitted: dict[int, list[Gain]] = defaultdict(list)
 
     def explain(self, stored: Rounded, original: np.ndarray, rows: np.ndarray, count: int) -> Fold:
         """`rows` says which of the `count` rows of its tensor the original holds."""
@@ -106,7 +115,7 @@ class Folds:
             error = error_in_steps(sample, fold.apply(theirs, some))
             if error < least * (_BETTER if best == Fold() else 0.99):
                 best, least = fold, error
-        return self._fit(stored, original, best, least) if least > 0.4 else best
+        return best
 
     def _slopes(self, values: np.ndarray, original: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Of the rows and of the columns, each with the other's taken out if that helps."""
@@ -142,27 +151,13 @@ class Folds:
             )
             ours, theirs = np.unravel_index(table.argmax(), table.shape)
             smoothed.append(Gain(own[theirs].name, own[theirs].values / graphs[ours]))
-        for pool, most in ((own, 4), (smoothed, 1), (self._fitted[length], 1)):
+        for pool, most in ((own, 4), (smoothed, 1)):
             if pool:
                 gains = np.stack([gain.values[part] for gain in pool])
                 cosines = _unit(gains * trust) @ _unit(fitted * trust)
                 # Those that differ only by an epsilon keep their order.
                 for n in sorted(np.argsort(-cosines, kind="stable")[:most]):
                     yield replace(pool[n], values=pool[n].values[part])
-
-    def _fit(self, stored: Rounded, original: np.ndarray, best: Fold, least: float) -> Fold:
-        """Smoothing may move a gain from one matrix into the one before it. If both get the same
-        fit, they still compute what the originals do."""
-        for axis, side in ((1, "rows"), (0, "columns")):
-            if getattr(best, side) or original.shape[axis] < 16:
-                continue
-            gains = slopes(stored.values, best.apply(original), axis).astype(np.float32)
-            fold = replace(best, **{side: Gain("a fit", gains)})  # type: ignore[arg-type]
-            varies = gains.all() and np.std(gains) > 0.05 * abs(np.mean(gains))
-            if varies and (error := error_in_steps(stored, fold.apply(original))) < 0.7 * least:
-                self._fitted[len(gains)].append(Gain("a fit", 1 / gains))
-                best, least = fold, error
-        return best
 
 
 def _unit(rows: np.ndarray) -> np.ndarray:
@@ -180,3 +175,11 @@ def _scaled(fold: Fold, stored: Rounded, folded: np.ndarray) -> Iterator[Fold]:
         ):
             if size > 1 and abs(size / square - 1) < 0.04:
                 yield replace(fold, scalar=size ** (0.5 if slope > 1 else -0.5))
+
+
+def cosine(first: np.ndarray, second: np.ndarray) -> float:
+    """Zeros are like zeros, and like nothing else."""
+    sizes = np.linalg.norm(first.astype(float)) * np.linalg.norm(second.astype(float))
+    if not sizes:
+        return float(not (first.any() or second.any()))
+    return float((first * second).sum(dtype=float) / sizes)

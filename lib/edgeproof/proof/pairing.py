@@ -17,6 +17,7 @@ from edgeproof.proof.checkpoint import Checkpoint, Original
 
 _HEAD_ROWS, _COLUMNS = 8, 256  # of a matrix, by which it is looked for
 _ALIKE = 0.6  # the cosine of a row and its original; int4 by tensor has over 0.9
+_THE_SAME_ROW, _ANOTHER_ROW = 0.995, 0.95
 _SEARCHES = 4  # for rows that start no matrix
 _ROWS_AT_ONCE = 2048
 
@@ -83,6 +84,17 @@ def _unit(rows: np.ndarray) -> np.ndarray:
     peaks = np.abs(rows).max(-1, keepdims=True)
     rows = rows / np.where(peaks > 0, peaks, 1)
     return rows / np.maximum(np.linalg.norm(rows, axis=-1, keepdims=True), 1e-30)
+
+
+def _in_another_gate(cosines: np.ndarray) -> np.ndarray:
+    """The gates of a recurrent layer are blocks of rows, which formats order otherwise. Trained
+    ones can be much alike, but not as a row is like its own original."""
+    for gates in (4, 3):
+        if len(cosines) % gates == 0 and len(cosines) >= 4 * gates:
+            middle = np.median(cosines.reshape(gates, -1), 1)
+            if middle.max() > _THE_SAME_ROW and (unlike := middle < _ANOTHER_ROW).any():
+                return np.repeat(unlike, len(cosines) // gates)
+    return np.zeros(len(cosines), bool)
 
 
 class Pairer:
@@ -173,6 +185,7 @@ class Pairer:
                 theirs, own = rows.read(slice(count), _COLUMNS), slice(at, at + count)
                 cosines = np.abs((_unit(theirs) * units[own]).sum(1))
                 alike = (cosines > _ALIKE) | ~units[own].any(1)
+                alike &= ~_in_another_gate(cosines)
                 distance = float(np.square(theirs - matrix[own, :_COLUMNS]).mean())
                 piece = Piece(rows, np.arange(at, at + count), np.arange(count))
                 runs.append((-round(float(cosines.mean()), 2), distance, len(runs), piece, alike))

@@ -1,15 +1,11 @@
-"""Are a quantized graph's weights the checkpoint's, and is its computation the model's?
+"""Are a graph's weights the checkpoint's, is its computation the model's, and does the runtime
+compute its quantized operators as we read them?
 
-What its rounding costs is the third question, which the check of the graph as it ships answers.
+What its rounding costs is a further question, which the check of the graph as it ships answers.
 """
 
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
-from typing import Any
-
-import numpy as np
+from dataclasses import replace
 
 from edgeproof.backends.options import RunOptions
 from edgeproof.backends.registry import backend_of, is_graph
@@ -18,57 +14,26 @@ from edgeproof.compare.limits import Limits
 from edgeproof.console import say
 from edgeproof.errors import Incomplete, StepError, first_line
 from edgeproof.graphs import Graph
-from edgeproof.graphs.precision import PRECISIONS
-from edgeproof.graphs.quantized import NotUnderstood
-from edgeproof.proof.restoring import Restored, Weights, restore
+from edgeproof.graphs.precision import PRECISIONS, is_coarser
+from edgeproof.graphs.quantized import NotUnderstood, Reading
+from edgeproof.proof.biases import MOST_CORRECTION, USUAL_INPUT_STEPS
+from edgeproof.proof.computation import Computation, Computed
+from edgeproof.proof.replaying import Replayer
+from edgeproof.proof.restoring import Restored, Variant, Weights, restore
 from edgeproof.proof.result import Proof
 from edgeproof.proof.weights import judge_weights, odd_folds
 from edgeproof.running.examination import Examination
-from edgeproof.running.examine import examine
-from edgeproof.running.loop import CheckLoop
 from edgeproof.running.workers import Schedule
 from edgeproof.running.workload import Workload
 from edgeproof.steps.files import Files
 from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
-from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.files import sha256_file
 
 GIVE_THE_MODEL = "to close that, give its checkpoint as MODEL=, or use record_reference"
 _GIVE_THE_FLOAT_GRAPH = "to close that, give a REFERENCE= with the float graph as MODEL="
-
-
-@dataclass(frozen=True)
-class _Jittered:
-    """A copy in which each weight that has no original is moved as its rounding moved it."""
-
-    graph: Graph = field(compare=False)
-    stored: Graph = field(compare=False)
-    places: dict[str, Any] = field(compare=False)
-    copy: int
-    inputs_only = False
-
-    @property
-    def name(self) -> str:
-        return f"jittered-{self.copy}"
-
-    def feed(self, feed: Arrays) -> Arrays:
-        return feed
-
-    def write(self, folder: Path) -> Graph:
-        copied, random = self.graph.copy_to(folder), np.random.default_rng(self.copy)
-        weights = (
-            w
-            for one in backend_of(self.stored).in_float(self.stored)
-            for w in one.weights
-            if w.name in self.places
-        )
-        for weight in weights if self.copy else ():
-            file, offset, dtype = self.places[weight.name]
-            values = np.memmap(folder / file, dtype, "r+", offset, weight.shape or 1)
-            values += (random.random(values.shape, np.float32) - 0.5) * weight.read().steps
-            values.flush()
-        return copied
+_SUMS_MAY_EXPLAIN_DB = 60
+_NAMED = 3
 
 
 def prove(
@@ -79,28 +44,39 @@ def prove(
     options: RunOptions,
     schedule: Schedule,
 ) -> Proof | None:
-    """None unless the claim is a quantized one, and the graph as it ships has run."""
-    if not (PRECISIONS[judge.limits.precision].quantizes and work.is_provable):
-        return None
-    if shipped.unfinished:
+    """None where the claim needs none, or the graph as it ships has not run."""
+    if shipped.unfinished or not _needs_a_proof(judge.limits, work):
         return None
     try:
-        proof = Prover(step, judge, work, options, schedule).prove()
+        proof = Prover(step, judge, work, options, schedule).prove(shipped)
     except Incomplete as stop:
         shipped.unfinished = str(stop)
         return None
-    stored = work.graph.inferred_precision
-    if proof.fault and not PRECISIONS[stored].quantizes:
+    limits, stored = judge.limits, work.graph.inferred_precision
+    if proof.fault and not PRECISIONS[stored].quantizes and is_coarser(limits.precision, stored):
         cause = f"it stores {stored}, and is not the model at that precision, as if it was rounded"
-        return Proof(open=f"{cause}; to close that, check the graph that holds the integers")
-    if proof.fails_on_other_weights(judge.limits.tuned):
+        return Proof(open=f"{cause}; to close that, check the graph that holds the rounded values")
+    if proof.fails_on_other_weights(limits.tuned):
         proof.checks.append(Check("other_weights", True, "==", False, proof.open))
+    if proof.approximated and not limits.max_drop:
+        named = ", ".join(proof.approximated[:_NAMED])
+        proof.checks.append(Check("approximated", len(proof.approximated), "==", 0, named))
     return proof
+
+
+def _needs_a_proof(limits: Limits, work: Workload) -> bool:
+    """A float graph needs none if fixed limits say how far it may be off, or if it is coarser than
+    its claim, which fails it anyway."""
+    if not work.is_provable or PRECISIONS[limits.precision].quantizes:
+        return work.is_provable
+    return limits.gates_by_default and not is_coarser(
+        work.graph.inferred_precision, limits.precision
+    )
 
 
 def send_restored(declared: Files, graph: Graph, weights: Weights) -> None:
     """For a host, which gets the restored graph in place of the model's weights."""
-    if weights.files and PRECISIONS[graph.inferred_precision].quantizes:
+    if weights.files:
         with suppress(NotUnderstood):  # the host will say so
             hashes = list(map(sha256_file, graph.files))
             declared.flags["--restored"] = restore(declared.root, graph, hashes, weights).folder
@@ -118,9 +94,6 @@ def of_weights(restored: Restored) -> Proof:
         proof.open = f"{len(tuned)} matrices lie more than half a step from the model's"
     if proof.at_fault:
         proof.weights = "at fault"
-    if facts["has_originals"]:
-        named = ", ".join(list(proof.at_fault)[:3])
-        proof.checks.append(Check("weights_at_fault", len(proof.at_fault), "==", 0, named))
     return proof
 
 
@@ -129,118 +102,214 @@ class Prover:
         self, step: Step, judge: Judge, work: Workload, options: RunOptions, schedule: Schedule
     ) -> None:
         self._step, self._judge, self._work = step, judge, work
-        self._schedule = replace(schedule, cluster=None)
-        self._options = RunOptions(options.threads, decoder=options.decoder)
+        self._schedule = schedule = replace(schedule, cluster=None)
+        self._computation = Computation(step, judge, work, options, schedule)
+        self._replayer = Replayer(step, judge, work, options, schedule)
         self._hashes = [step.input(file).sha256 for file in work.graph.files]
-        self._no_weights = f"{Weights.why_none}; {GIVE_THE_MODEL}"
-        given = work.reference.weight_files
-        self._may_ask_for_floats = not any(is_graph(file) for file in given)
+        reference = work.reference
+        self._weights = Weights.of(reference.path, reference.about, reference.weight_files)
+        self._may_ask_for_floats = not any(map(is_graph, reference.weight_files))
 
-    def prove(self) -> Proof:
+    def prove(self, shipped: Examination | None = None) -> Proof:
         """Raises `Incomplete` if runs remain."""
-        graph, reference = self._work.graph, self._work.reference
+        stored = self._work.graph.inferred_precision
         try:
-            if not PRECISIONS[graph.inferred_precision].quantizes:  # a device may round it
-                return self._judged(Proof("rounded"), graph, None)
-            _refuse_quantized_reference(self._work)
-            if self._schedule.restored:
-                return self._from(self._sent(self._schedule.restored), None)
-            weights = Weights.of(reference.path, reference.about, reference.weight_files)
-            self._no_weights = f"{weights.why_none}; {GIVE_THE_MODEL}"
-            if not (weights.files or graph.quantizes_activations):
-                return Proof(open=self._no_weights)
-            return self._from(restore(self._step.root, graph, self._hashes, weights), weights)
+            proof = self._of_fp32(shipped) if stored == "fp32" else self._of_a_rounded_graph()
         except NotUnderstood as error:
             return Proof(open=error.with_remedy)
-
-    def _sent(self, folder: Path) -> Restored:
-        if (restored := Restored.read(folder)).facts["graph_sha256"] != self._hashes:
-            raise StepError(
-                f"{folder} is the restored form of another graph. Leave --restored out."
-            )
-        return restored
-
-    def _from(self, restored: Restored, weights: Weights | None) -> Proof:
-        proof = self._attempt(restored)
-        odd = odd_folds(restored.measured)
-        if proof.computation == "same" or not odd:
-            return proof
-        if weights:  # if it is the model without those factors, they were the fault
-            with suppress(NotUnderstood):
-                plain = restore(self._step.root, self._work.graph, self._hashes, weights, odd)
-                if (without := self._attempt(plain)).computation == "same":
-                    return without
-        fitted = [found for found in restored.measured if found.fold == "fitted"]
-        if 8 * len(fitted) > len(restored.measured) and not proof.at_fault:
-            cause = f"{len(fitted)} matrices were rescaled by channel in a way that is not known"
-            return Proof("tuned", open=cause)
+        if not PRECISIONS[stored].quantizes:
+            proof.operators = "same"  # none is quantized
+        elif proof.restored and not proof.fault:
+            self._add_replay(proof, shipped)
+        if proof.restored and proof.restored.facts["has_originals"]:
+            named = ", ".join(list(proof.at_fault)[:_NAMED])
+            proof.checks.insert(0, Check("weights_at_fault", len(proof.at_fault), "==", 0, named))
+            proof.explained = _what_a_tool_did(proof.restored)
         return proof
 
-    def _attempt(self, restored: Restored) -> Proof:
+    @property
+    def _no_weights(self) -> str:
+        return f"{self._weights.why_none}; {GIVE_THE_MODEL}"
+
+    @property
+    def _has_weights(self) -> bool:
+        return bool(self._weights.files or self._schedule.restored)
+
+    def _of_fp32(self, shipped: Examination | None) -> Proof:
+        """Its outputs show its computation, but not the weights that no input reaches."""
+        proof = Proof("same", "same")
+        if not shipped or self._judge.limits.precision != "fp32":  # a device may round it
+            self._add_computation(proof, self._computation.of(None))
+        elif shipped.whole.unexplained:
+            proof = Proof("same", open="its outputs are not the model's")
+        if proof.computation != "same":
+            rounds_little = not shipped or _lowest_db(shipped) > _SUMS_MAY_EXPLAIN_DB
+            proof = self._with_exact_operators(Weights(), rounds_little) or proof
+        if proof.computation == "same":
+            self._add_fp32_weights(proof)
+        else:
+            proof.weights = "open"
+        return proof
+
+    def _add_fp32_weights(self, proof: Proof) -> None:
+        """A matrix that differs is a fault if its original gives the model's outputs too. If it
+        does not, something that we do not know was merged into it."""
+        if not self._has_weights:
+            proof.leave_open(self._no_weights)
+            return
+        restored = self._restored()
+        found, unpaired = of_weights(restored), restored.facts["unpaired_count"]
+        if restored.hashed and found.at_fault and self._computation.of(restored).is_the_model:
+            proof.weights, proof.at_fault, proof.restored = "at fault", found.at_fault, restored
+        elif found.at_fault or not restored.facts["few_floats_are_unpaired"]:
+            count = len(found.at_fault) or unpaired
+            proof.leave_open(
+                f"{count} matrices have no original in the checkpoint, as after a merge"
+            )
+
+    def _of_a_rounded_graph(self) -> Proof:
+        _refuse_a_rounded_reference(self._work, self._judge.limits)
+        if not (self._has_weights or self._work.graph.quantizes_activations):
+            return Proof(open=self._no_weights)
+        proof = self._attempt(restored := self._restored())
+        if proof.computation == "same" or self._schedule.restored:
+            return proof
+        with suppress(NotUnderstood):
+            return self._otherwise(restored, proof) or proof
+        return proof
+
+    def _otherwise(self, restored: Restored, first: Proof) -> Proof | None:
+        """The proof by another variant, where the plain restored graph is not the model."""
+        if odd := odd_folds(restored.measured):
+            proof = self._attempt(self._restored(Variant(unfolded=odd)))
+            if proof.computation == "same":  # so those factors were the fault
+                return proof
+        may_be_sums = (first.snr_db or 0) > _SUMS_MAY_EXPLAIN_DB
+        if self._weights.files and (
+            exact := self._with_exact_operators(self._weights, may_be_sums)
+        ):
+            return exact
+        off_their_grid = [found.name for found in restored.measured if not found.is_on_grid]
+        if not off_their_grid or first.computation != "differs":
+            return None
+        # If they compute the model as they are stored, it was wrong to put the originals back.
+        proof = self._attempt(self._restored(Variant(kept=off_their_grid)))
+        if proof.computation == "differs":
+            return None
+        cause = f"{len(set(off_their_grid))} matrices are not the checkpoint's, as after a merge"
+        proof.open = f"{cause}; {_GIVE_THE_FLOAT_GRAPH}"
+        quantizes = PRECISIONS[self._work.graph.inferred_precision].quantizes
+        proof.weights = "tuned" if quantizes else "open"
+        return proof
+
+    def _with_exact_operators(self, weights: Weights, may_be_sums: bool) -> Proof | None:
+        """If the graph is the model once its long sums, or its approximations, are exact."""
+        graph = self._work.graph
+        held = backend_of(graph).inexact_operators(graph)
+        readings = [Reading(exact_sums=True)] * (held.exact_sums and may_be_sums)
+        readings += [Reading(exact_functions=True)] * held.exact_functions
+        for reading in readings:
+            with suppress(NotUnderstood):
+                restored = restore(
+                    self._step.root, graph, self._hashes, weights, Variant(reading=reading)
+                )
+                if not restored.facts["replaced"]:
+                    continue
+                if (proof := self._attempt(restored)).computation != "same":
+                    continue
+                proof.weights = proof.weights if weights.files else "same"
+                proof.rounds_in_long_sums = reading.exact_sums
+                if reading.exact_functions:
+                    proof.computation, proof.approximated = (
+                        "approximated",
+                        restored.facts["replaced"],
+                    )
+                return proof
+        return None
+
+    def _restored(self, variant: Variant | None = None) -> Restored:
+        if not (sent := self._schedule.restored):
+            restored = restore(
+                self._step.root, self._work.graph, self._hashes, self._weights, variant
+            )
+        elif (restored := Restored.read(sent)).facts["graph_sha256"] != self._hashes:
+            raise StepError(f"{sent} is the restored form of another graph. Leave --restored out.")
         self._step.stores.append(restored.folder.name)
-        graph, proof = restored.graph(self._work.graph), of_weights(restored)
+        return restored
+
+    def _attempt(self, restored: Restored) -> Proof:
+        proof, facts = of_weights(restored), restored.facts
         try:
-            if PRECISIONS[graph.inferred_precision].quantizes:
-                raise NotUnderstood("a part of it is quantized in a way that is not known")
-            return self._judged(proof, graph, restored)
+            if restored.graph(self._work.graph).inferred_precision != "fp32":
+                raise NotUnderstood("a part of it is rounded in a way that is not known")
+            self._add_computation(proof, computed := self._computation.of(restored))
         except NotUnderstood as error:
             proof.leave_open(error.with_remedy)
             return proof
-
-    def _judged(self, proof: Proof, graph: Graph, restored: Restored | None) -> Proof:
-        work, unpaired = self._work.on(graph), restored.facts["unpaired"] if restored else {}
-        exact = Limits.of(graph.inferred_precision)
-        files = restored.hashed if restored else list(map(self._step.input, graph.files))
-        try:
-            with CheckLoop(self._step, graph, self._options, self._schedule, aside=files) as loop:
-                # Those of fp32 are the only fixed limits that lie far below the noise of int8.
-                in_halves = exact.precision != "fp32"
-                found = self._examine(loop, work, exact, noise=in_halves)
-                is_exact = not found.whole.unexplained if in_halves else found.whole.passed
-                if not is_exact and unpaired:
-                    work = work.with_copies(partial(_Jittered, graph, self._work.graph, unpaired))
-                    found = self._examine(loop, work, Limits.of(self._judge.limits.precision))
-                elif not (is_exact or in_halves):
-                    found = self._examine(loop, work, exact)
-                    is_exact = not found.whole.unexplained
-        except StepError as error:
-            # Not in the report, which a bundle carries: it names paths.
-            say(f"note: the proof did not run: {first_line(error, 400)}")
-            remedy = "check it where its runtime is installed, or quantize it to QDQ"
-            raise NotUnderstood("it does not run in float on the CPU", remedy) from error
-        measures = found.whole.outputs.values()
-        proof.snr_db = min((measure["snr_db"] for measure in measures), default=None)
-        wrong = [] if is_exact else found.whole.unexplained
-        held = Check("restored_graph_is_the_model", True, "==", True)
-        proof.checks += [replace(check, name=f"restored_{check.name}") for check in wrong[:1]]
-        if is_exact:
-            proof.computation, proof.checks = "same", [*proof.checks, held]
-        elif wrong:
-            proof.computation, proof.failing = "differs", found.failing()
-        if unpaired and not is_exact and restored:
-            cause = f"{len(unpaired)} quantized tensors have no original in the checkpoint"
-            if not restored.facts["has_originals"]:
+        if not (computed.is_the_model or facts["few_floats_are_unpaired"]):
+            cause = f"{facts['unpaired_count']} rounded tensors have no original in the checkpoint"
+            if not facts["has_originals"]:
                 cause = self._no_weights
             elif self._may_ask_for_floats:
                 cause += f"; {_GIVE_THE_FLOAT_GRAPH}"
             proof.leave_open(cause)
         return proof
 
-    def _examine(
-        self, loop: CheckLoop, work: Workload, limits: Limits, noise: bool = True
-    ) -> Examination:
-        """Only whether rounding explains the difference counts here."""
-        allowed = {name: getattr(self._judge.limits, name) for name in ("atol", "mask_below")}
-        judge = self._judge.for_graph(self._judge.tensors, replace(limits, **allowed))
-        found = examine(loop, judge, work, noise=noise, with_controls=False, in_float=True)
-        if found.unfinished:
-            raise Incomplete(f"the restored graph is still being checked: {found.unfinished}")
-        return found
+    def _add_computation(self, proof: Proof, computed: Computed) -> None:
+        proof.snr_db, proof.settings = computed.snr_db, computed.settings
+        if computed.is_the_model:
+            proof.computation = "same"
+            proof.checks.append(Check("restored_graph_is_the_model", True, "==", True))
+        elif wrong := computed.unexplained:
+            proof.computation, proof.failing = "differs", computed.examined.failing()
+            proof.checks.append(replace(wrong[0], name=f"restored_{wrong[0].name}"))
+
+    def _add_replay(self, proof: Proof, shipped: Examination | None) -> None:
+        try:
+            proof.replay = replay = self._replayer.replay(shipped)
+        except StepError as error:
+            say(f"note: the replay did not run: {first_line(error, 400)}")
+            cause = "its operators could not be replayed; to close that, check it on a CPU"
+            proof.open = proof.open or cause
+            return
+        proof.operators = "differs" if replay.differing else "same"
+        named = ", ".join(tensor.operator for tensor in replay.differing[:_NAMED])
+        proof.checks.append(Check("operators_that_differ", len(replay.differing), "==", 0, named))
+        assert proof.restored
+        sizes = {tensor.tensor: tensor.rms for tensor in replay.tensors}
+        for bias in proof.restored.corrections:
+            times = bias.times_the_rounding(
+                sizes.get(bias.input, USUAL_INPUT_STEPS * bias.input_step)
+            )
+            if times > MOST_CORRECTION:
+                proof.at_fault[bias.name] = (
+                    f"it moved by {times:.1f} times its layer's rounding error"
+                )
+                proof.weights = "at fault"
 
 
-def _refuse_quantized_reference(work: Workload) -> None:
+def _lowest_db(examined: Examination) -> float:
+    return min(measures.get("snr_db", 0) for measures in examined.measures())
+
+
+def _what_a_tool_did(restored: Restored) -> list[str]:
+    counts = {
+        "matrices had their channels equalized": sum(
+            m.fold == "equalized" for m in restored.measured
+        ),
+        "biases were corrected for the rounding": len(restored.corrections),
+        "constants were rounded": sum(bool(setting.interval) for setting in restored.settings),
+    }
+    told = [f"{count} {what}" for what, count in counts.items() if count]
+    return told + ["its steps are powers of two"] * restored.facts["steps_are_powers_of_two"]
+
+
+def _refuse_a_rounded_reference(work: Workload, limits: Limits) -> None:
     graph, reference, case = work.graph, work.reference, work.cases[0]
     recorded = {**reference.inputs(case), **reference.outputs(case)}
     for name, tensor in {**graph.inputs, **graph.outputs}.items():
         if tensor.quantization and name in recorded and recorded[name].dtype.kind in "iu":
             raise NotUnderstood(f"the reference holds {name} as quantized integers, not as floats")
+    is_in_16_bits = any(reference.mantissa_bits(case, name) < 23 for name in reference.output_names)
+    if is_in_16_bits and not PRECISIONS[limits.precision].quantizes:
+        raise NotUnderstood("the reference is in 16 bits", "record it from the model in fp32")

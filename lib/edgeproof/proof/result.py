@@ -3,27 +3,32 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from edgeproof.proof.replaying import Replay
 from edgeproof.proof.restoring import Restored
 from edgeproof.steps.gates import Check
 
 
 @dataclass
 class Proof:
-    """`weights` is rounded, tuned, at fault or open; `computation` is same, differs or open."""
-
-    weights: str = "open"
-    computation: str = "open"
+    weights: str = "open"  # same, rounded, tuned, at fault or open
+    computation: str = "open"  # same, approximated, differs or open
+    operators: str = "open"  # same, differs or open
     open: str = ""  # what is not proven, and how to close it
     at_fault: dict[str, str] = field(default_factory=dict)  # with the reasons
     matrices: int = 0
     snr_db: float | None = None
     checks: list[Check] = field(default_factory=list)
     restored: Restored | None = None
+    settings: dict[str, float] = field(default_factory=dict)  # of that graph, as they were chosen
     failing: list[str] = field(default_factory=list)  # the cases, in the restored graph
+    replay: Replay = field(default_factory=Replay)
+    approximated: list[str] = field(default_factory=list)  # the operators
+    explained: list[str] = field(default_factory=list)  # what a tool did to the graph on purpose
+    rounds_in_long_sums: bool = False  # it is the model once those are made in float64
 
     @property
     def proven(self) -> bool:
-        return self.computation == "same" and not (self.open or self.at_fault)
+        return self.computation == self.operators == "same" and not (self.open or self.at_fault)
 
     @property
     def has_other_weights(self) -> bool:
@@ -38,7 +43,7 @@ class Proof:
     def leave_open(self, cause: str) -> None:
         """What was found against the weights still stands."""
         self.open = f"{self.open}, and {cause}" if self.weights == "tuned" else cause
-        if self.weights == "rounded":
+        if self.weights in ("same", "rounded"):
             self.weights = "open"
 
     @property
@@ -61,8 +66,15 @@ class Proof:
     def __str__(self) -> str:
         matrices = f" ({self.matrices} matrices)" if self.matrices else ""
         figure = f" ({self.snr_db:.0f} dB with the rounding taken out)" if self.snr_db else ""
-        return f"weights: {self.weights}{matrices}; computation: {self.computation}{figure}"
+        words = f"weights: {self.weights}{matrices}; computation: {self.computation}{figure}"
+        if count := len(self.replay.tensors):
+            words += f"; operators: {self.operators} ({count} replayed)"
+        return words
 
     def describe(self) -> dict[str, Any]:
-        told = "weights", "computation", "open", "matrices", "snr_db", "proven"
-        return {name: getattr(self, name) for name in told}
+        told = (
+            "weights", "computation", "operators", "open", "matrices", "snr_db", "proven",
+            "approximated", "explained",
+        )  # fmt: skip
+        saturated = [tensor.operator for tensor in self.replay.saturated]
+        return {name: getattr(self, name) for name in told} | {"saturated": saturated}

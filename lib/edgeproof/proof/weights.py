@@ -1,24 +1,28 @@
-"""Are the weights the checkpoint's? Each is paired, measured against its original, and replaced."""
+"""Are the matrices the checkpoint's? Each is measured against its original, and judged."""
 
 import hashlib
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
-from operator import itemgetter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from edgeproof.graphs.quantized import Quantized, Rounded
-from edgeproof.proof.checkpoint import Checkpoint
-from edgeproof.proof.folds import Fold, Folds, clipped_too_far, error_in_steps, off_grid, slopes
-from edgeproof.proof.pairing import Pairer, Piece
+from edgeproof.proof.checkpoint import Checkpoint, Original
+from edgeproof.proof.folds import (
+    Fold,
+    error_in_steps,
+    not_rounded,
+    slopes,
+)
 
-_FEWEST_VALUES = 16
+FEWEST_VALUES = 16
 # Tuning shrinks a matrix by about 1%. One that is further from the others than this was scaled.
 _SLOPE_OF_TUNING = 0.02
 _NEAREST_ROUNDING = 0.31  # its RMS error in steps, with room for chance
+_STANDARD_ERRORS = 4  # by which a fitted factor may be off
 
 
 @dataclass
@@ -30,7 +34,8 @@ class Measured:
     weight: str  # the graph's own tensor
     bits: int
     is_on_grid: bool
-    fold: str  # what was multiplied into it: "", "known", "fitted", or a constant
+    fold: str  # what was multiplied into it: "", "known", "equalized", or a constant
+    is_float: bool = False
     off_share: float = 0.0
     slope: float = 1.0
     is_scaled: bool = False  # it is a plain rounding of a multiple of the original
@@ -39,108 +44,23 @@ class Measured:
 
 
 def is_matrix(weight: Quantized) -> bool:
-    return sum(size > 1 for size in weight.shape) > 1 and math.prod(weight.shape) >= _FEWEST_VALUES
+    return sum(size > 1 for size in weight.shape) > 1 and math.prod(weight.shape) >= FEWEST_VALUES
 
 
-class Restorer:
-    """Gives the original of each weight, in the graph's own form. Matrices must come first."""
-
-    def __init__(
-        self, checkpoint: Checkpoint, graph_vectors: Sequence[np.ndarray], unfolded: Collection[str]
-    ) -> None:
-        """The tensors in `unfolded` are put back as the checkpoint has them."""
-        self._checkpoint, self._unfolded = checkpoint, unfolded
-        self._pairer, self._folds = Pairer(checkpoint), Folds(checkpoint, graph_vectors)
-        self._folded_biases: list[np.ndarray] = []
-        self.measured: list[Measured] = []
-        self.unpaired: list[Quantized] = []  # they stay as they are stored
-
-    def restore(self, weight: Quantized) -> np.ndarray:
-        stored = weight.read()
-        with np.errstate(all="ignore"):
-            original = self._matrix(weight, stored) if is_matrix(weight) else self._vector(stored)
-        if original is None and stored.steps.any():
-            self.unpaired.append(weight)
-        return stored.values if original is None else original
-
-    def _matrix(self, weight: Quantized, stored: Rounded) -> np.ndarray | None:
-        if not (paired := self._pairer.pair(stored.values)):
-            return None
-        view, pieces = paired
-        matrix = stored.change(view.of)
-        restored, measured = np.zeros(matrix.values.shape, np.float32), []
-        for piece in pieces:
-            whole = len(piece.here) == len(restored)
-            here = slice(None) if whole else piece.here
-            own = matrix.change(itemgetter(here))
-            restored[here], fold = self._original(piece, own)
-            measured.append(_measure(piece, weight, own, restored[here], fold))
-        if not all(one.is_on_grid for one in measured) and _cosine(matrix.values, restored) < 0.7:
-            return None
-        self.measured += measured
-        return view.back(restored)
-
-    def _original(self, piece: Piece, stored: Rounded) -> tuple[np.ndarray, Fold]:
-        original, name, fold = piece.read(), piece.source.original.name, Fold()
-        if name not in self._unfolded:
-            fold = self._folds.explain(stored, original, piece.there, piece.source.shape[0])
-        bias = self._checkpoint.beside(name, "bias")
-        for gain in filter(None, (fold.rows, fold.columns)):
-            length = len(gain.shift if gain.shift is not None else gain.values)
-            values = gain.values[:: max(len(gain.values) // length, 1)]
-            if len(values) == length and (bias is None or len(bias) == length):
-                shifted = (0 if bias is None else bias) * values + (
-                    0 if gain.shift is None else gain.shift
-                )
-                self._folded_biases.append(shifted * np.float32(fold.scalar))
-        if bias is not None and fold.scalar != 1:
-            self._folded_biases.append(bias * np.float32(fold.scalar))
-        return fold.apply(original), fold
-
-    def _vector(self, stored: Rounded) -> np.ndarray | None:
-        """One that is no plain rounding of an original stays, for the restored graph to judge."""
-        flat, at = stored.change(np.ravel), 0
-        restored = np.empty_like(flat.values)
-        while at < len(restored):
-            fitting: list[tuple[int, float, int, np.ndarray]] = []
-            for original in self._vectors(len(restored) - at, whole=not at):
-                part = flat.change(itemgetter(slice(at, at + len(original))))
-                if not _not_rounded(part, original).any() and _cosine(part.values, original) > 0.9:
-                    distance = float(np.square(part.values - original).mean())
-                    fitting.append((-len(original), distance, len(fitting), original))
-            if not fitting:
-                return None
-            original = min(fitting)[-1]
-            restored[at : (at := at + len(original))] = original
-        return restored.reshape(stored.values.shape)
-
-    def _vectors(self, most: int, whole: bool) -> Iterator[np.ndarray]:
-        """Fused matrices have their biases end to end."""
-        yield from (bias for bias in self._folded_biases if len(bias) == most)
-        for length in self._checkpoint.vector_lengths:
-            if length == most or _FEWEST_VALUES <= length < most <= 8 * length:
-                yield from (vector.read().ravel() for vector in self._checkpoint.vectors(length))
-        for gain in self._checkpoint.gains(most) if whole else ():
-            yield from (gain.values, *([] if gain.shift is None else [gain.shift]))
-
-
-def _not_rounded(stored: Rounded, original: np.ndarray) -> np.ndarray:
-    return np.asarray(off_grid(stored, original) | clipped_too_far(stored, original))
-
-
-def _cosine(first: np.ndarray, second: np.ndarray) -> float:
-    sizes = np.linalg.norm(first.astype(float)) * np.linalg.norm(second.astype(float))
-    return float((first * second).sum(dtype=float) / sizes) if sizes else float(not second.any())
-
-
-def _measure(
-    piece: Piece, weight: Quantized, stored: Rounded, original: np.ndarray, fold: Fold
+def measure(
+    source: Original, weight: Quantized, stored: Rounded, original: np.ndarray, fold: Fold
 ) -> Measured:
-    off, source = _not_rounded(stored, original), piece.source.original
-    kind = "known" if fold.rows or fold.columns else ""
-    kind = f"{fold.scalar:.6g}" if fold.scalar != 1 else kind
-    kind = "fitted" if "a fit" in (g.name for g in (fold.rows, fold.columns) if g) else kind
-    found = Measured(source.name, source.like, weight.name, weight.bits, not off.any(), kind)
+    """`original` has its fold in it."""
+    off = not_rounded(_with_doubt(stored, original, fold), original)
+    found = Measured(
+        source.name,
+        source.like,
+        weight.name,
+        weight.bits,
+        not off.any(),
+        _kind(fold),
+        weight.is_float,
+    )
     if found.is_on_grid:
         return found
     found.off_share, found.slope = float(off.mean()), float(slopes(stored.values, original, None))
@@ -155,6 +75,25 @@ def _measure(
     found.is_scaled = plain_rounding and abs(found.slope - 1) > max(found.slope_doubt, 2e-3)
     found.fingerprint = _fingerprint(stored.values, original)
     return found
+
+
+def _with_doubt(stored: Rounded, original: np.ndarray, fold: Fold) -> Rounded:
+    """A fitted factor may move a value past half a step, if all together are a plain rounding."""
+    if (
+        not fold.doubts
+        or error_in_steps(stored, original) > _NEAREST_ROUNDING + original.size**-0.5
+    ):
+        return stored
+    doubt = fold.doubts[0][:, None] + fold.doubts[1]
+    return replace(stored, steps=stored.steps + 2 * _STANDARD_ERRORS * doubt * np.abs(original))
+
+
+def _kind(fold: Fold) -> str:
+    if fold.doubts:
+        return "equalized"
+    if fold.scalar != 1:
+        return f"{fold.scalar:.6g}"
+    return "known" if fold.rows or fold.columns else ""
 
 
 def _fingerprint(stored: np.ndarray, original: np.ndarray) -> list[Any]:
@@ -194,7 +133,7 @@ def judge_weights(
         share = f"{matrix.off_share:.2%} of its values lie off their grid"
         if matrix.is_scaled or distance > _SLOPE_OF_TUNING + matrix.slope_doubt:
             faults[matrix.name] = f"it is {matrix.slope:.3f} times as large"
-        elif is_our_graph:
+        elif is_our_graph or matrix.is_float:  # nothing tunes floats
             faults[matrix.name] = share
         elif _is_alone_off_its_grid(matrix, measured):
             faults[matrix.name] = f"{share}, and those of its like lie on theirs"
@@ -214,19 +153,17 @@ def _is_alone_off_its_grid(matrix: Measured, measured: Sequence[Measured]) -> bo
 
 
 def odd_folds(measured: Sequence[Measured]) -> list[str]:
-    """The matrices with a factor that may be a fault: a fit, or a constant that its like lack."""
+    """The matrices with a constant factor that their like lack, and that may be a fault."""
     folds = defaultdict(list)
     for found in measured:
         folds[found.like].append(found.fold)
-    return [
-        found.name
-        for found in measured
-        if found.fold not in ("", "known")
-        and (
-            found.fold == "fitted"
-            or 2 * folds[found.like].count(found.fold) <= max(len(folds[found.like]), 2)
-        )
-    ]
+
+    def is_odd(found: Measured) -> bool:
+        alike = folds[found.like]
+        return 2 * alike.count(found.fold) <= max(len(alike), 2)
+
+    constants = (found for found in measured if found.fold not in ("", "known", "equalized"))
+    return [found.name for found in constants if is_odd(found)]
 
 
 def lost_matrices(

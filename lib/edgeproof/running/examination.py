@@ -25,6 +25,11 @@ class Examination:
     scores: dict[str, Any] | None = None
     outputs_of: Callable[[str], Arrays] = lambda case: {}
 
+    @property
+    def has_noise(self) -> bool:
+        """Whether its error was set against a measured noise."""
+        return bool(self.copies) and any("excess" in m for m in self.whole.outputs.values())
+
     def measures(self, cases: Iterable[str] | None = None) -> Iterator[Measures]:
         """Of each output of those cases, or of all."""
         for case in self.cases if cases is None else cases:
@@ -51,6 +56,14 @@ class Examination:
 
     def judge_all(self, judge: Judge, compare: Callable[[str, Arrays], Comparison]) -> None:
         self.take(judge, ((case, compare(case, self.outputs_of(case))) for case in self.entries))
+
+    def worst_case(self) -> str:
+        """The one with the row that agrees least."""
+
+        def agreement(case: str) -> float:
+            return min(m.get("worst_row_snr_db", np.inf) for m in self.measures([case]))
+
+        return min(self.cases, key=agreement)
 
     def failing(self) -> list[str]:
         """The cases that fail; or else those that stand out where all together fail."""

@@ -1,6 +1,7 @@
 """Run a workload, measure its rounding noise where that can change the verdict, and judge it."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from itertools import islice
 
 from edgeproof.compare.judge import Judge
@@ -12,6 +13,7 @@ from edgeproof.running.loop import StoredCases
 from edgeproof.running.noise_runs import NoiseRuns
 from edgeproof.running.workload import Workload
 from edgeproof.steps.gates import Check
+from edgeproof.storage.arrays import Arrays
 
 
 def examine(
@@ -55,6 +57,21 @@ def examine(
         if not certain_faults:
             examined.whole.checks = []
     return examined
+
+
+def examine_as_cost(loop: StoredCases, judge: Judge, work: Workload, examined: Examination) -> None:
+    """Judge the cases again, with each one's own error for its noise. The task's gates then decide,
+    and the controls must stand out against that error."""
+
+    def with_the_model_as_a_copy(case: str) -> tuple[Arrays, list[Arrays]]:
+        return examined.outputs_of(case), [judge.expected(case)]
+
+    judge.learn_noise(examined.entries, lru_cache(1)(with_the_model_as_a_copy))
+    examined.judge_all(judge, judge.compare)
+    for comparison in (examined.whole, *examined.cases.values()):
+        comparison.drop_gates_of_the_noise(judge.limits)
+    if examined.whole.passed:
+        examined.controls = controls(loop, judge, work)
 
 
 def _with_figures_but_no_further_gates(examined: Examination, judge: Judge) -> Examination:

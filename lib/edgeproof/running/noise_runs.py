@@ -67,10 +67,7 @@ class NoiseRuns:
         return graph.quantizes_activations or any(tensor.step for tensor in graph.outputs.values())
 
     def _first_sample(self) -> list[str]:
-        def agreement(case: str) -> float:
-            return min(m.get("worst_row_snr_db", np.inf) for m in self._examined.measures([case]))
-
-        worst = min(self._examined.cases, key=agreement)
+        worst = self._examined.worst_case()
         others = sorted((c for c in self._examined.cases if c != worst), key=self._work.size)
         cheap = others[: max(len(others) // 2, _FIRST_SAMPLE)]
         stride = max(len(cheap) // (_FIRST_SAMPLE - 1), 1)

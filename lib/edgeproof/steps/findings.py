@@ -9,6 +9,8 @@ class Finding(StrEnum):
     CLOSE = "close"
     BUG = "bug"
     SATURATION = "saturation"
+    OPERATOR_DIFFERS = "operator_differs"
+    APPROXIMATED = "approximated"
     OVERFLOW = "overflow"
     PACKAGE = "package"
     OTHER_WEIGHTS = "other_weights"
@@ -22,10 +24,19 @@ class Finding(StrEnum):
 
 AGREEING = (Finding.SAME, Finding.CLOSE)
 # The graph computes something else than its model, at least on the processor that ran it.
-FAULTS = (Finding.BUG, Finding.SATURATION, Finding.OVERFLOW, Finding.PACKAGE)
+FAULTS = (
+    Finding.BUG,
+    Finding.OPERATOR_DIFFERS,
+    Finding.SATURATION,
+    Finding.OVERFLOW,
+    Finding.PACKAGE,
+)
 # The sentences of these hold their own next step.
 SELF_ADVISING = (
     Finding.BUG,
+    Finding.APPROXIMATED,
+    Finding.OPERATOR_DIFFERS,
+    Finding.SATURATION,
     Finding.TOO_COARSE,
     Finding.OTHER_PRECISION,
     Finding.OVERFLOW,

@@ -64,7 +64,7 @@ def judge_store(
     written = parts.write_parts(step, subject, store, results)
     step.fields.update(parts.merged_fields(step, subject, store, written, results))
     result = CheckResult(subject.graph, judge, found)
-    if schedule:
+    if schedule and judge.limits.precision != "fp32":  # we copy fp32 weights as they are
         assert isinstance(cases := judge.reference, RecordCases)
         cases.weight_files = subject.source.weight_files
         options = RunOptions(store.header()["options"]["threads"])

@@ -82,7 +82,7 @@ def test_a_classifier_is_scored_on_its_labels_and_a_host_checks_and_times_it(tmp
         names = (name for name in arrays.names if name.endswith("_logits"))
         held_out = [text for name in names for text in arrays.facts(name)["samples"]]
     own = [row for row in rows if excerpt(row["text"]) in held_out]
-    right = [classify(row["text"])[0]["label"].endswith("good") == row["label"] for row in own]
+    right = [classify(row["text"])[0]["label"] == row["label"] for row in own]
     assert len(own) == 30 and floats["score"] == pytest.approx(100 * np.mean(right))
     (theirs,) = classify(SAMPLE_TEXT)
     ours = readme_answer(Path("results/tiny", floats["bundle"]))

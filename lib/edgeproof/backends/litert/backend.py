@@ -1,8 +1,9 @@
 """LiteRT and its .tflite and .litertlm files, as the rest of edgeproof sees them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from edgeproof import machine
@@ -18,7 +19,7 @@ from edgeproof.graphs.kv_cache import Decoder, Layout
 from edgeproof.steps.step import Step
 
 if TYPE_CHECKING:
-    from edgeproof.graphs.quantized import InFloat
+    from edgeproof.graphs.quantized import InFloat, Reading
 
 
 class LiteRT(Backend):
@@ -30,6 +31,7 @@ class LiteRT(Backend):
     emulated_packages = ("numpy", "ai-edge-litert", "flatbuffers", "ml-dtypes", "typing-extensions")
     names_are_unique = False
     ranges_span_tokens = False
+    without_saturation: Mapping[str, str] = MappingProxyType({})  # its kernels never saturate
 
     def owns(self, path: Path) -> bool:
         return path.suffix.lower() in self.suffixes
@@ -71,6 +73,12 @@ class LiteRT(Backend):
 
         if options.engine:  # it brings a runtime of its own
             return EngineGraph(LiteRTLM(graph.path, options.threads))
+        if options.replays:
+            from edgeproof.backends.litert.replay import LiteRTReplay
+
+            return LiteRTReplay(
+                graph, lambda copy: self.load(copy, replace(options, replays=""), log)
+            )
         if _needs_interpreter(graph) and not options.decoder:
             from edgeproof.backends.litert.interpreted import InterpretedGraph
 
@@ -90,10 +98,17 @@ class LiteRT(Backend):
         else:
             judge_accelerator(step, self.target(options.provider), sessions)
 
-    def in_float(self, graph: Graph) -> list["InFloat"]:
+    def in_float(
+        self, graph: Graph, reading: "Reading | None" = None, fp32_weights: Collection[str] = ()
+    ) -> list["InFloat"]:
         from edgeproof.backends.litert.in_float import TfliteInFloat
 
-        return [TfliteInFloat(graph)]
+        return [TfliteInFloat(graph, reading, fp32_weights)]
+
+    def inexact_operators(self, graph: Graph) -> "Reading":
+        from edgeproof.graphs.quantized import Reading
+
+        return Reading(exact_functions="GELU" in graph.operators)
 
     def expose(self, graph: Graph, folder: Path) -> Exposed:
         from edgeproof.backends.litert.exposing import expose
@@ -102,9 +117,6 @@ class LiteRT(Backend):
 
     def fp16_copy(self, graph: Graph, root: Path) -> Fp16Copy | None:
         return None
-
-    def may_saturate(self, graph: Graph, cpu: dict[str, Any]) -> bool:
-        return False
 
 
 def _needs_interpreter(graph: Graph) -> bool:

@@ -1,6 +1,8 @@
 """A LiteRT graph as objects that can be edited, and whose buffers stay in their files."""
 
-from functools import partial
+import copy
+from collections.abc import Collection, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,12 @@ from edgeproof.backends.litert.writing import Bulk
 from edgeproof.graphs import Graph
 
 _SMALL_BYTES = 1024
+_LAST_OLD_CODE = 127  # that the first of an operator's two codes can hold
+
+
+def numbered(index: int) -> str:
+    """Tensors' own names need not be unique."""
+    return f"t{index}"
 
 
 class TfliteEditor:
@@ -21,6 +29,7 @@ class TfliteEditor:
         data = np.memmap(graph.path, np.uint8, mode="r")
         own = data[graph.section.start : graph.section.stop] if graph.section else data
         self.model = model = writing.unpack(own)[0]
+        self._added_codes: dict[str, int] = {}
         placed = {}
         for buffer in model.externalBuffers or ():
             name = model.externalBufferGroups[buffer.group].name.decode()
@@ -43,10 +52,76 @@ class TfliteEditor:
         code = self.model.operatorCodes[operator.opcodeIndex]
         return int(max(code.builtinCode, code.deprecatedBuiltinCode))
 
+    def name_of(self, operator: Any) -> str:
+        return self._operator_names[self.code_of(operator)]
+
+    @cached_property
+    def _operator_names(self) -> dict[int, str]:
+        return {code: name for name, code in vars(self.schema.BuiltinOperator).items()}
+
+    @cached_property
+    def signature(self) -> Any:
+        """The one that is checked; or None, if the graph has none."""
+        signatures = self.model.signatureDefs or ()
+        return next(
+            (s for s in signatures if s.signatureKey.decode() == self.graph.signature), None
+        )
+
+    @property
+    def subgraph(self) -> Any:
+        return self.model.subgraphs[self.signature.subgraphIndex if self.signature else 0]
+
+    def set_ends(self, side: str, indices: Sequence[int]) -> None:
+        """Make those tensors the `inputs` or the `outputs`, each named as `numbered` names it."""
+        setattr(self.subgraph, side, list(indices))
+        for index in indices:
+            self.subgraph.tensors[index].name = numbered(index).encode()
+        if self.signature:
+            ends = [self.schema.TensorMapT(name=numbered(n), tensorIndex=n) for n in indices]
+            setattr(self.signature, side, ends)
+
+    def keep_only(self, needed: Collection[int]) -> None:
+        """Drop the other signatures, and the values of all other tensors of this one."""
+        others = (s for s in self.model.signatureDefs or () if s is not self.signature)
+        for subgraph in (self.model.subgraphs[other.subgraphIndex] for other in others):
+            subgraph.tensors, subgraph.operators, subgraph.inputs, subgraph.outputs = [], [], [], []
+        self.model.signatureDefs = [self.signature] if self.signature else None
+        for index, tensor in enumerate(self.subgraph.tensors):
+            tensor.buffer = tensor.buffer if index in needed else 0
+
+    def add_tensor(self, subgraph: Any, like: Any, **changes: Any) -> int:
+        """With the shape of `like`, and no values."""
+        tensor = copy.copy(like)
+        vars(tensor).update(
+            {"buffer": 0, "name": b"edgeproof:%d" % len(subgraph.tensors)} | changes
+        )
+        subgraph.tensors.append(tensor)
+        return len(subgraph.tensors) - 1
+
+    def add_number(self, subgraph: Any, value: float, dtype: str = "float32") -> int:
+        stored = np.array([value], dtype).view(np.uint8)
+        kind = getattr(self.schema.TensorType, dtype.upper())
+        like = self.schema.TensorT(shape=[], type=kind)
+        return self.add_tensor(subgraph, like, buffer=self.add_buffer(stored))
+
+    def new_operator(self, name: str, inputs: Sequence[int], outputs: Sequence[int]) -> Any:
+        schema, codes = self.schema, self.model.operatorCodes
+        code = getattr(schema.BuiltinOperator, name)
+        if name not in self._added_codes:
+            self._added_codes[name] = len(codes)
+            codes.append(schema.OperatorCodeT(min(code, _LAST_OLD_CODE), builtinCode=code))
+        made = schema.OperatorT(self._added_codes[name], list(inputs), list(outputs))
+        if name in ("ADD", "GATHER", "MUL"):
+            options = f"{name.title()}Options"
+            made.builtinOptionsType = getattr(schema.BuiltinOptions, options)
+            made.builtinOptions = getattr(schema, f"{options}T")()
+        return made
+
     def save(self, folder: Path, filled: dict[int, Bulk]) -> tuple[Path, dict[int, int]]:
         """Also returns the offset of each large buffer."""
-        model, bulk = self.model, dict(filled)
+        model = self.model
         used = {tensor.buffer for subgraph in model.subgraphs for tensor in subgraph.tensors}
+        bulk = {index: content for index, content in filled.items() if index in used}
         used |= {entry.buffer for entry in model.metadata or ()}
         buffers = list(model.buffers)
         for index, buffer in enumerate(buffers):

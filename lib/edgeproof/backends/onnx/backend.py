@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from edgeproof.backends.onnx.decoder_layout import read_layout
@@ -18,7 +19,7 @@ from edgeproof.graphs.kv_cache import Decoder, Layout
 from edgeproof.steps.step import Step
 
 if TYPE_CHECKING:
-    from edgeproof.graphs.quantized import InFloat
+    from edgeproof.graphs.quantized import InFloat, Reading
 
 
 class Onnx(Backend):
@@ -28,6 +29,7 @@ class Onnx(Backend):
     emulated_packages = ("numpy", "onnxruntime")
     names_are_unique = True
     ranges_span_tokens = True
+    without_saturation = MappingProxyType({"session.x64quantprecision": "1"})
 
     def owns(self, path: Path) -> bool:
         return path.suffix.lower() in self.suffixes or self.is_a_package(path)
@@ -62,6 +64,10 @@ class Onnx(Backend):
         from edgeproof.backends.onnx.session import OnnxSession
         from edgeproof.backends.onnx.stepper import OnnxStepper
 
+        if options.replays:
+            from edgeproof.backends.onnx.replay import OnnxReplay
+
+            return OnnxReplay(graph, options, log)
         if options.decoder:
             return DecodingGraph(OnnxStepper(graph, options, log, Layout.of(options.decoder)))
         return OnnxSession(graph, options, log)
@@ -71,13 +77,22 @@ class Onnx(Backend):
     ) -> None:
         judge_provider(step, sessions, on_cpu)
 
-    def in_float(self, graph: Graph) -> list["InFloat"]:
+    def in_float(
+        self, graph: Graph, reading: "Reading | None" = None, fp32_weights: Collection[str] = ()
+    ) -> list["InFloat"]:
         from edgeproof.backends.onnx.in_float import OnnxInFloat
         from edgeproof.graphs.quantized import NotUnderstood
 
         if graph.is_compiled:
             raise NotUnderstood("it is compiled for a provider", "check the graph it was made from")
-        return [OnnxInFloat(path) for path in graph.files if self.owns(path)]
+        return [OnnxInFloat(path, reading, fp32_weights) for path in graph.files if self.owns(path)]
+
+    def inexact_operators(self, graph: Graph) -> "Reading":
+        from edgeproof.backends.onnx.exact_forms import APPROXIMATIONS, LONG_SUMS
+        from edgeproof.graphs.quantized import Reading
+
+        held = graph.operators.keys()
+        return Reading(not held.isdisjoint(APPROXIMATIONS), not held.isdisjoint(LONG_SUMS))
 
     def expose(self, graph: Graph, folder: Path) -> Exposed:
         from edgeproof.backends.onnx.exposing import expose
@@ -86,8 +101,3 @@ class Onnx(Backend):
 
     def fp16_copy(self, graph: Graph, root: Path) -> Fp16Copy | None:
         return RoundedCopy(graph, root) if has_fp16(graph) else None
-
-    def may_saturate(self, graph: Graph, cpu: dict[str, Any]) -> bool:
-        from edgeproof.backends.onnx.saturation import may_saturate
-
-        return may_saturate(graph, cpu)

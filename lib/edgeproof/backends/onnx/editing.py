@@ -7,8 +7,11 @@ The field numbers are those of onnx.proto.
 import graphlib
 import math
 import mmap
-from collections.abc import Iterator, Sequence
+import re
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -25,6 +28,7 @@ CODES = {name: code for code, name in TYPES.items()}
 _INLINE_BYTES = 1024  # shape inference must find small tensors in the graph's own file
 _SMALL_VALUES = 1 << 14
 _ALIGNMENT = 64
+_OF_NUMPY = r"bool|str|u?int(8|16|32|64)|float(16|32|64)"  # ml_dtypes adds others, once imported
 
 
 def _varint(value: int) -> bytes:
@@ -44,6 +48,11 @@ def typed(name: str, dtype: str) -> bytes:
     return encoded(1, name) + encoded(2, encoded(1, encoded(1, CODES[dtype])))
 
 
+def further_outputs(names: Iterable[str]) -> bytes:
+    """Added to the end of a model's file, this makes those tensors outputs too."""
+    return encoded(7, b"".join(encoded(12, encoded(1, name)) for name in names))
+
+
 def metadata_entry(key: str, value: str) -> bytes:
     """Added to the end of a model's file, this becomes a part of it."""
     return encoded(14, encoded(1, key) + encoded(2, value))
@@ -54,7 +63,7 @@ class Node:
     operator: str
     inputs: list[str]
     outputs: list[str]
-    # Each is an integer, a Body, or an attribute's own bytes.
+    # Each is an integer, a tuple of them, a Body, or an attribute's own bytes.
     attributes: dict[str, Any] = field(default_factory=dict)
     name: str = ""
     domain: str = ""
@@ -64,14 +73,25 @@ class Node:
 
     def numbers(self, name: str) -> list[int]:
         found = self.attributes.get(name, b"")
-        if isinstance(found, int):
-            return [found]
+        if isinstance(found, int | tuple):
+            return list(np.atleast_1d(found).tolist())
         reader = ProtobufReader(found)
         parts = reader.message(range(len(found)))
         return [n - (1 << 64) * (n >> 63) for n in reader.integers(parts[3] + parts[8])]
 
     def number(self, name: str, default: int = 0) -> int:
         return [*self.numbers(name), default][0]
+
+    def real(self, name: str, default: float) -> float:
+        found = self.attributes.get(name, b"")
+        spans = (
+            at for number, _, at in ProtobufReader(found).fields(range(len(found))) if number == 2
+        )
+        return next((struct.unpack_from("<f", found, at.stop - 4)[0] for at in spans), default)
+
+    def word(self, name: str) -> str:
+        reader = ProtobufReader(found := self.attributes.get(name, b""))
+        return reader.text(reader.message(range(len(found)))[4])
 
     @property
     def bodies(self) -> list["Body"]:
@@ -92,6 +112,20 @@ class Body:
     inputs: dict[str, bytes]  # with each one's type, as it was written
     outputs: dict[str, bytes]
     rest: bytes = b""
+
+    def walk(self) -> Iterator[Node]:
+        """Its nodes, and those of their bodies."""
+        for node in self.nodes:
+            yield node
+            for inner in node.bodies:
+                yield from inner.walk()
+
+    def rewrite(self, new_nodes: Callable[[Node], list[Node] | None]) -> None:
+        """In its bodies too. A node for which there are none stays."""
+        for node in self.nodes:
+            for inner in node.bodies:
+                inner.rewrite(new_nodes)
+        self.nodes = [new for node in self.nodes for new in new_nodes(node) or [node]]
 
     def sort(self) -> None:
         maker = {name: n for n, node in enumerate(self.nodes) for name in node.outputs if name}
@@ -131,12 +165,17 @@ class OnnxFile(ProtobufReader):
         self.path, self._rest = path, b""
         self.tensors: dict[str, Message | np.ndarray | Placed] = {}
         self.metadata: dict[str, str] = {}
+        self.opsets: dict[str, int] = {}  # by domain
+        self.widened: dict[str, str] = {}  # tensors that are read as float32, with their own types
         self._decoded: dict[str, np.ndarray] = {}
         for number, value, whole in self.fields(range(len(self.data))):
             if number == 7:
                 self.body = self._body(value)
                 continue
             self._rest += self._raw(whole)
+            if number == 8:
+                entry = self.message(value)
+                self.opsets[self.text(entry[1]).replace("ai.onnx", "", 1)] = entry[2][-1]
             if number == 14:
                 entry = self.message(value)
                 self.metadata[self.text(entry[1])] = self.text(entry[2])
@@ -186,7 +225,8 @@ class OnnxFile(ProtobufReader):
     def describe(self, name: str) -> tuple[str, tuple[int, ...]]:
         """A stored tensor's type and shape."""
         if isinstance(tensor := self.tensors[name], dict):
-            return TYPES.get(tensor[2][-1], "unknown"), tuple(self.integers(tensor[1]))
+            dtype = "float32" if name in self.widened else TYPES.get(tensor[2][-1], "unknown")
+            return dtype, tuple(self.integers(tensor[1]))
         return str(tensor.dtype), tensor.shape
 
     def _bytes(self, tensor: Message) -> np.ndarray | None:
@@ -203,15 +243,30 @@ class OnnxFile(ProtobufReader):
         """Values of under 8 bits come one to a byte."""
         if not isinstance(tensor := self.tensors[name], dict):
             return np.asarray(tensor)
-        (dtype, shape), raw = self.describe(name), self._bytes(tensor)
+        values = self._decode(name, tensor)
+        return values.astype(np.float32) if name in self.widened else values
+
+    def reader_of(self, name: str) -> Callable[[], np.ndarray]:
+        """Of the tensor as the file stores it, even once another has taken its name."""
+        tensor = self.tensors[name]
+        return (
+            partial(self._decode, name, tensor)
+            if isinstance(tensor, dict)
+            else partial(np.asarray, tensor)
+        )
+
+    def _decode(self, name: str, tensor: Message) -> np.ndarray:
+        dtype, shape = TYPES.get(tensor[2][-1], "unknown"), tuple(self.integers(tensor[1]))
+        raw = self._bytes(tensor)
         if dtype[-4:] in ("int4", "int2"):
             if raw is None:
                 raw = np.fromiter(self.integers(tensor[5]), np.uint64).astype(np.uint8)
             values = unpacked(np.asarray(raw), bits_of(dtype), signed=dtype.startswith("int"))
             return values[: math.prod(shape)].reshape(shape)
-        if dtype == "bfloat16" and raw is not None:
-            return from_bfloat16(raw.view(np.uint16)).reshape(shape)
-        if dtype not in np.sctypeDict:
+        if dtype == "bfloat16":
+            bits = np.fromiter(self.integers(tensor[5]), np.uint16) if raw is None else raw
+            return from_bfloat16(bits.view(np.uint16)).reshape(shape)
+        if not re.fullmatch(_OF_NUMPY, dtype):
             raise NotUnderstood(f"its weights of the type {dtype} are not known")
         if raw is not None:
             return raw.view(dtype).reshape(shape)
@@ -225,6 +280,10 @@ class OnnxFile(ProtobufReader):
         self.tensors[name] = tensor
         body.stored += [] if name in body.stored else [name]
         return name
+
+    def number(self, name: str, value: Any, dtype: Any = np.float32) -> str:
+        """Store a constant where every body can read it."""
+        return self.add(self.body, name, np.array(value, dtype))
 
     def place(self, values: np.ndarray, weights: BinaryIO) -> Placed:
         weights.write(bytes(-weights.tell() % _ALIGNMENT))
@@ -249,6 +308,8 @@ class OnnxFile(ProtobufReader):
         for name, value in node.attributes.items():
             if isinstance(value, int):
                 value = encoded(1, name) + encoded(3, value) + encoded(20, 2)
+            elif isinstance(value, tuple):
+                value = encoded(1, name) + _numbers(8, value) + encoded(20, 7)
             elif isinstance(value, Body):
                 inner = self._encode_body(value, weights)
                 value = encoded(1, name) + encoded(6, inner) + encoded(20, 5)
@@ -259,6 +320,8 @@ class OnnxFile(ProtobufReader):
     def _encode_tensor(self, name: str, weights: BinaryIO) -> bytes:
         tensor, (dtype, shape) = self.tensors[name], self.describe(name)
         head = _numbers(1, shape) + encoded(2, CODES[dtype]) + encoded(8, name)
+        if isinstance(tensor, dict) and name in self.widened:
+            tensor = self.read(name)
         if isinstance(tensor, dict):
             if dtype == "str":
                 return head + b"".join(encoded(6, self._raw(span)) for span in tensor[6])
@@ -284,6 +347,6 @@ def _numbers(number: int, values: Sequence[int]) -> bytes:
 
 
 def bits_of(dtype: str) -> int:
-    if dtype in np.sctypeDict:
-        return 8 * np.dtype(dtype).itemsize
-    return 16 if dtype == "bfloat16" else int(dtype[5] if dtype.startswith("float") else dtype[-1])
+    """The first number in its name, as in float8e4m3fn."""
+    found = re.search(r"\d+", dtype)
+    return int(found[0]) if found else 8

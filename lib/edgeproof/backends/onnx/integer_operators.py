@@ -1,6 +1,7 @@
 """Write ONNX's integer operators as what they stand for: dequantize, compute in float, quantize."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,10 @@ from edgeproof.backends.onnx.weights import Constants
 from edgeproof.graphs.quantized import NotUnderstood
 
 _UNARY = ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid")
-_OF_THE_KERNEL = ("channels_last",)
 _UNKNOWN = (
     "QLinear",
     "QOrdered",
     "QMoE",
-    "QEmbed",
     "MatMulNBitsMlp",
     "MatMulNBitsQkv",
     "MulInteger",
@@ -38,6 +37,9 @@ class Expander:
     def expand(self, node: Node) -> Iterator[Node]:
         self._node, self._made = node, list[Node]()
         operator = node.operator
+        is_known = operator == "QLinearConv" or operator.removeprefix("QLinear") in _UNARY
+        if (node.number("channels_last") and is_known) or operator == "NhwcMaxPool":
+            return self._with_channels_first(node)
         if method := getattr(self, f"_{operator}", None):
             method(*node.inputs)
         elif operator.removeprefix("QLinear") in ("Add", "Mul", "MatMul") and "Q" in operator:
@@ -46,12 +48,28 @@ class Expander:
         elif operator.removeprefix("QLinear") in _UNARY and "Q" in operator:
             result = self._float(operator.removeprefix("QLinear"), self._real(*node.inputs[:3]))
             self._quantized(result, *node.inputs[3:])
-        elif operator.startswith(_UNKNOWN) or node.number("channels_last"):
+        elif operator.startswith(_UNKNOWN):
             raise NotUnderstood(f"the quantized operator {operator} is not known")
         else:
             return iter([node])
         self._made[-1].outputs = node.outputs
         return iter(self._made)
+
+    def _with_channels_first(self, node: Node) -> Iterator[Node]:
+        """The plain operator between two transposes. A global pool does not state its rank."""
+        rank = len(node.numbers("kernel_shape")) + 2
+        if node.operator == "QLinearConv":
+            rank = self._constants.value(node.inputs[3]).ndim
+        elif rank == 2:
+            rank = 4
+        x, y = (f"{node.outputs[0]}/channels_first/{side}" for side in "xy")
+        own = {name: value for name, value in node.attributes.items() if name != "channels_last"}
+        plain = replace(node, inputs=[x, *node.inputs[1:]], outputs=[y], attributes=own)
+        if node.operator == "NhwcMaxPool":
+            plain = replace(plain, operator="MaxPool", domain="")
+        yield Node("Transpose", node.inputs[:1], [x], {"perm": (0, rank - 1, *range(1, rank - 1))})
+        yield from self.expand(plain)
+        yield Node("Transpose", [y], node.outputs, {"perm": (0, *range(2, rank), 1)})
 
     def _add(self, operator: str, *inputs: str, **attributes: Any) -> str:
         output = f"{self._node.outputs[0] or self._node.name}/{len(self._made)}"
@@ -60,8 +78,7 @@ class Expander:
 
     def _float(self, operator: str, *inputs: str, domain: str = "") -> str:
         """The node's own work, under its own name."""
-        own = {k: v for k, v in self._node.attributes.items() if k not in _OF_THE_KERNEL}
-        output = self._add(operator, *inputs, **own)
+        output = self._add(operator, *inputs, **self._node.attributes)
         self._made[-1].name, self._made[-1].domain = self._node.name, domain
         return output
 
@@ -78,11 +95,12 @@ class Expander:
     def _biased(self, x: str, bias: str) -> str:
         return self._add("Add", x, bias) if bias else x
 
-    def _bias(self, bias: str, *scales: str) -> list[str]:
+    def _bias(self, bias: str, x_scale: str, weight_scale: str, alpha: float = 1) -> list[str]:
+        """It is added to the integer sums, and so is scaled as they are."""
         if not bias:
             return []
-        first, second = map(self._constants.value, scales)
-        return [self._real(bias, self._stored(first * second))]
+        scale = self._constants.value(x_scale) * self._constants.value(weight_scale)
+        return [self._real(bias, self._stored(scale * np.float32(alpha)))]
 
     def _QLinearConv(self, *given: str) -> None:
         x, weight = self._real(*given[:3]), self._real(*given[3:6])
@@ -92,7 +110,7 @@ class Expander:
     def _QGemm(self, *given: str) -> None:
         axis = 1 - self._node.number("transB")
         x, weight = self._real(*given[:3]), self._real(*given[3:6], axis=axis)
-        bias = self._bias(self._node.input(6), given[1], given[4])
+        bias = self._bias(self._node.input(6), given[1], given[4], self._node.real("alpha", 1))
         self._quantized(self._float("Gemm", x, weight, *bias), *given[7:])
 
     def _QLinearSoftmax(self, *given: str) -> None:
@@ -114,8 +132,20 @@ class Expander:
         self._quantized(self._float("Concat", *parts), *given[:2])
 
     def _DynamicQuantizeMatMul(self, x: str, *more: str) -> None:
-        weight = self._real(*more[:3], axis=-1)
+        quantized = [f"{self._node.outputs[0]}/{part}" for part in ("levels", "scale", "zero")]
+        self._made.append(Node("DynamicQuantizeLinear", [x], quantized))
+        x, weight = self._real(*quantized), self._real(*more[:3], axis=-1)
         self._biased(self._float("MatMul", x, weight), self._node.input(4))
+
+    def _QEmbedLayerNormalization(self, ids: str, segments: str, *more: str) -> None:
+        """Its three tables, gain and shift come first, then the mask, their scales and their zero
+        points."""
+        at = self._node.input
+        stored = [
+            self._real(at(2 + n), at(8 + n), at(13 + n)) if at(2 + n) else "" for n in range(5)
+        ]
+        inputs = [ids, segments, *stored, *filter(None, [at(7)])]
+        self._float("EmbedLayerNormalization", *inputs, domain="com.microsoft")
 
     def _MatMulIntegerToFloat(self, x: str, weight: str, *more: str) -> None:
         at = self._node.input

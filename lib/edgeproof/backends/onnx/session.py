@@ -5,6 +5,7 @@ import json
 import os
 import tempfile
 import time
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -35,19 +36,14 @@ class OnnxSession:
     def __init__(self, graph: Graph, options: RunOptions, log: Path) -> None:
         if graph.is_compiled and options.on_cpu:
             raise StepError("it holds a provider's compiled graph, so it needs that PROVIDER")
-        settings = ort.SessionOptions()
-        settings.intra_op_num_threads, settings.inter_op_num_threads = options.threads, 1
-        settings.execution_mode = ort.ExecutionMode.ORT_SEQUENTIAL
-        # Between cases the parent needs the cores. This changes no result.
-        settings.add_session_config_entry("session.force_spinning_stop", "1")
         model = str(graph.path)
-        config = dict(options.session_config)
         if options.float_activations:
             model = str(in_float.with_float_activations(graph.path, Path(tempfile.mkdtemp())))
-            config |= in_float.SESSION_CONFIG
-        for name, value in config.items():
-            _set(settings, name, value)
-        if not options.optimize or RANGES in graph.outputs:  # that copy's rounding must stay
+            config = {**options.session_config, **in_float.SESSION_CONFIG}
+            settings = session_options(replace(options, session_config=config))
+        else:
+            settings = session_options(options)
+        if RANGES in graph.outputs:  # that copy's rounding must stay
             settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._profiled = options.profile or not options.on_cpu
         settings.enable_profiling = self._profiled
@@ -74,12 +70,15 @@ class OnnxSession:
         if RANGES in graph.outputs:
             self.facts["ranges"] = json.loads(metadata[RANGES])
         self._graph, self._log = graph, log
+        self.settings = {tensor.name for tensor in self._session.get_overridable_initializers()}
+        self._chosen = {name: np.array(x, np.float32) for name, x in options.settings.items()}
         self._runs, self._last_feed = 0, Arrays()
         self._outputs = list(graph.outputs)
         tensors = [*graph.inputs.values(), *graph.outputs.values()]
         self._has_bfloat16 = any(tensor.dtype == "bfloat16" for tensor in tensors)
 
     def run(self, feed: Arrays) -> tuple[Arrays, float]:
+        feed = {name: x for name, x in self._chosen.items() if name in self.settings} | feed
         started = time.perf_counter()
         if self._has_bfloat16:
             wrapped = {name: self._wrap(name, array) for name, array in feed.items()}
@@ -116,6 +115,19 @@ class OnnxSession:
         bits = array.astype(np.float32).view(np.uint32)
         rounded = np.asarray((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, np.uint16)
         return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(rounded, _BFLOAT16)
+
+
+def session_options(options: RunOptions) -> Any:
+    settings = ort.SessionOptions()
+    settings.intra_op_num_threads, settings.inter_op_num_threads = options.threads, 1
+    settings.execution_mode = ort.ExecutionMode.ORT_SEQUENTIAL
+    # Between cases the parent needs the cores. This changes no result.
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    for name, value in options.session_config.items():
+        _set(settings, name, value)
+    if not options.optimize:
+        settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return settings
 
 
 def _set(settings: Any, name: str, value: str) -> None:

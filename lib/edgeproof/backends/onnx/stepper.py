@@ -126,7 +126,8 @@ class OnnxStepper:
     ) -> Arrays:
         columns = self._columns(slot, slot + tokens.shape[1])
         feed = inputs_of_a_call(part.inputs, part.roles, self.context, tokens, slot, columns, real)
-        return part.run({n: x for n, x in (feed | self._past).items() if n in part.inputs})[0]
+        taken = {*part.inputs, *part.settings}
+        return part.run({name: x for name, x in (feed | self._past).items() if name in taken})[0]
 
     def _call(self, tokens: np.ndarray, slot: int, real: np.ndarray | None = None) -> np.ndarray:
         """Of [row, token]. Returns the logits as [row, token, any]."""

@@ -1,0 +1,292 @@
+"""Run an ONNX graph with its quantized tensors exposed, and our reading of each quantized
+operator on the inputs that the runtime gave it. This runs inside the runner's child.
+
+Exposing a tensor can keep the runtime from fusing operators. So it first saves the graph that it
+would run, and the tensors are exposed in that.
+"""
+
+import shutil
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgeproof.backends.onnx.editing import Node, OnnxFile, further_outputs, typed
+from edgeproof.backends.onnx.in_float import rounding_nodes
+from edgeproof.backends.onnx.lowering import Lowered
+from edgeproof.backends.onnx.session import OnnxSession, ort, session_options
+from edgeproof.backends.onnx.widening import widen
+from edgeproof.backends.options import RunOptions
+from edgeproof.graphs import Graph, Tensor
+from edgeproof.graphs.kv_cache import cache_tensors
+from edgeproof.graphs.quantized import as_stored
+from edgeproof.graphs.replayed import Replayed, as_output, compare_floats, compare_levels
+from edgeproof.storage.arrays import Arrays
+
+_PRODUCTS = ("QLinearConv", "QLinearMatMul", "QGemm")
+_ROUND_INSIDE = (
+    "DynamicQuantizeLSTM",
+    "GroupQueryAttention",
+    "MatMulNBits",
+    "QEmbedLayerNormalization",
+)
+# They change what a tensor of the same name holds, and no kernel.
+_OPTIMIZERS_LEFT_OUT = ["DoubleQDQPairsRemover", "TransposeOptimizer"]
+_IN_PLACE = {"session.disable_prepacking": "1"}  # so that the weights stay in their files
+
+
+class OnnxReplay:
+    def __init__(self, graph: Graph, options: RunOptions, log: Path) -> None:
+        self._graph, self._options, self._log = graph, replace(options, replays=""), log
+        self._folder = Path(tempfile.mkdtemp())
+        model = OnnxFile(graph.path)
+        was_renamed = _name_each_node(model)
+        self._quantizer_of_node = _quantizers_by_node(model)
+        path = _saved(model, self._folder / "named.onnx") if was_renamed else graph.path
+        self._optimized = OnnxFile(self._optimize(path))
+        widen(model)
+        self._ours = Lowered(model)
+        self._results, self._sources = self._cuts()
+        self.facts: dict[str, Any] = {}
+
+    def _optimize(self, path: Path) -> Path:
+        settings, saved = session_options(self._options), self._folder / "optimized.onnx"
+        extended = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED  # the next only changes layouts
+        if int(settings.graph_optimization_level) > int(extended):
+            settings.graph_optimization_level = extended
+        settings.optimized_model_filepath = str(saved)
+        file_name = "session.optimized_model_external_initializers_file_name"
+        for name, value in {file_name: f"{saved.name}.data", **_IN_PLACE}.items():
+            settings.add_session_config_entry(name, value)
+        ort.InferenceSession(str(path), settings, disabled_optimizers=_OPTIMIZERS_LEFT_OUT)
+        return saved
+
+    def _cuts(self) -> tuple[dict[str, list[Node]], set[str]]:
+        """The first tensors behind each quantized operator that our reading has too, with the
+        runtime's nodes that lead to them; and the last such tensors before it."""
+        nodes = self._optimized.body.nodes
+        makers = {name: node for node in nodes for name in node.outputs}
+        readers = defaultdict(list)
+        for node in nodes:
+            for name in node.reads:
+                readers[name].append(node)
+        self._names = self._our_names(nodes)
+
+        results: dict[str, list[Node]] = defaultdict(list)
+        sources: set[str] = set()
+        for node in filter(self._is_quantized, self._varying(nodes)):
+            for name in self._nearest(node.outputs, lambda x: _all(readers[x], "outputs")):
+                results[name].append(node)
+            sources |= self._nearest(node.reads, lambda x: makers[x].reads if x in makers else ())
+        return results, sources
+
+    def _varying(self, nodes: list[Node]) -> Iterator[Node]:
+        varying = set(self._graph.inputs)
+        for node in nodes:
+            if not varying.isdisjoint(node.reads):
+                varying.update(node.outputs)
+                yield node
+
+    def _our_names(self, nodes: list[Node]) -> dict[str, str]:
+        """Of the runtime's tensors. It renames integers that it makes unsigned, but no node."""
+        ours, names = self._ours, dict[str, str]()
+        made = {name for node in ours.model.body.nodes for name in node.outputs}
+        dynamic = [node for name, node in ours.quantizers.items() if not ours.grids[name]]
+        made -= {name for node in dynamic for name in node.outputs}
+        made -= {name for name, grid in ours.grids.items() if not (grid and grid.is_one_range)}
+        for node in self._varying(nodes):
+            names |= {name: name for name in node.outputs if name in made}
+            renamed = self._quantizer_of_node.get(node.name)
+            gives_integers = node.operator.startswith(("QuantizeLinear", "QLinear", "QGemm"))
+            if gives_integers and renamed in made and node.outputs[0] not in made:
+                names[node.outputs[0]] = renamed
+        return names
+
+    def _is_quantized(self, node: Node) -> bool:
+        """Whether it gives integers that stand for floats, or reads such a weight."""
+        if node.operator in ("DequantizeLinear", "Shape"):
+            return False
+        if any(self._names.get(name) in self._ours.grids for name in node.outputs):
+            return True
+        model, makers = self._optimized, self._dequantized_weights
+        stored = (model.describe(name) for name in node.reads if name in model.tensors)
+        holds_one = any(dtype in _NARROW_INTEGERS and shape[1:] for dtype, shape in stored)
+        return holds_one or not makers.isdisjoint(node.reads)
+
+    @cached_property
+    def _dequantized_weights(self) -> set[str]:
+        nodes = self._optimized.body.nodes
+        varying = {name for node in self._varying(nodes) for name in node.outputs}
+        made = (node.outputs[0] for node in nodes if node.operator == "DequantizeLinear")
+        return set(made) - varying
+
+    def _nearest(self, start: Iterable[str], onward: Callable[[str], Iterable[str]]) -> set[str]:
+        found, seen, waiting = set(), set(), list(filter(None, start))
+        while waiting:
+            if (name := waiting.pop()) in self._names:
+                found.add(name)
+            elif name not in seen:
+                seen.add(name)
+                waiting += onward(name)
+        return found
+
+    def run(self, feed: Arrays) -> tuple[Arrays, float]:
+        """Once only, as our reading is cut to fit this run's tensors."""
+        tensors = self._run_exposed(feed)
+        outputs = {name: tensors[name] for name in self._graph.outputs}
+        cuts = {name: tensors[name] for name in {*self._sources, *self._results}}
+        given = {self._names[name]: self._as_we_read_it(name, x) for name, x in cuts.items()}
+        read = self._run_pieces(feed, given) if self._results else {}
+        found = (self._compare(name, cuts[name], read) for name in self._results)
+        return outputs | as_output(found), 0.0
+
+    def _run_exposed(self, feed: Arrays) -> Arrays:
+        exposed = sorted({*self._sources, *self._results} - self._graph.outputs.keys())
+        path = self._folder / "exposed.onnx"
+        shutil.copyfile(self._optimized.path, path)
+        with path.open("ab") as stream:
+            stream.write(further_outputs(exposed))
+        outputs = {**self._graph.outputs, **dict.fromkeys(exposed, Tensor("", None))}
+        return self._run_plainly(replace(self._graph, path=path, outputs=outputs), feed)
+
+    def _run_plainly(self, graph: Graph, feed: Arrays, **config: str) -> Arrays:
+        own = {**self._options.session_config, **config}
+        own.pop("graph_optimization_level", None)
+        options = replace(self._options, optimize=False, session_config=own)
+        return OnnxSession(graph, options, self._log).run(feed)[0]
+
+    def _levels(self, name: str, integers: np.ndarray) -> np.ndarray:
+        """Less their zero point."""
+        grid = self._ours.grids[self._names[name]]
+        assert grid
+        was_made_unsigned = (grid.dtype, integers.dtype.name) == ("int8", "uint8")
+        return integers.astype(np.float32) - np.float32(grid.zero.item() + 128 * was_made_unsigned)
+
+    def _as_we_read_it(self, name: str, values: np.ndarray) -> np.ndarray:
+        if grid := self._ours.grids.get(self._names[name]):
+            return np.asarray(self._levels(name, values) * np.float32(grid.scale.item()))
+        return _widened(values) if name not in self._integer_sums else values.astype(np.float32)
+
+    @cached_property
+    def _integer_sums(self) -> set[str]:
+        origins = self._ours.origins.items()
+        return {name for name, node in origins if node.operator in ("MatMulInteger", "ConvInteger")}
+
+    def _run_pieces(self, feed: Arrays, given: Arrays) -> Arrays:
+        """Each tensor that is `given` is an input, and what we make of it an output."""
+        body = self._ours.model.body
+        body.rewrite(lambda node: self._with_rounding(node, given))
+        for node in body.nodes:
+            node.outputs = [f"{name}/read" if name in given else name for name in node.outputs]
+        feed = {name: _widened(values) for name, values in feed.items()} | given
+        body.outputs = {f"{self._names[name]}/read": b"" for name in self._results}
+        body.prune()
+        needed = {name for node in body.nodes for name in node.reads}
+        feed = {name: self._fed(name, x) for name, x in feed.items() if name in needed}
+        body.inputs = {name: typed(name, values.dtype.name) for name, values in feed.items()}
+        (folder := self._folder / "pieces").mkdir()
+        path, _ = self._ours.write(folder, as_stored)
+        outputs = dict.fromkeys(body.outputs, Tensor("", None))
+        return self._run_plainly(
+            replace(self._graph, path=path, inputs={}, outputs=outputs), feed, **_IN_PLACE
+        )
+
+    def _fed(self, name: str, values: np.ndarray) -> np.ndarray:
+        """A cache of integers is one of floats in our reading."""
+        is_a_cache = (
+            name in self._graph.inputs and cache_tensors([name]) and values.dtype.kind != "f"
+        )
+        if not is_a_cache:
+            return values
+        grid = self._ours.grids.get(name)
+        return np.asarray((values - grid.zero) * grid.scale if grid else values, np.float32)
+
+    def _with_rounding(self, node: Node, given: Arrays) -> list[Node] | None:
+        """The quantizers inside a piece round as they did."""
+        name = node.outputs[0]
+        if name in self._scales_of_dynamic_quantizers:
+            return [replace(node, outputs=[f"{name}/unused"])]
+        if not (quantizer := self._ours.quantizers.get(name)) or name in given:
+            return None
+        if self._ours.grids[name]:
+            return rounding_nodes(self._ours, name, node.inputs[0], name)
+        levels, zero, one = (
+            f"{name}/levels",
+            f"{name}/zero",
+            self._ours.model.number("edgeproof:1", 1),
+        )
+        return [
+            replace(quantizer, outputs=[levels, quantizer.outputs[1], zero]),
+            Node("DequantizeLinear", [levels, one, zero], [name]),
+        ]
+
+    @cached_property
+    def _scales_of_dynamic_quantizers(self) -> set[str]:
+        ours = self._ours
+        return {node.outputs[1] for name, node in ours.quantizers.items() if not ours.grids[name]}
+
+    def _compare(self, name: str, computed: np.ndarray, read: Arrays) -> Replayed:
+        tensor, nodes = self._names[name], self._results[name]
+        names = tensor, f"{nodes[-1].operator} {nodes[-1].name}"
+        ours = read[f"{tensor}/read"]
+        if grid := self._ours.grids.get(tensor):
+            is_a_product = nodes[-1].operator in _PRODUCTS
+            return compare_levels(
+                names, self._levels(name, computed), ours, grid.ends, is_a_product
+            )
+        rounds_inside = any(node.operator in _ROUND_INSIDE for node in nodes)
+        return compare_floats(
+            names, computed, ours, rounds_inside or bool(self._ours.model.widened)
+        )
+
+    def end_profile(self) -> dict[str, Any]:
+        return {}
+
+    def close(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+_NARROW_INTEGERS = ("int2", "uint2", "int4", "uint4", "int8", "uint8", "int16", "uint16")
+
+
+def _all(nodes: list[Node], side: str) -> list[str]:
+    return [name for node in nodes for name in getattr(node, side)]
+
+
+def _widened(values: np.ndarray) -> np.ndarray:
+    return values.astype(np.float32) if values.dtype == np.float16 else values
+
+
+def _name_each_node(model: OnnxFile) -> bool:
+    """Where quantizers need that to be found again. Returns whether any had no name of its own."""
+    nodes = model.body.nodes
+    if not any(node.operator == "QuantizeLinear" for node in nodes):
+        return False
+    counts = Counter(node.name for node in nodes)
+    unnamed = [node for node in nodes if not node.name or counts[node.name] > 1]
+    for node in unnamed:
+        node.name = f"of {next(filter(None, node.outputs))}"
+    return bool(unnamed)
+
+
+def _quantizers_by_node(model: OnnxFile) -> dict[str, str]:
+    """The integers that a node of that name gives, once the runtime has fused it."""
+    makers = {name: node for node in model.body.nodes for name in node.outputs}
+    found = {}
+    for quantizer in (node for node in model.body.nodes if node.operator == "QuantizeLinear"):
+        found[quantizer.name], before = quantizer.outputs[0], makers.get(quantizer.inputs[0])
+        while before:
+            found[before.name] = quantizer.outputs[0]
+            before = makers.get(before.inputs[0]) if before.operator in ("Clip", "Relu") else None
+    return found
+
+
+def _saved(model: OnnxFile, path: Path) -> Path:
+    with path.with_name(f"{path.name}.data").open("wb") as weights:
+        model.save(path, weights)
+    return path

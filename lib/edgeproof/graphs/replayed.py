@@ -1,0 +1,89 @@
+"""Compare what a runtime computed for one operator with what our reading of it gives."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+
+import numpy as np
+
+from edgeproof.storage.arrays import Arrays
+
+REPLAYED = "edgeproof:replayed"  # the further output of a graph that is replayed
+
+# In steps. Rounding gives 0.5. Kernels that rescale twice, or use a table, may be one step further.
+_STEPS_OF_A_PRODUCT, _STEPS_OF_OTHERS = 0.8, 1.6
+_FINEST_SHARE_OF_RANGE = 2.0**-10  # kernels of 16 bits are not exact to their step
+_STRAY_SHARE = 1e-3  # of the values: an inner rounding may fall otherwise for a few
+_EXACT_DB, _ROUNDED_DB = 50.0, 10.0
+_LEAST_GAIN_ERROR = 3e-3
+
+
+@dataclass(frozen=True)
+class Replayed:
+    tensor: str
+    operator: str  # with its node's name
+    fault: str = ""  # how it differs
+    rms: float = 0.0
+    clipped_below: float = 0.0  # the shares of its values that lie beyond its range
+    clipped_above: float = 0.0
+
+
+def compare_levels(
+    names: tuple[str, str],
+    levels: np.ndarray,
+    read: np.ndarray,
+    grid: tuple[float, float, float],
+    is_a_product: bool,
+) -> Replayed:
+    """`levels` are the runtime's, less their zero point, and `read` is ours in float. `grid` holds
+    the step, and the two ends of the range."""
+    step, low, high = grid
+    if levels.shape != read.shape:
+        return Replayed(*names, _other_shape(levels, read))
+    if not read.size:
+        return Replayed(*names)
+    allowed = _STEPS_OF_A_PRODUCT if is_a_product else _STEPS_OF_OTHERS
+    allowed = max(allowed, (high - low) / step * _FINEST_SHARE_OF_RANGE)
+    distances = np.abs(np.clip(read, low, high) / np.float32(step) - levels)
+    share = float((distances > allowed).mean())  # a NaN of ours has no level to be compared with
+    fault = ""
+    if share > _STRAY_SHARE:
+        fault = f"{share:.1%} of its values are up to {np.nanmax(distances):.0f} steps off"
+    rms = step * float(np.sqrt(np.square(levels, dtype=float).mean()))
+    beyond = read < low - step, read > high + step
+    return Replayed(*names, fault, rms, *(float(side.mean()) for side in beyond))
+
+
+def compare_floats(
+    names: tuple[str, str], computed: np.ndarray, read: np.ndarray, rounds_inside: bool
+) -> Replayed:
+    """A kernel that `rounds_inside`, in a way of its own, adds noise. But it changes no gain."""
+    if computed.shape != read.shape:
+        return Replayed(*names, _other_shape(computed, read))
+    finite = np.isfinite(read) & np.isfinite(computed)
+    ours = read[finite].astype(float)
+    error = computed[finite] - ours
+    signal, lost = float(ours @ ours), float(error @ error)
+    if lost <= signal * 10 ** (-_EXACT_DB / 10):
+        return Replayed(*names)
+    snr_db = 10 * np.log10(max(signal, 1e-300) / lost)
+    if not rounds_inside or snr_db < _ROUNDED_DB:
+        return Replayed(*names, f"the two agree to only {snr_db:.0f} dB")
+    gain_error, noise = float(error @ ours) / signal, lost / signal
+    # The largest values weigh most, and small inputs that round to 0 take their part away.
+    chance = 5 * float(np.linalg.norm(error * ours)) / signal
+    if abs(gain_error) > max(_LEAST_GAIN_ERROR, min(chance, np.sqrt(noise))) + 2 * noise:
+        return Replayed(*names, f"its values are {1 + gain_error:.3f} times as large")
+    return Replayed(*names)
+
+
+def _other_shape(computed: np.ndarray, read: np.ndarray) -> str:
+    return f"it has the shape {list(computed.shape)}, not {list(read.shape)}"
+
+
+def as_output(found: Iterable[Replayed]) -> Arrays:
+    return {REPLAYED: np.frombuffer(json.dumps(list(map(asdict, found))).encode(), np.uint8)}
+
+
+def from_output(outputs: Arrays) -> list[Replayed]:
+    return [Replayed(**entry) for entry in json.loads(outputs[REPLAYED].tobytes())]
