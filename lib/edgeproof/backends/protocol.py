@@ -4,7 +4,7 @@ A backend imports its runtime, and NumPy, only in the methods that need them: ve
 needs neither.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -46,7 +46,6 @@ class Backend(Protocol):
     emulated_packages: tuple[str, ...]  # all that its child process needs on an emulated CPU
     names_are_unique: bool  # an input and an output of one name are one tensor
     ranges_span_tokens: bool  # a dynamic quantizer takes one range over all tokens of a call
-    without_saturation: Mapping[str, str]  # the session options that keep integer sums exact
 
     def owns(self, path: Path) -> bool:
         """Whether a file or a folder is of this format, by its name."""

@@ -26,6 +26,7 @@ class Replayed:
     rms: float = 0.0
     clipped_below: float = 0.0  # the shares of its values that lie beyond its range
     clipped_above: float = 0.0
+    saturates: bool = False  # it has a fault only where this processor's integer sums saturate
 
 
 def compare_levels(
@@ -50,8 +51,8 @@ def compare_levels(
     if share > _STRAY_SHARE:
         fault = f"{share:.1%} of its values are up to {np.nanmax(distances):.0f} steps off"
     rms = step * float(np.sqrt(np.square(levels, dtype=float).mean()))
-    beyond = read < low - step, read > high + step
-    return Replayed(*names, fault, rms, *(float(side.mean()) for side in beyond))
+    below, above = float((read < low - step).mean()), float((read > high + step).mean())
+    return Replayed(*names, fault, rms, below, above)
 
 
 def compare_floats(

@@ -7,7 +7,7 @@ is wrong in any other way stays off its grid.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import permutations
 from typing import Any
@@ -16,14 +16,14 @@ import numpy as np
 
 from edgeproof.graphs.quantized import Rounded
 from edgeproof.proof.checkpoint import Gain
-from edgeproof.proof.folds import Fold, cosine
+from edgeproof.proof.folds import Fold
 
 ROWS, COLUMNS = 0, 1
 _ROUNDS_ALONE, _MOST_ROUNDS, _SETTLED = 12, 400, 1e-3
 _BETTER = 0.7  # the share of the error that a fit must stay under
 _BY_CHANCE = 8.0  # times the variance of a fit: within this, two sets of factors are the same
 _LEAST_DOUBT, _MOST_DOUBT = 2e-4, 1.0
-_LIKE_ITS_BIAS = 0.8  # a cosine
+_LIKE_ITS_BIAS = 0.3
 
 
 class Fit:
@@ -50,7 +50,18 @@ class Fit:
         squares += rows**2 @ self._power @ columns**2
         freedom = max(counted.sum() - len(rows) - len(columns), 1)
         self.error = math.sqrt(max(squares / freedom, 1 / 12))  # in steps
-        self.norm: Gain | None = None  # that was folded into its rows
+        self.bias: np.ndarray | float = 0.0  # of its layer
+        self.norms: list[Gain | None] = [None]  # the batch norms that may be folded into its rows
+        self.norm: Gain | None = None  # and the one that is
+
+    @property
+    def is_depthwise(self) -> bool:
+        """Each row then has the factor of its input channel too."""
+        return len(self.factors[COLUMNS]) == 1
+
+    def folded_bias(self, norm: Gain | None) -> np.ndarray:
+        shift = norm.shift if norm and norm.shift is not None else 0
+        return np.asarray(self.bias * (norm.values if norm else 1) + shift)
 
     def explains_more_than(self, error: float) -> bool:
         return self.error < _BETTER * error
@@ -67,23 +78,21 @@ class Fit:
         logs = np.log(np.maximum(np.abs(factors), 1e-12))
         return _Side(self, side, logs, np.where(factors > 0, variance, np.maximum(variance, 1e-2)))
 
-    def find_norm(
-        self, norms: Sequence[Gain], bias: np.ndarray | None, vectors: Sequence[np.ndarray]
-    ) -> None:
-        """The batch norm that explains its rows' factors; or else the one whose shift, rescaled as
-        the rows are, is among the graph's `vectors`."""
-        if explaining := [n for n in [None, *norms] if not self.free_side(ROWS, n).varies]:
+    def find_norm(self, vectors: Sequence[np.ndarray]) -> None:
+        """The one that explains its rows' factors; or else the one whose bias, rescaled as the rows
+        are, is among the graph's `vectors`."""
+        if explaining := [norm for norm in self.norms if not self.free_side(ROWS, norm).varies]:
             self.norm = min(explaining, key=lambda norm: self.free_side(ROWS, norm).spread)
             return
-        best = _LIKE_ITS_BIAS
-        for norm in [None, *norms]:
-            shift = norm.shift / _nonzero(norm.values) if norm and norm.shift is not None else 0
-            expected = self.factors[ROWS] * ((0 if bias is None else bias) + shift)
-            if (likeness := max((cosine(expected, x) for x in vectors), default=0)) > best:
-                self.norm, best = norm, likeness
+        least = _LIKE_ITS_BIAS
+        for norm in self.norms:
+            rescaled = self.factors[ROWS] / (_nonzero(norm.values) if norm else 1)
+            expected = rescaled * self.folded_bias(norm)
+            if (unlikeness := min((_unlikeness(expected, x) for x in vectors), default=1)) < least:
+                self.norm, least = norm, unlikeness
 
 
-@dataclass
+@dataclass(eq=False)
 class _Side:
     """The rows or the columns of a matrix, with the logarithm of each one's factor."""
 
@@ -117,6 +126,10 @@ class _Link:
     def cancels(self) -> bool:
         return len({exponent for _, exponent in self.members}) == 2
 
+    @property
+    def starts_at_a_plain_layer(self) -> bool:
+        return any(side.axis == ROWS and not side.fit.is_depthwise for side, _ in self.members)
+
     def improve(self) -> float:
         """One step of Newton's method. Returns how far that moved it, in standard errors."""
         slope = curvature = np.zeros(len(self.logs))
@@ -134,10 +147,11 @@ class _Link:
 
 def equalized(fits: Sequence[Fit]) -> dict[Fit, Fold]:
     """The fold of each matrix whose channels' factors cancel with those of others."""
-    sides = [fit.free_side(ROWS, fit.norm) for fit in fits] + [
-        fit.free_side(COLUMNS) for fit in fits
-    ]
-    links = _links([side for side in sides if side.varies])
+    plain = _varying_sides(fit for fit in fits if not fit.is_depthwise)
+    for fit in fits:
+        if fit.is_depthwise and fit.free_side(ROWS, fit.norm).varies:
+            fit.norm = next((norm for norm in fit.norms if _links_with(fit, norm, plain)), None)
+    links = _links(_varying_sides(fits))
     linked = {side.fit for link in links for side, _ in link.members}
     for fit in linked:
         fit.factors = [np.ones(len(factors)) for factors in fit.factors]
@@ -149,6 +163,17 @@ def equalized(fits: Sequence[Fit]) -> dict[Fit, Fold]:
         if max([link.improve() for link in links]) < _SETTLED:
             break
     return {fit: _fold(fit, links) for fit in linked}
+
+
+def _varying_sides(fits: Iterable[Fit]) -> list[_Side]:
+    sides = (side for f in fits for side in (f.free_side(ROWS, f.norm), f.free_side(COLUMNS)))
+    return [side for side in sides if side.varies]
+
+
+def _links_with(fit: Fit, norm: Gain | None, others: Sequence[_Side]) -> bool:
+    own = fit.free_side(ROWS, norm)
+    alike = [side for side in others if len(side.logs) == len(own.logs)]
+    return any(side is own for link in _links([*alike, own]) for side, _ in link.members)
 
 
 def _links(sides: list[_Side]) -> list[_Link]:
@@ -172,7 +197,7 @@ def _mirrors(side: _Side, link: _Link, exponent: int) -> bool:
 
 def _around_depthwise_layers(lone: list[_Side]) -> Iterator[_Link]:
     """The rows of such a layer take over the factors of the one before, and hand others on."""
-    for middle in [side for side in lone if len(side.fit.factors[COLUMNS]) == 1]:
+    for middle in [side for side in lone if side.fit.is_depthwise]:
         alike = [side for side in lone if len(side.logs) == len(middle.logs) and side is not middle]
         for before, after in permutations(alike, 2):
             three = before, middle, after
@@ -186,19 +211,19 @@ def _around_depthwise_layers(lone: list[_Side]) -> Iterator[_Link]:
 
 
 def _fold(fit: Fit, links: Sequence[_Link]) -> Fold:
-    doubts = [np.zeros(len(factors)) for factors in fit.factors]
+    doubts, bias = [np.zeros(len(factors)) for factors in fit.factors], fit.folded_bias(fit.norm)
     for link in links:
-        for side, _ in link.members:
-            if side.fit is fit:
-                doubts[side.axis] += link.doubt
+        for side, exponent in (member for member in link.members if member[0].fit is fit):
+            doubts[side.axis] += link.doubt
+            comes_from_before = fit.is_depthwise and link.starts_at_a_plain_layer
+            if side.axis == ROWS and not comes_from_before:
+                bias = bias * np.exp(exponent * link.logs)
     rows, columns = (factors.astype(np.float32) for factors in fit.factors)
-    shift = None
-    if fit.norm and fit.norm.shift is not None:
-        shift = (fit.norm.shift * fit.factors[ROWS] / _nonzero(fit.norm.values)).astype(np.float32)
     return Fold(
-        Gain("equalized", rows, shift),
+        Gain("equalized", rows),
         Gain("equalized", np.repeat(columns, fit.kernel)),
         doubts=(doubts[ROWS], np.repeat(doubts[COLUMNS], fit.kernel)),
+        bias=np.broadcast_to(bias, rows.shape).astype(np.float32),
     )
 
 
@@ -206,6 +231,12 @@ def _spread(logs: Any, variance: Any) -> float:
     """About their mean, as a multiple of what chance gives. A few dead channels do not count."""
     centre = np.average(logs, weights=1 / variance)
     return float(np.quantile(np.square(logs - centre) / variance, 0.75))
+
+
+def _unlikeness(expected: np.ndarray, stored: np.ndarray) -> float:
+    """By how much the usual channel misses a common ratio. Large factors must not weigh more."""
+    ratios = stored / _nonzero(expected)
+    return float(np.nan_to_num(np.median(np.abs(ratios / np.median(ratios) - 1)), nan=1))
 
 
 def _nonzero(values: np.ndarray) -> np.ndarray:

@@ -23,6 +23,7 @@ class Fold:
     scalar: float = 1.0
     # Where the gains were fitted: the relative standard error of each row's, and of each column's.
     doubts: tuple[np.ndarray, np.ndarray] | None = None
+    bias: np.ndarray | None = None  # and what they make of the layer's bias
 
     def apply(self, original: np.ndarray, rows: slice = slice(None)) -> np.ndarray:
         if self.rows:

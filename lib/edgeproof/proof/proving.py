@@ -189,17 +189,22 @@ class Prover:
             exact := self._with_exact_operators(self._weights, may_be_sums)
         ):
             return exact
-        off_their_grid = [found.name for found in restored.measured if not found.is_on_grid]
-        if not off_their_grid or first.computation != "differs":
+        return self._as_it_is_stored(restored) if first.computation == "differs" else None
+
+    def _as_it_is_stored(self, restored: Restored) -> Proof | None:
+        """If weights that are no plain rounding give the model's outputs as they are, it was we who
+        broke the computation, by putting the originals back."""
+        off_their_grid = sorted({found.name for found in restored.measured if not found.is_on_grid})
+        if not (off_their_grid or restored.corrections):
             return None
-        # If they compute the model as they are stored, it was wrong to put the originals back.
-        proof = self._attempt(self._restored(Variant(kept=off_their_grid)))
+        proof = self._attempt(self._restored(Variant(kept=off_their_grid, corrects_biases=False)))
         if proof.computation == "differs":
             return None
-        cause = f"{len(set(off_their_grid))} matrices are not the checkpoint's, as after a merge"
-        proof.open = f"{cause}; {_GIVE_THE_FLOAT_GRAPH}"
-        quantizes = PRECISIONS[self._work.graph.inferred_precision].quantizes
-        proof.weights = "tuned" if quantizes else "open"
+        if off_their_grid:
+            cause = f"{len(off_their_grid)} matrices are not the checkpoint's, as after a merge"
+            proof.open = f"{cause}; {_GIVE_THE_FLOAT_GRAPH}"
+            quantizes = PRECISIONS[self._work.graph.inferred_precision].quantizes
+            proof.weights = "tuned" if quantizes else "open"
         return proof
 
     def _with_exact_operators(self, weights: Weights, may_be_sums: bool) -> Proof | None:

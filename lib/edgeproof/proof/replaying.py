@@ -1,13 +1,13 @@
 """Does the runtime compute each quantized operator as the restored graph reads it?"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from edgeproof.backends.calls import Context, first_call
 from edgeproof.backends.options import RunOptions
-from edgeproof.backends.registry import backend_of, read_graph
+from edgeproof.backends.registry import read_graph
 from edgeproof.compare.judge import Judge
 from edgeproof.errors import Incomplete
 from edgeproof.graphs import Graph
@@ -29,9 +29,12 @@ _EXACT_DB = 200.0
 @dataclass
 class Replay:
     tensors: list[Replayed] = field(default_factory=list)
-    saturated: list[Replayed] = field(default_factory=list)  # they differ unless sums are exact
-    # By how much its outputs are nearer to the model than the graph's own, where that is known.
+    # By how much its outputs, with no saturation, are nearer to the model than the graph's own.
     nearer_db: float | None = None
+
+    @property
+    def saturated(self) -> list[Replayed]:
+        return [tensor for tensor in self.tensors if tensor.saturates]
 
     @property
     def differing(self) -> list[Replayed]:
@@ -52,15 +55,8 @@ class Replayer:
     def replay(self, shipped: Examination | None) -> Replay:
         """Raises `StepError` if it cannot run."""
         case = shipped.worst_case() if shipped else self._work.cases[0]
-        tensors, outputs = self._replayed(case, self._options)
+        tensors, outputs = self._replayed(case)
         found = Replay(tensors)
-        if found.differing and (exact := backend_of(self._work.graph).without_saturation):
-            config = {**self._options.session_config, **exact}
-            tensors, outputs = self._replayed(case, replace(self._options, session_config=config))
-            cured = {tensor.tensor for tensor in tensors if not tensor.fault}
-            found = Replay(
-                tensors, [tensor for tensor in found.differing if tensor.tensor in cured]
-            )
         if shipped and not self._layout:
             own, replayed = shipped.cases[case].outputs, self._judge.compare(case, outputs).outputs
             gains = (
@@ -71,11 +67,11 @@ class Replayer:
             found.nearer_db = max(gains, default=0.0)
         return found
 
-    def _replayed(self, case: str, options: RunOptions) -> tuple[list[Replayed], Arrays]:
+    def _replayed(self, case: str) -> tuple[list[Replayed], Arrays]:
         tensors, outputs = [], Arrays()
         for graph, run in self._calls(case):
             files = list(map(self._step.input, graph.files))
-            with CheckLoop(self._step, graph, options, self._schedule, aside=files) as loop:
+            with CheckLoop(self._step, graph, self._options, self._schedule, aside=files) as loop:
                 loop.run([run] if loop.missing(run.keys) else [], "replay")
                 if (stored := loop.store.read(run.keys[0])) is None:
                     raise Incomplete("the replay of its operators is still to be run.")

@@ -149,13 +149,13 @@ class Restorer:
         vectors = [*quantized_vectors, *self._fp32_vectors]
         for fit, part in parts.items():
             count, there = part.piece.source.shape[0], part.piece.there
-            norms = [
+            fit.norms += [
                 Gain(gain.name, gain.values[there], gain.shift[there])
                 for gain in self._checkpoint.gains(count)
                 if gain.shift is not None
             ]
-            alike = [vector for vector in vectors if len(vector) == len(there)]
-            fit.find_norm(norms, self._own_bias(part), alike)
+            fit.bias = self._own_bias(part)
+            fit.find_norm([vector for vector in vectors if len(vector) == len(there)])
         for fit, fold in equalized(list(parts)).items():
             part = parts[fit]
             stored = part.weight.read().change(part.view.of).change(itemgetter(part.rows))
@@ -163,15 +163,18 @@ class Restorer:
             part.fold, part.measured = fold, measure(source, part.weight, stored, folded, fold)
             part.row_lengths = _row_lengths(stored, folded)
 
-    def _own_bias(self, part: _Part) -> np.ndarray | None:
-        """For its rows, if they are its layer's outputs."""
+    def _own_bias(self, part: _Part) -> np.ndarray | float:
+        """For its rows, if they are its layer's outputs. Otherwise 0."""
         bias = self._checkpoint.beside(part.name, "bias")
         is_of_rows = bias is not None and len(bias) == part.piece.source.shape[0]
-        return bias[part.piece.there] if bias is not None and is_of_rows else None
+        return bias[part.piece.there] if bias is not None and is_of_rows else 0.0
 
     def _biases_of(self, part: _Part) -> Iterator[np.ndarray]:
         """What its fold would make of its layer's bias, if the outputs lie along either side."""
         bias, fold = self._checkpoint.beside(part.name, "bias"), part.fold
+        if fold.bias is not None:
+            yield fold.bias
+            return
         for gain in filter(None, (fold.rows, fold.columns)):
             length = len(gain.values if gain.shift is None else gain.shift)
             values = gain.values[:: max(len(gain.values) // length, 1)]
@@ -180,6 +183,14 @@ class Restorer:
                 yield (scaled + (0 if gain.shift is None else gain.shift)) * np.float32(fold.scalar)
         if bias is not None:
             yield bias * np.float32(fold.scalar)
+        yield from self._with_the_shift_of_a_norm(part)
+
+    def _with_the_shift_of_a_norm(self, part: _Part) -> Iterator[np.ndarray]:
+        """A norm before the layer whose gain went into its columns leaves its shift in the bias."""
+        gain = part.fold.columns
+        shift = self._checkpoint.beside(gain.name, "bias") if gain else None
+        if shift is not None and len(shift) == part.view.width:
+            yield (part.piece.read() @ shift + self._own_bias(part)) * np.float32(part.fold.scalar)
 
     def _found(self, weight: Quantized, stored: Rounded) -> bool:
         """Whether it is a plain rounding of an original, or of several end to end."""
@@ -215,39 +226,43 @@ class Restorer:
         self, part: _Part, quantizer: Quantizer | None, left: list[tuple[Quantized, Rounded]]
     ) -> None:
         """Among the vectors that are no plain rounding of any original."""
-        is_folded_in_16_bits = (
-            part.weight.bits == 16 and part.weight.is_float and bool(part.fold.rows)
-        )
-        values = next((x for x in self._biases_of(part) if x.any()), None)
-        if values is None or not (quantizer or part.fold.doubts or is_folded_in_16_bits):
+        weight, fold = part.weight, part.fold
+        is_folded_in_16_bits = weight.is_float and weight.bits == 16 and bool(fold.rows)
+        if not (quantizer or fold.doubts or is_folded_in_16_bits):
             return
-        if any(np.array_equal(values, found) for found in self._vectors.values()):
+        if not (nearest := self._nearest_vector(part, left)):
             return
-        unclaimed: list[tuple[Quantized | None, Rounded]] = [
-            *((weight, stored.change(np.ravel)) for weight, stored in left),
-            *(
-                (None, _exactly(vector))
-                for vector in self._fp32_vectors
-                if len(vector) == len(values)
-            ),
-        ]
-        alike = [(weight, x) for weight, x in unclaimed if len(x.values) == len(values)]
-        if not alike:
-            return
-        weight, stored = min(alike, key=lambda one: np.square(one[1].values - values).sum())
-        doubt = part.fold.doubts[0] if part.fold.doubts else 0.0
-        if np.size(doubt) not in (1, len(values)):
-            return
+        original, holder, stored = nearest
+        is_along_rows = fold.doubts and len(fold.doubts[0]) == len(original)
+        doubt = fold.doubts[0] if fold.doubts and is_along_rows else 0.0
         name = f"{part.name.rpartition('.')[0] or part.name}.bias"
-        bias = Bias(name, values, doubt, *part.row_lengths, quantizer)
+        bias = Bias(name, original, doubt, *part.row_lengths, quantizer)
         if not bias.rounds_to(stored, is_folded_in_16_bits):
             if not (correction := bias.correction_to(stored.values)):
                 return
             self.corrections.append(correction)
-        if weight:
-            self._vectors[weight.name] = values
+        if holder:
+            self._vectors[holder.name] = original
         else:
-            self.fp32_biases[stored.values.tobytes()] = values
+            self.fp32_biases[stored.values.tobytes()] = original
+
+    def _nearest_vector(
+        self, part: _Part, left: list[tuple[Quantized, Rounded]]
+    ) -> tuple[np.ndarray, Quantized | None, Rounded] | None:
+        """The form of the layer's bias that is nearest to a stored vector, with that vector and the
+        weight that holds it. None if the bias was found already."""
+        forms = [form for form in self._biases_of(part) if form.any()]
+        if any(np.array_equal(form, found) for form in forms for found in self._vectors.values()):
+            return None
+        lengths = set(map(len, forms))
+        stored: list[tuple[Quantized | None, Rounded]] = [
+            *((weight, rounded.change(np.ravel)) for weight, rounded in left),
+            *((None, _exactly(vector)) for vector in self._fp32_vectors if len(vector) in lengths),
+        ]
+        pairs = [
+            (form, *one) for form in forms for one in stored if len(form) == one[1].values.size
+        ]
+        return min(pairs, key=lambda pair: np.square(pair[0] - pair[2].values).mean(), default=None)
 
 
 def _is_alike(stored: np.ndarray, original: np.ndarray) -> bool:

@@ -133,6 +133,7 @@ class Variant:
 
     unfolded: Sequence[str] = ()  # the checkpoint's matrices that go back with no factor
     kept: Sequence[str] = ()  # and those that do not go back
+    corrects_biases: bool = True
     reading: Reading = Reading()
 
 
@@ -182,7 +183,7 @@ class _Restoration:
         self.restorer = Restorer(checkpoint, vectors, variant.unfolded, variant.kept)
         matrices = {weight.name for weight in self._weights if is_matrix(weight)}
         inputs: dict[str, Quantizer] = {}
-        for copy in self._copies:
+        for copy in self._copies if variant.corrects_biases else ():
             inputs |= quantizer_before_each(copy, matrices)
         self.restorer.plan(_with_progress(self._weights), inputs)
 

@@ -33,7 +33,7 @@ _ALIASES = {
 _CHANNELS_LAST = "with its channels last"
 _FORMS: dict[str, Callable[[Any], Any]] = {
     "": lambda x: x,
-    _CHANNELS_LAST: lambda x: x.permute(0, 2, 3, 1),
+    _CHANNELS_LAST: lambda x: x.permute(0, *range(2, max(x.ndim, 3)), 1),
     "without its last axis": lambda x: x.squeeze(-1),
 }
 _NUMBERED = re.compile(r"(?:.*_)?(?:args?|inputs?|outputs?)_?(\d+)(?::0)?|.*PartitionedCall:(\d+)")
@@ -243,7 +243,7 @@ class Pairer:
             ]
             if channels_last and _CHANNELS_LAST in forms:
                 yield Partner(own, _CHANNELS_LAST, by_name)
-            elif forms:
+            elif forms and (forms[0], result.ndim) != (_CHANNELS_LAST, 3):  # that may be a fault
                 yield Partner(own, forms[0], by_name)
 
     def _agreement(self, outputs: Partners, results: Arrays) -> float:

@@ -1,9 +1,8 @@
 """LiteRT and its .tflite and .litertlm files, as the rest of edgeproof sees them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from edgeproof import machine
@@ -31,7 +30,6 @@ class LiteRT(Backend):
     emulated_packages = ("numpy", "ai-edge-litert", "flatbuffers", "ml-dtypes", "typing-extensions")
     names_are_unique = False
     ranges_span_tokens = False
-    without_saturation: Mapping[str, str] = MappingProxyType({})  # its kernels never saturate
 
     def owns(self, path: Path) -> bool:
         return path.suffix.lower() in self.suffixes

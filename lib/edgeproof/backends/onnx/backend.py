@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from edgeproof.backends.onnx.decoder_layout import read_layout
@@ -29,7 +28,6 @@ class Onnx(Backend):
     emulated_packages = ("numpy", "onnxruntime")
     names_are_unique = True
     ranges_span_tokens = True
-    without_saturation = MappingProxyType({"session.x64quantprecision": "1"})
 
     def owns(self, path: Path) -> bool:
         return path.suffix.lower() in self.suffixes or self.is_a_package(path)

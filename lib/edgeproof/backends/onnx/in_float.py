@@ -191,7 +191,7 @@ def rounding_nodes(lowered: Lowered, tensor: str, source: str, target: str) -> l
             replace(quantizer, inputs=[source, *given], outputs=[levels], name=""),
             Node("DequantizeLinear", [levels, *given], [target], layout, domain=quantizer.domain),
         ]
-    step, low, high = (model.number(f"{target}/{n}", x) for n, x in enumerate(grid.ends))
+    step, low, high = (model.number(f"{target}/end{n}", x) for n, x in enumerate(grid.ends))
     half = model.number("edgeproof:half", 0.5)
     chain = [("Max", low), ("Min", high), ("Div", step), ("Add", half), ("Floor",), ("Mul", step)]
     names = [source, *(f"{target}/{operator}" for operator, *_ in chain[:-1]), target]

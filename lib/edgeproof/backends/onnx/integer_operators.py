@@ -63,8 +63,9 @@ class Expander:
         elif rank == 2:
             rank = 4
         x, y = (f"{node.outputs[0]}/channels_first/{side}" for side in "xy")
-        own = {name: value for name, value in node.attributes.items() if name != "channels_last"}
-        plain = replace(node, inputs=[x, *node.inputs[1:]], outputs=[y], attributes=own)
+        plain = replace(
+            node, inputs=[x, *node.inputs[1:]], outputs=[y], attributes=_without_layout(node)
+        )
         if node.operator == "NhwcMaxPool":
             plain = replace(plain, operator="MaxPool", domain="")
         yield Node("Transpose", node.inputs[:1], [x], {"perm": (0, rank - 1, *range(1, rank - 1))})
@@ -78,7 +79,7 @@ class Expander:
 
     def _float(self, operator: str, *inputs: str, domain: str = "") -> str:
         """The node's own work, under its own name."""
-        output = self._add(operator, *inputs, **self._node.attributes)
+        output = self._add(operator, *inputs, **_without_layout(self._node))
         self._made[-1].name, self._made[-1].domain = self._node.name, domain
         return output
 
@@ -216,3 +217,7 @@ class Expander:
                     return np.asarray(stored[0] * (stored[1] if stored[1:] else 1), np.float32)
             name = reader.outputs[0]
         raise NotUnderstood(f"no scale follows {self._node.name or self._node.operator}")
+
+
+def _without_layout(node: Node) -> dict[str, Any]:
+    return {name: value for name, value in node.attributes.items() if name != "channels_last"}

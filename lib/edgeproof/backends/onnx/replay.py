@@ -19,6 +19,7 @@ import numpy as np
 from edgeproof.backends.onnx.editing import Node, OnnxFile, further_outputs, typed
 from edgeproof.backends.onnx.in_float import rounding_nodes
 from edgeproof.backends.onnx.lowering import Lowered
+from edgeproof.backends.onnx.saturation import make_weights_unsigned
 from edgeproof.backends.onnx.session import OnnxSession, ort, session_options
 from edgeproof.backends.onnx.widening import widen
 from edgeproof.backends.options import RunOptions
@@ -38,6 +39,8 @@ _ROUND_INSIDE = (
 # They change what a tensor of the same name holds, and no kernel.
 _OPTIMIZERS_LEFT_OUT = ["DoubleQDQPairsRemover", "TransposeOptimizer"]
 _IN_PLACE = {"session.disable_prepacking": "1"}  # so that the weights stay in their files
+_NARROW_INTEGERS = ("int2", "uint2", "int4", "uint4", "int8", "uint8", "int16", "uint16")
+_ANY = Tensor("", None)
 
 
 class OnnxReplay:
@@ -52,6 +55,7 @@ class OnnxReplay:
         widen(model)
         self._ours = Lowered(model)
         self._results, self._sources = self._cuts()
+        self._pieces: Graph | None = None
         self.facts: dict[str, Any] = {}
 
     def _optimize(self, path: Path) -> Path:
@@ -80,7 +84,7 @@ class OnnxReplay:
         results: dict[str, list[Node]] = defaultdict(list)
         sources: set[str] = set()
         for node in filter(self._is_quantized, self._varying(nodes)):
-            for name in self._nearest(node.outputs, lambda x: _all(readers[x], "outputs")):
+            for name in self._nearest(node.outputs, lambda x: _outputs(readers[x])):
                 results[name].append(node)
             sources |= self._nearest(node.reads, lambda x: makers[x].reads if x in makers else ())
         return results, sources
@@ -137,21 +141,37 @@ class OnnxReplay:
 
     def run(self, feed: Arrays) -> tuple[Arrays, float]:
         """Once only, as our reading is cut to fit this run's tensors."""
-        tensors = self._run_exposed(feed)
-        outputs = {name: tensors[name] for name in self._graph.outputs}
-        cuts = {name: tensors[name] for name in {*self._sources, *self._results}}
-        given = {self._names[name]: self._as_we_read_it(name, x) for name, x in cuts.items()}
-        read = self._run_pieces(feed, given) if self._results else {}
-        found = (self._compare(name, cuts[name], read) for name in self._results)
+        outputs, found = self._replay(self._optimized.path, feed)
+        if any(tensor.fault for tensor in found) and make_weights_unsigned(self._optimized):
+            outputs, exact = self._replay(
+                _saved(self._optimized, self._folder / "exact.onnx"), feed
+            )
+            found = [
+                replace(after, saturates=bool(before.fault and not after.fault))
+                for before, after in zip(found, exact, strict=True)
+            ]
         return outputs | as_output(found), 0.0
 
-    def _run_exposed(self, feed: Arrays) -> Arrays:
+    def _replay(self, optimized: Path, feed: Arrays) -> tuple[Arrays, list[Replayed]]:
+        tensors = self._run_exposed(optimized, feed)
+        outputs = {name: tensors[name] for name in self._graph.outputs}
+        if not self._results:
+            return outputs, []
+        given = {name: _widened(values) for name, values in feed.items()}
+        for name in {*self._sources, *self._results}:
+            given[self._names[name]] = self._as_we_read_it(name, tensors[name])
+        self._pieces = pieces = self._pieces or self._write_pieces(given)
+        own_feed = {name: self._fed(name, given[name]) for name in pieces.inputs}
+        read = self._run_plainly(pieces, own_feed, **_IN_PLACE)
+        return outputs, [self._compare(name, tensors[name], read) for name in self._results]
+
+    def _run_exposed(self, optimized: Path, feed: Arrays) -> Arrays:
         exposed = sorted({*self._sources, *self._results} - self._graph.outputs.keys())
         path = self._folder / "exposed.onnx"
-        shutil.copyfile(self._optimized.path, path)
+        shutil.copyfile(optimized, path)
         with path.open("ab") as stream:
             stream.write(further_outputs(exposed))
-        outputs = {**self._graph.outputs, **dict.fromkeys(exposed, Tensor("", None))}
+        outputs = {**self._graph.outputs, **dict.fromkeys(exposed, _ANY)}
         return self._run_plainly(replace(self._graph, path=path, outputs=outputs), feed)
 
     def _run_plainly(self, graph: Graph, feed: Arrays, **config: str) -> Arrays:
@@ -177,24 +197,22 @@ class OnnxReplay:
         origins = self._ours.origins.items()
         return {name for name, node in origins if node.operator in ("MatMulInteger", "ConvInteger")}
 
-    def _run_pieces(self, feed: Arrays, given: Arrays) -> Arrays:
+    def _write_pieces(self, given: Arrays) -> Graph:
         """Each tensor that is `given` is an input, and what we make of it an output."""
         body = self._ours.model.body
         body.rewrite(lambda node: self._with_rounding(node, given))
         for node in body.nodes:
             node.outputs = [f"{name}/read" if name in given else name for name in node.outputs]
-        feed = {name: _widened(values) for name, values in feed.items()} | given
         body.outputs = {f"{self._names[name]}/read": b"" for name in self._results}
         body.prune()
-        needed = {name for node in body.nodes for name in node.reads}
-        feed = {name: self._fed(name, x) for name, x in feed.items() if name in needed}
-        body.inputs = {name: typed(name, values.dtype.name) for name, values in feed.items()}
+        needed = given.keys() & {name for node in body.nodes for name in node.reads}
+        body.inputs = {
+            name: typed(name, self._fed(name, given[name]).dtype.name) for name in needed
+        }
         (folder := self._folder / "pieces").mkdir()
         path, _ = self._ours.write(folder, as_stored)
-        outputs = dict.fromkeys(body.outputs, Tensor("", None))
-        return self._run_plainly(
-            replace(self._graph, path=path, inputs={}, outputs=outputs), feed, **_IN_PLACE
-        )
+        inputs, outputs = (dict.fromkeys(side, _ANY) for side in (body.inputs, body.outputs))
+        return replace(self._graph, path=path, inputs=inputs, outputs=outputs)
 
     def _fed(self, name: str, values: np.ndarray) -> np.ndarray:
         """A cache of integers is one of floats in our reading."""
@@ -251,11 +269,8 @@ class OnnxReplay:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-_NARROW_INTEGERS = ("int2", "uint2", "int4", "uint4", "int8", "uint8", "int16", "uint16")
-
-
-def _all(nodes: list[Node], side: str) -> list[str]:
-    return [name for node in nodes for name in getattr(node, side)]
+def _outputs(nodes: list[Node]) -> list[str]:
+    return [name for node in nodes for name in node.outputs]
 
 
 def _widened(values: np.ndarray) -> np.ndarray:
