@@ -160,7 +160,7 @@ head: ## Export an A16W8 output head, and no more: [MODEL= RECIPE= TEXTS=]
 
 npu-probe: probe-$(if $(has_graph),graph,head) ## Prove where the head, or GRAPH= with REFERENCE=, runs: [PROVIDER= PRECISION= NPU_EP_DIR=]
 probe-head: head
-	$(probe_host)/probe_placement.py $(the_head) $(on_target) \
+	$(probe_host)/probe_placement.py $(the_head) --model=$(model) $(on_target) \
 	    --report=$(out)/head/placement.json $(args)
 probe-graph:
 	$(install) onnx-tools
@@ -171,7 +171,7 @@ is_probed = $(if $(is_tflite)$(--emulate)$(--max-drop),,$(--reference))
 bundle: bundle-$(if $(has_graph),$(if $(is_probed),probed,checked),head) ## Check a graph and bundle it, or else a model's A16W8 output head: [GRAPH= MODEL= REFERENCE= PRECISION= TARGET= SIGN_KEY=]
 bundle-head: head
 	$(install) $(sign_extra)
-	$(probe_host)/probe_placement.py $(the_head) $(on_target) $(--cpu-if-no-npu) \
+	$(probe_host)/probe_placement.py $(the_head) --model=$(model) $(on_target) $(--cpu-if-no-npu) \
 	    --report=$(out)/head/validation.json $(args)
 	$(here)/bundle_head.py $(the_head) $(--target) $(--cpu-if-no-npu) --output-dir=$(out)/bundle \
 	    --validation-report=$(probe_results)/$(name)/head/validation.json $(--sign-key) >/dev/null
@@ -205,10 +205,10 @@ fixtures: ## Prepare prompt-free Frontier fixtures in results/frontier: [TRACE= 
 	    --source-windows=$(private)/source_windows.json --source-window-id=w0 \
 	    --output=results/frontier --public-manifest=results/frontier/manifest.json
 
-locate: ## Name the node or layer at fault: GRAPH= [BASELINE= REFERENCE=]; alone, for a failed cpu-check
+locate: ## Name the node or layer at fault: GRAPH= [MODEL= REFERENCE= BASELINE= PROVIDER= EMULATE=]; alone, for a failed cpu-check
 	$(install) $(if $(has_graph),$(if $(is_tflite),litert,onnx-tools) $(if $(--model),$(records_a_model)),litert)
 	$(here)/locate_fault.py $(--graph) $(--model) $(--reference) $(--baseline) $(--name) $(--inputs) \
-	    $(--precision-if-given) $(--threads) $(args)
+	    $(--precision-if-given) $(processor) $(--threads) $(args)
 
 report: ## Show every result on one page, as JUnit XML and as a Markdown table
 	$(install) report

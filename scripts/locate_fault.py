@@ -40,6 +40,12 @@ def is_prefill(args: Namespace) -> bool:
     return any(path.resolve() == args.graph.resolve() for path in checked)
 
 
+def is_plain(args: Namespace) -> bool:
+    if args.baseline or is_prefill(args):
+        return False
+    return not is_decoder(args.graph, args.reference, args.signature)
+
+
 def main() -> int:
     parser = flags.parser(__doc__)
     parser.add_argument("--graph", type=files.read, help="the graph that fails")
@@ -52,6 +58,7 @@ def main() -> int:
     parser.add_argument("--threads", type=flags.positive, help="threads for ONNX Runtime")
     parser.add_argument("--signature", help="of a .tflite that has several")
     flags.add_gates(parser)
+    flags.add_provider(parser)
     args = parser.parse()
 
     folder = args.root / "results"
@@ -59,6 +66,12 @@ def main() -> int:
         folder = Origin.of_graph(args.graph, args.root).folder(args.root, args.name)
     with Step("locate_fault", args.report or folder / "locate.json", args.root) as step:
         threads = args.threads or machine.default_threads(4)
+        options = RunOptions.from_flags(args, threads)
+        if not options.is_this_cpu and not is_plain(args):
+            raise StepError(
+                "only a graph with no KV cache and no BASELINE= is compared on another processor, "
+                "as only there one call shows each operator. Leave PROVIDER= and EMULATE= out."
+            )
         if not args.baseline and is_prefill(args):
             from flows.row.layers import locate_layer
 
@@ -70,7 +83,7 @@ def main() -> int:
         elif not args.baseline:
             from flows.locate.modules import locate_module
 
-            locate_module(step, args, threads)
+            locate_module(step, args, options)
         elif not args.graph:
             raise StepError("GRAPH= is missing. Give the ONNX graph that fails.")
         else:

@@ -14,14 +14,17 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "lib"))
 from edgeproof import flags, machine
 from edgeproof.backends.options import RunOptions
 from edgeproof.backends.processors import NPU
-from edgeproof.backends.registry import backend_of
+from edgeproof.backends.registry import backend_of, read_graph
 from edgeproof.compare.cases import OutputOptions
 from edgeproof.errors import StepError
+from edgeproof.proof.proving import send_restored
+from edgeproof.proof.restoring import Weights
 from edgeproof.running.loop import open_graph
 from edgeproof.running.workers import Schedule
 from edgeproof.steps import files
 from edgeproof.steps.step import Step
 from flows.bundle.withdrawing import withdraw_disproved
+from flows.head.originals import originals_of
 from flows.probe.run import choose_target, probe
 from flows.probe.workloads import HeadRows, Probed, ReferenceCases
 from flows.references.recorded import send_proof, weight_files
@@ -32,6 +35,10 @@ def declare(args: Namespace, declared: files.Files) -> None:
     declared.reads = [args.graph, args.reference or args.activations]
     if args.reference:
         send_proof(args, declared, args.graph, args.reference, args.model)
+    elif args.model and args.prepare:
+        graph = read_graph(args.graph)
+        originals = originals_of(args.root, graph, args.model)
+        send_restored(declared, graph, Weights.of(args.graph, {}, [originals]))
 
 
 def main() -> int:
@@ -40,7 +47,7 @@ def main() -> int:
     rows = parser.add_mutually_exclusive_group(required=True)
     rows.add_argument("--activations", type=files.read, help="for an output head")
     rows.add_argument("--reference", type=files.read, help="for any graph, or encoder fixtures")
-    parser.add_argument("--model", type=files.model, help="whose weights prove a quantized graph")
+    parser.add_argument("--model", type=files.model, help="whose weights prove the graph")
     parser.add_argument("--report", type=files.written, required=True)
     flags.add_provider(parser, default=None, can_emulate=False)
     flags.add_fp16(parser)
@@ -66,7 +73,7 @@ def main() -> int:
         step.subject["model"] = args.graph.name
         work: Probed
         if args.activations:
-            work = HeadRows(step, graph, args.activations)
+            work = HeadRows(step, graph, args.activations, args.model, bool(args.restored))
         else:
             outputs = OutputOptions.from_flags(args)
             work = ReferenceCases(step, graph, args.reference, args.precision, outputs, args.tuned)

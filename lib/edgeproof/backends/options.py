@@ -74,6 +74,10 @@ class RunOptions:
     def on_cpu(self) -> bool:
         return short_name(self.provider) == CPU
 
+    @property
+    def is_this_cpu(self) -> bool:
+        return self.on_cpu and not self.emulate
+
     def refuse_options_of_no_provider(self) -> None:
         if self.provider_options:
             raise StepError(

@@ -20,7 +20,7 @@ def judge_cost(step: Step, loop: CheckLoop, work: Workload, result: CheckResult)
     proof, examined, options = result.proof, result.examined, loop.options
     if not proof or examined.unfinished or examined.whole.passed:
         return
-    is_on_this_cpu, nearer_db = options.on_cpu and not options.emulate, proof.replay.nearer_db
+    is_on_this_cpu, nearer_db = options.is_this_cpu, proof.replay.nearer_db
     if is_on_this_cpu and proof.replay.saturated:
         result.saturates = nearer_db is None or nearer_db > _SATURATION_SHOWS_DB
     if examined.whole.unexplained and examined.copies and _accounts_for_it(result, is_on_this_cpu):

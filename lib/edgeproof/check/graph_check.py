@@ -10,7 +10,7 @@ from edgeproof.backends.registry import backend_of
 from edgeproof.check import placement
 from edgeproof.check.cost import judge_cost
 from edgeproof.check.fp16_check import check_in_fp16
-from edgeproof.check.next_command import locate_command
+from edgeproof.check.next_command import locate_command, on_the_same_processor
 from edgeproof.check.pictures import worst_picture
 from edgeproof.check.reporting import conclude
 from edgeproof.check.result import CheckResult
@@ -123,7 +123,7 @@ def run_and_judge(
     loop.unload()
     result.proof = prove(step, judge, work, examined, options, loop.schedule)
     judge_cost(step, loop, work, result)
-    if options.on_cpu and not options.emulate:  # Arm computes in fp16 itself
+    if options.is_this_cpu:  # Arm computes in fp16 itself
         result.in_fp16 = check_in_fp16(step, loop, judge, work, examined, fp16_on_cpu)
         loop.unload()
     return result
@@ -147,6 +147,8 @@ def finish(step: Step, loop: CheckLoop, result: CheckResult, on_cpu: OnCpu) -> l
     judge, examined = result.judge, result.examined
     step.fields.update(gates=judge.describe(examined.whole.checks), cases=case_fields(examined))
     step.count = CaseCount(len(judge.reference.cases), len(examined.entries))
+    if step.next_on_failure.startswith("make locate") and not loop.options.decoder:
+        step.next_on_failure += on_the_same_processor(loop.options)
     conclude(step, result)
     numbers = sorted({entry["session"] for entry in examined.entries.values()})
     sessions = [loop.store.session(number) for number in numbers]

@@ -3,6 +3,8 @@
 import shlex
 from pathlib import Path
 
+from edgeproof.backends.options import RunOptions
+from edgeproof.backends.processors import short_name
 from edgeproof.compare.cases import OutputOptions
 from edgeproof.compare.reference import about_file
 from edgeproof.graphs import Graph
@@ -28,3 +30,14 @@ def locate_command(
     variables["ARGS"] = shlex.join(flags)
     words = (f"{name}={shlex.quote(str(value))}" for name, value in variables.items() if value)
     return f"make locate {' '.join(words)}"
+
+
+def on_the_same_processor(options: RunOptions) -> str:
+    """Further words for that command."""
+    if options.is_this_cpu:
+        return ""
+    if options.emulate:
+        return f" EMULATE={shlex.quote(options.emulate)}"
+    pairs = shlex.join(f"{key}={value}" for key, value in options.provider_options.items())
+    more = f" PROVIDER_OPTIONS={shlex.quote(pairs)}" if pairs else ""
+    return f" PROVIDER={shlex.quote(short_name(options.provider))}{more}"

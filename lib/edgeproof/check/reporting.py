@@ -45,14 +45,11 @@ def conclude(step: Step, result: CheckResult) -> None:
     }
     if PRECISIONS[judge.limits.precision].quantizes and not result.proof:
         result = replace(result, proof=_no_proof(examined))
-    if proof := result.proof:
-        step.checks[:0] = proof.checks  # a failure of these is the cause of the others
-        step.fields.update(proof=proof.describe(), weights_at_fault=list(proof.at_fault))
+    if result.proof:
+        add_proof(step, result.proof, result)
     if examined.unfinished and examined.whole.passed:
         raise Incomplete(f"{examined.unfinished} Run it again to go on.")
 
-    if proof:
-        _tell(step, proof, result)
     if result.stores_two_bits:
         step.checks.append(Check("two_bit_weights", True, "==", False))
     step.finding, step.conclusion = conclusion_of(result)
@@ -62,7 +59,9 @@ def conclude(step: Step, result: CheckResult) -> None:
     step.notes += [*_inferred_meanings(judge), *_near_ties(judge, examined)]
 
 
-def _tell(step: Step, proof: Proof, result: CheckResult) -> None:
+def add_proof(step: Step, proof: Proof, result: CheckResult) -> None:
+    step.checks[:0] = proof.checks  # a failure of these is the cause of the others
+    step.fields.update(proof=proof.describe(), weights_at_fault=list(proof.at_fault))
     if proof.restored or PRECISIONS[result.judge.limits.precision].quantizes:
         step.told.insert(0, str(proof))
     if proof.explained:

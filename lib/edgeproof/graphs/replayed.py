@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -10,8 +11,9 @@ from edgeproof.storage.arrays import Arrays
 
 REPLAYED = "edgeproof:replayed"  # the further output of a graph that is replayed
 
-# In steps. Rounding gives 0.5. Kernels that rescale twice, or use a table, may be one step further.
-_STEPS_OF_A_PRODUCT, _STEPS_OF_OTHERS = 0.8, 1.6
+Kernel = Literal["product", "other", "rounds inside"]
+# Rounding gives half a step. A kernel that rescales twice, or uses a table, may be one further.
+_ALLOWED_STEPS: dict[Kernel, float] = {"product": 0.8, "other": 1.6, "rounds inside": 4.0}
 _FINEST_SHARE_OF_RANGE = 2.0**-10  # kernels of 16 bits are not exact to their step
 _STRAY_SHARE = 1e-3  # of the values: an inner rounding may fall otherwise for a few
 _EXACT_DB, _ROUNDED_DB = 50.0, 10.0
@@ -34,7 +36,7 @@ def compare_levels(
     levels: np.ndarray,
     read: np.ndarray,
     grid: tuple[float, float, float],
-    is_a_product: bool,
+    kernel: Kernel,
 ) -> Replayed:
     """`levels` are the runtime's, less their zero point, and `read` is ours in float. `grid` holds
     the step, and the two ends of the range."""
@@ -43,8 +45,7 @@ def compare_levels(
         return Replayed(*names, _other_shape(levels, read))
     if not read.size:
         return Replayed(*names)
-    allowed = _STEPS_OF_A_PRODUCT if is_a_product else _STEPS_OF_OTHERS
-    allowed = max(allowed, (high - low) / step * _FINEST_SHARE_OF_RANGE)
+    allowed = max(_ALLOWED_STEPS[kernel], (high - low) / step * _FINEST_SHARE_OF_RANGE)
     distances = np.abs(np.clip(read, low, high) / np.float32(step) - levels)
     share = float((distances > allowed).mean())  # a NaN of ours has no level to be compared with
     fault = ""

@@ -18,6 +18,12 @@ class Setting:
     others: list[float] = field(default_factory=list)  # to try in its place
     interval: list[float] = field(default_factory=list)  # or else the ends of all that it may be
 
+    def left_off(self) -> "Setting":
+        """A bound that starts as none."""
+        values = [self.start, *self.others]
+        none = max(values, key=abs)
+        return Setting(self.name, none, [value for value in values if value != none])
+
 
 def clamp_settings(tensor: str, step: float, low: float, high: float) -> tuple[Setting, Setting]:
     """A quantizer drops a ReLU or a Clip whose work a range can do. So the model may clamp this

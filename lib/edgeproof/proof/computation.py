@@ -146,7 +146,7 @@ class Computation:
         own = self._judge.limits
         mask_below = _MASKS_BELOW if own.mask_below is None else own.mask_below
         limits = replace(Limits.of(precision), atol=own.atol, mask_below=mask_below)
-        judge = self._judge.for_graph(work.graph.outputs, limits)
+        judge = self._judge.for_graph(self._judge.tensors, limits)
         found = examine(loop, judge, work, noise=noise, with_controls=False, in_float=True)
         if found.unfinished:
             raise Incomplete(f"the restored graph is still being checked: {found.unfinished}")

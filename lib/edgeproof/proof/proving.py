@@ -99,8 +99,15 @@ def of_weights(restored: Restored) -> Proof:
 
 class Prover:
     def __init__(
-        self, step: Step, judge: Judge, work: Workload, options: RunOptions, schedule: Schedule
+        self,
+        step: Step,
+        judge: Judge,
+        work: Workload,
+        options: RunOptions,
+        schedule: Schedule,
+        excuses_approximations: bool = True,
     ) -> None:
+        self._excuses_approximations = excuses_approximations
         self._step, self._judge, self._work = step, judge, work
         self._schedule = schedule = replace(schedule, cluster=None)
         self._computation = Computation(step, judge, work, options, schedule)
@@ -212,7 +219,9 @@ class Prover:
         graph = self._work.graph
         held = backend_of(graph).inexact_operators(graph)
         readings = [Reading(exact_sums=True)] * (held.exact_sums and may_be_sums)
-        readings += [Reading(exact_functions=True)] * held.exact_functions
+        readings += [Reading(exact_functions=True)] * (
+            held.exact_functions and self._excuses_approximations
+        )
         for reading in readings:
             with suppress(NotUnderstood):
                 restored = restore(

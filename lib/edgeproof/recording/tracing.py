@@ -2,10 +2,10 @@
 
 A sketch is some projections of a tensor on random signs. The mean square of the difference of two
 sketches estimates that of the tensors. The signs along an axis follow from its size alone, so a
-sketch is the same in any layout.
+sketch is the same in any layout. An ordered one also tells axes of one size apart.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any
@@ -20,19 +20,26 @@ _MOST_TAPS = 20_000
 
 
 @cache
-def _signs(size: int) -> np.ndarray:
-    return np.random.RandomState(size).choice([-1.0, 1.0], (size, _PROJECTIONS))
+def _signs(size: int, alike_before: int) -> np.ndarray:
+    seed = [size, alike_before] if alike_before else size
+    return np.random.RandomState(seed).choice([-1.0, 1.0], (size, _PROJECTIONS))
 
 
 def without_masks(values: np.ndarray) -> np.ndarray:
     return np.where(np.abs(values) < _MASKS_FROM, values, 0).astype(np.float64)
 
 
-def sketch(values: np.ndarray) -> np.ndarray:
-    *others, last = [size for size in values.shape if size > 1] or [1]
-    found = values.reshape(*others, last) @ _signs(last)
-    for size in reversed(others):
-        found = (found * _signs(size)).sum(-2)
+def has_axes_of_one_size(shape: Sequence[int]) -> bool:
+    sides = [size for size in shape if size > 1]
+    return len(set(sides)) < len(sides)
+
+
+def sketch(values: np.ndarray, ordered: bool = False) -> np.ndarray:
+    sides = [size for size in values.shape if size > 1] or [1]
+    *others, last = (_signs(n, ordered * sides[:axis].count(n)) for axis, n in enumerate(sides))
+    found = values.reshape(sides) @ last
+    for signs in reversed(others):
+        found = (found * signs).sum(-2)
     return np.asarray(found)
 
 
@@ -95,6 +102,8 @@ class _Tracer:
                     "power": float(np.square(values).sum()),
                     "sketch": [float(f"{x:.9g}") for x in sketch(values)],
                 }
+                if has_axes_of_one_size(values.shape):
+                    tap["ordered_sketch"] = [float(f"{x:.9g}") for x in sketch(values, True)]
                 self._sources[tensor] = frozenset([len(self.taps)])
                 self._tapped[tensor] = tensor._version
                 self.taps.append(tap)

@@ -105,15 +105,25 @@ class GateClaims:
 class ProofClaims:
     proven: bool
     open: str
+    approximated: list[str]
+    explained: list[str]
 
     @classmethod
     def of(cls, report: Mapping[str, Any]) -> "ProofClaims | None":
         if not isinstance(proof := report.get("proof"), dict):
             return None
-        return cls(proof.get("proven") is True, str(proof.get("open") or ""))
+        lists = (proof.get(key) for key in ("approximated", "explained"))
+        approximated, explained = (list(map(str, x)) if isinstance(x, list) else [] for x in lists)
+        return cls(
+            proof.get("proven") is True, str(proof.get("open") or ""), approximated, explained
+        )
 
     def in_words(self) -> Iterator[str]:
-        yield "proven to be the model, rounded" if self.proven else f"not proven: {self.open}"
+        if self.approximated:
+            yield f"the model, but {len(self.approximated)} operators approximate its GELU"
+        else:
+            yield "proven to be the model, rounded" if self.proven else f"not proven: {self.open}"
+        yield from self.explained
 
 
 @dataclass(frozen=True)
@@ -187,7 +197,8 @@ class Claims:
             ScoreClaims.of(report),
         )
         if evidence.head_rows is not None:
-            return replace(claims, head=HeadClaims.of(evidence, evidence.head_rows))
+            head = HeadClaims.of(evidence, evidence.head_rows)
+            return replace(claims, head=head, proof=ProofClaims.of(report))
         # The probe may infer a precision, and its reports of format 1 do not say whether it did.
         if_unsaid = UNKNOWN if evidence.block["step"] == "probe_placement" else "claimed"
         return replace(

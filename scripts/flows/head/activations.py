@@ -84,7 +84,7 @@ class HeadWork(Workload):
     """A head takes one state, under any name, and gives the whole vocabulary."""
 
     corrupts_outputs = False
-    is_provable = False  # its gates are those of its format
+    is_provable = False  # unless its model's weights are at hand
 
     def __init__(self, graph: Graph, activations: Activations, count: int | None = None) -> None:
         super().__init__(graph, activations, activations.cases[:count])

@@ -5,10 +5,11 @@ from argparse import Namespace
 import numpy as np
 
 from edgeproof.backends.calls import Context, first_call
+from edgeproof.backends.options import RunOptions
 from edgeproof.backends.registry import read_decoder
+from edgeproof.compare.limits import Limits
 from edgeproof.console import chatter_to
 from edgeproof.errors import StepError, require
-from edgeproof.graphs.precision import PRECISIONS
 from edgeproof.proof.proving import of_weights
 from edgeproof.proof.replaying import parts_of_a_decoder
 from edgeproof.proof.restoring import Weights, restore
@@ -31,7 +32,7 @@ def locate_in_decoder(step: Step, flags: Namespace, threads: int) -> None:
     step.subject["model"] = source.name
     step.fields.update(modules=[], culprits=[])
     hashes = [step.input(file).sha256 for file in graph.files]
-    if PRECISIONS[graph.inferred_precision].quantizes:
+    if graph.inferred_precision != "fp32":
         restored = restore(
             step.root, graph, hashes, Weights.of(graph.path, {}, source.weight_files)
         )
@@ -49,7 +50,10 @@ def locate_in_decoder(step: Step, flags: Namespace, threads: int) -> None:
         taps = Recorder(module).trace({"ids": require("torch", "torch").tensor(tokens)[None]})
         rows = model.get_input_embeddings()(require("torch", "torch").tensor(tokens)).numpy()
     feed = first_call(layout, graph, tokens, Context({}, dict(zip(tokens, rows, strict=True))))
-    told = compare_modules(step, graph, feed, taps, {}, graph.inferred_precision, threads)
+    least_db = Limits.of(
+        "fp16" if proof and restored.facts["unpaired"] else "fp32"
+    ).min_rounding_snr_db
+    told = compare_modules(step, graph, feed, taps, {}, [least_db], RunOptions(threads))
     told += name_weights(step, proof) if proof else []
     step.checks.append(Check("tensors_compared", len(taps), ">", 0))
     step.message_on_pass = "; ".join(told) or (

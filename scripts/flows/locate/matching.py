@@ -35,6 +35,9 @@ def _forms(values: np.ndarray, sides: tuple[int, ...]) -> Iterator[np.ndarray]:
         yield values.reshape(sides)
         if own != sides and sorted(own) == sorted(sides):
             yield values
+        if len(own) > 2 and own[-1] in own[:-1] and sorted(own) == sorted(sides):
+            plain = values.reshape(own)  # its channels may be last, and as many as its rows
+            yield from (np.moveaxis(plain, -1, axis) for axis in range(len(own) - 2))
     elif (
         sides and own[:-1] == sides[:-1] and own and (spare := own[-1] - sides[-1]) >= sides[-1] / 8
     ):
@@ -46,12 +49,15 @@ def partners(taps: Sequence[Tap], tensors: Mapping[str, np.ndarray]) -> list[Par
     by_sides: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for number, tap in enumerate(taps):
         by_sides[_sides(tap["shape"])].append(number)
-    sketches, powers = (np.array([tap[key] for tap in taps]) for key in ("sketch", "power"))
+    is_ordered = any("ordered_sketch" in tap for tap in taps)  # format 1 has none
+    sketches = np.array([tap.get("ordered_sketch", tap["sketch"]) for tap in taps])
+    powers = np.array([tap["power"] for tap in taps])
     found = [Partner()] * len(taps)
     for name, values in tensors.items():
         for sides, numbers in by_sides.items() if values.dtype.kind == "f" else ():
             for form in _forms(values, sides):
-                errors = np.square(sketches[numbers] - sketch(without_masks(form))).mean(1)
+                own = sketch(without_masks(form), is_ordered)
+                errors = np.square(sketches[numbers] - own).mean(1)
                 with np.errstate(all="ignore"):
                     snr = np.minimum(10 * np.log10(powers[numbers] / errors), _MOST_DB)
                 for number, decibels in zip(numbers, snr.tolist(), strict=True):

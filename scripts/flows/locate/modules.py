@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,14 @@ from edgeproof.compare.limits import Limits
 from edgeproof.compare.reference import Reference
 from edgeproof.errors import StepError, require
 from edgeproof.graphs import Graph
+from edgeproof.proof.costs import Cost, costliest
 from edgeproof.proof.proving import Prover
 from edgeproof.proof.restoring import Weights
 from edgeproof.proof.result import Proof
 from edgeproof.recording.model_file import model_file, read_traces
 from edgeproof.recording.recorder import Recorder
-from edgeproof.running.loop import open_graph
+from edgeproof.running.examine import examine
+from edgeproof.running.loop import CheckLoop, open_graph
 from edgeproof.running.runner import Runner
 from edgeproof.running.workers import Schedule
 from edgeproof.running.workload import Workload
@@ -28,40 +31,76 @@ from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
 from flows.locate import matching
 from flows.locate.matching import Tap
+from flows.locate.processor import locate_on_processor
 from flows.models.opening import open_model, running
 from flows.references import fitting, recorded
 from flows.toolchains.registry import toolchain_of
 
+_LIMITS_OF_FP32_DB = [80.0, 95.0, 110.0]  # the finer ones place a fault that is known to be there
 _NAMED_NODES = 6
 
 
-def locate_module(step: Step, flags: Namespace, threads: int) -> None:
+def locate_module(step: Step, flags: Namespace, options: RunOptions) -> None:
     graph = open_graph(step, flags.graph, flags.signature)
     step.subject["model"] = graph.path.name
     step.fields.update(modules=[], culprits=[])
     reference, outputs = recorded.open_for(step, graph, flags, OutputOptions.from_flags(flags))
-    cases, trace_of = _tracer(step, graph, reference, flags.model)
     limits = Limits.from_flags(name_precision(step, graph, flags.precision), flags)
     judge, work = Judge(graph.outputs, reference, limits, outputs), Workload(graph, reference)
-    proof = Prover(step, judge, work, RunOptions(threads), Schedule()).prove()
+    step.checks.append(Check("cases_compared", len(work.cases), ">", 0))
+    options = backend_of(graph).fit(options)
+    if not options.is_this_cpu and locate_on_processor(step, judge, work, options):
+        return
+
+    on_cpu, shipped = RunOptions(options.threads), None
+    if graph.quantizes_activations:
+        with CheckLoop(step, graph, on_cpu) as loop:
+            shipped = examine(loop, judge, work, noise=False, with_controls=False)
+    prover = Prover(step, judge, work, on_cpu, Schedule(), excuses_approximations=False)
+    proof = prover.prove(shipped)
     step.fields.update(proof=proof.describe(), weights_at_fault=list(proof.at_fault))
     if proof.computation == "open" and not proof.at_fault:
         raise StepError(f"the rounding of {graph.path} cannot be taken out: {proof.open}.")
-    told: list[str] = []
-    if proof.computation == "differs":
-        case = min(cases, key=lambda case: (case not in proof.failing, work.size(case)))
-        exact = proof.restored.graph(graph) if proof.restored else graph
-        given = work.on(exact).feed(case), trace_of(case), reference.outputs(case)
-        if proof.weights == "open":  # a tensor with no original keeps its rounding
-            told = compare_modules(step, exact, *given, graph.inferred_precision, threads)
-        told = told or compare_modules(step, exact, *given, exact.inferred_precision, threads)
-        step.fields["case"] = case
-    told += name_weights(step, proof)
-    step.checks.append(Check("cases_compared", len(work.cases), ">", 0))
+    told = _place_computation(step, work, proof, flags) if proof.computation == "differs" else []
+    told += name_weights(step, proof) + _name_operators(step, proof)
     if proof.fault:
         detail = f"no module differs in a traced case; try other cases{_or_a_baseline(graph)}"
         step.checks.append(Check("fault_placed", bool(told), "==", True, "" if told else detail))
+    elif shipped and proof.proven:
+        costs = costliest(step, judge, work, shipped.worst_case(), options.threads, proof)
+        told += _name_costs(step, costs)
     step.message_on_pass = "; ".join(told) or _nothing_diverges(graph, proof)
+
+
+def _place_computation(step: Step, work: Workload, proof: Proof, flags: Namespace) -> list[str]:
+    graph, reference = work.graph, work.reference
+    assert isinstance(reference, Reference)
+    cases, trace_of = _tracer(step, graph, reference, flags.model)
+    case = step.fields["case"] = min(cases, key=lambda c: (c not in proof.failing, work.size(c)))
+    exact = proof.restored.graph(graph) if proof.restored else graph
+    limits_db = _LIMITS_OF_FP32_DB
+    if proof.weights == "open":  # a tensor with no original keeps its rounding
+        limits_db = [Limits.of(graph.inferred_precision).min_rounding_snr_db, *limits_db]
+    options = RunOptions(flags.threads or 1, settings=proof.settings)
+    given = work.on(exact).feed(case), trace_of(case), reference.outputs(case)
+    return compare_modules(step, exact, *given, limits_db, options)
+
+
+def _name_operators(step: Step, proof: Proof) -> list[str]:
+    told = []
+    for tensor in [*proof.replay.differing, *proof.replay.saturated][:3]:
+        _blame(step, [], [tensor.operator.partition(" ")[2]])
+        how = f"is not as the proof reads it: {tensor.fault}" if tensor.fault else "saturates here"
+        told.append(f"{tensor.operator} {how}")
+    return told
+
+
+def _name_costs(step: Step, costs: Sequence[Cost]) -> list[str]:
+    if not costs:
+        return []
+    step.fields["costliest"] = list(map(asdict, costs))
+    step.told += map(str, costs)
+    return [f"the graph is the model, and its ranges cost most here: {costs[0]}: {costs[0].remedy}"]
 
 
 def _nothing_diverges(graph: Graph, proof: Proof) -> str:
@@ -87,18 +126,23 @@ def compare_modules(
     feed: Arrays,
     taps: Sequence[Tap],
     outputs: Arrays,
-    precision: str,
-    threads: int,
+    limits_db: Sequence[float],
+    options: RunOptions,
 ) -> list[str]:
-    """`outputs` are PyTorch's. Returns a sentence for each place."""
+    """`outputs` are PyTorch's. Returns a sentence for each place that misses the first of the
+    limits that any misses."""
     exposed = backend_of(graph).expose(graph, step.scratch())
-    nodes, options = exposed.operations, RunOptions(threads, optimize=False)
+    nodes, options = exposed.operations, replace(options, optimize=False)
     with Runner(exposed.graph, options, step.log(), profiled_runs=0) as runner:
         tensors = runner.run(feed).outputs
-    least = Limits.of(precision).min_rounding_snr_db
-    found = matching.partners(taps, {**feed, **tensors})
-    ends = {n for n, p in enumerate(matching.partners(taps, outputs)) if p.snr_db >= least}
-    first = matching.first_to_differ(taps, found, ends, least)
+    found, of_outputs = (
+        matching.partners(taps, {**feed, **tensors}),
+        matching.partners(taps, outputs),
+    )
+    for least in limits_db:
+        ends = {number for number, partner in enumerate(of_outputs) if partner.snr_db >= least}
+        if first := matching.first_to_differ(taps, found, ends, least):
+            break
     step.fields["least_snr_db"] = least
     step.fields["along_modules"] = [
         {"module": tap["module"], "side": tap["side"], "snr_db": max(partner.snr_db, 0)}

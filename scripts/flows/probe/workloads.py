@@ -8,7 +8,7 @@ from typing import Any
 from edgeproof.backends.protocol import OnCpu
 from edgeproof.check import placement
 from edgeproof.check.graph_check import begin_plain, finish_plain
-from edgeproof.check.reporting import name_precision
+from edgeproof.check.reporting import add_proof, name_precision
 from edgeproof.check.result import CheckResult
 from edgeproof.compare.cases import OutputOptions
 from edgeproof.compare.judge import Judge
@@ -24,6 +24,7 @@ from edgeproof.steps.step import Step
 from flows.head import gates
 from flows.head.activations import CPU_SESSION, REMEDY, Activations, HeadWork, head_row
 from flows.head.note import Note
+from flows.head.originals import originals_of
 from flows.references.fixtures import is_fixtures, open_cases
 
 
@@ -32,11 +33,17 @@ class HeadRows:
 
     cpu_session: Mapping[str, str] = CPU_SESSION
 
-    def __init__(self, step: Step, graph: Graph, path: Path) -> None:
+    def __init__(
+        self, step: Step, graph: Graph, path: Path, model: str | None, is_restored: bool
+    ) -> None:
+        """It is proven if its `model` is given, or if it `is_restored` already."""
         self._step, self._graph, self._file = step, graph, step.input(path, REMEDY)
         self._activations = Activations.read(path)
         step.subject["precision"] = "a16w8" if graph.precision == "int8" else graph.precision
         self.work: Workload = HeadWork(graph, self._activations)
+        self.work.is_provable = bool(model or is_restored)
+        if model:
+            self._activations.weight_files = [originals_of(step.root, graph, model)]
         self.judge = self._activations.judge
         # The rows must give the whole vocabulary, so no shard can be missing.
         normed = any(op == "Sqrt" or "Normalization" in op for op in graph.operators)
@@ -95,6 +102,8 @@ class HeadRows:
 
     def finish(self, loop: CheckLoop, result: CheckResult, on_cpu: OnCpu) -> None:
         step, rows = self._step, self._rows(result.examined)
+        if result.proof:
+            add_proof(step, result.proof, result)
         step.checks += gates.value_checks(rows)
         step.controls += result.examined.controls
         step.fields.update(gates.summary(rows), npu_rows=rows)

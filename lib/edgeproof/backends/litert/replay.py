@@ -145,7 +145,9 @@ class LiteRTReplay:
         has_steps_within = self._calls_a_quantized_subgraph(operator) or "LSTM" in kind
         if (ends := ours.ends_of(tensor)) and not has_steps_within:
             levels = self._levels(index, computed)
-            return compare_levels(names, levels, read, ends, kind in _PRODUCTS)
+            return compare_levels(
+                names, levels, read, ends, "product" if kind in _PRODUCTS else "other"
+            )
         # XNNPACK rounds the floats that meet an integer weight.
         rounds_inside = kind != "DEQUANTIZE"
         return compare_floats(names, self._as_we_read_it(index, computed), read, rounds_inside)

@@ -10,7 +10,7 @@ import numpy as np
 
 from edgeproof.backends.onnx.editing import CODES, Node, OnnxFile, bits_of, typed
 from edgeproof.backends.onnx.exact_forms import make_exact
-from edgeproof.backends.onnx.lowering import Lowered
+from edgeproof.backends.onnx.lowering import MOVES, Grid, Lowered
 from edgeproof.backends.onnx.widening import widen
 from edgeproof.graphs.copies import Operation
 from edgeproof.graphs.quantized import (
@@ -111,6 +111,8 @@ class OnnxInFloat:
         grid, nodes = self._lowered.grids[name], []
         assert grid
         bounds = clamp_settings(name, quantizer.step, quantizer.low, quantizer.high)
+        if self._is_clamped_before(x, grid):
+            bounds = bounds[0].left_off(), bounds[1].left_off()
         for operator, setting in zip(("Max", "Min"), bounds, strict=True):
             if setting.others:
                 bound, to = f"{name}/{operator}/bound", {"to": CODES[grid.scale.dtype.name]}
@@ -125,6 +127,17 @@ class OnnxInFloat:
             Node("Gather", [SWITCHES, place], [f"{name}/on"]),
             Node("Where", [f"{name}/on", f"{name}/rounded", x], [name], name=node.name),
         ]
+
+    def _is_clamped_before(self, name: str, grid: Grid) -> bool:
+        """Whether its values were only moved since ranges that start where this one does. Clamps in
+        a row could not be tried one by one."""
+        if before := self._lowered.grids.get(name):
+            return before.is_one_range and before.ends[1] == grid.ends[1]
+        maker = self._lowered.makers.get(name)
+        if not maker or maker.operator not in (*MOVES, "DequantizeLinear"):
+            return False
+        sources = maker.inputs if maker.operator == "Concat" else maker.inputs[:1]
+        return all(self._is_clamped_before(source, grid) for source in sources)
 
     def _open_lone_numbers(self, values: Values) -> None:
         """Each that was rounded may be anything within its step. Equal ones stay equal."""

@@ -16,7 +16,7 @@ from edgeproof.graphs.kv_cache import INTEGER_TYPES, cache_tensors
 from edgeproof.graphs.quantized import NotUnderstood, Places, Quantized, Rounded, Values
 
 # These take quantized tensors as they are.
-_MOVES = {
+MOVES = {
     "Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "Identity", "MaxPool", "Pad",
     "Reshape", "Resize", "ScatterElements", "ScatterND", "Slice", "SpaceToDepth", "Split",
     "Squeeze", "TensorScatter", "Tile", "Transpose", "Unsqueeze",
@@ -54,10 +54,10 @@ class Lowered:
         self.quantizers: dict[str, Node] = {}  # by their outputs; an Identity stands for each
         self.origins: dict[str, Node] = {}  # of each tensor: the stored node that it comes from
         self._constants = Constants(model)
-        self._makers: dict[str, Node] = {}
+        self.makers: dict[str, Node] = {}
         self._readers: dict[str, list[Node]] = defaultdict(list)
         for node in model.body.walk():
-            self._makers |= dict.fromkeys(node.outputs, node)
+            self.makers |= dict.fromkeys(node.outputs, node)
             for name in node.inputs:
                 self._readers[name].append(node)
         self._rebuilt: dict[str, tuple[Body, Node]] = {}
@@ -90,24 +90,24 @@ class Lowered:
         return widened
 
     def _cache_writer(self, name: str) -> Node | None:
-        node = self._makers.get(name)
+        node = self.makers.get(name)
         if not node or node.operator in ("QuantizeLinear", "GroupQueryAttention"):
             return node
-        sources = node.inputs if node.operator in _MOVES else ()
+        sources = node.inputs if node.operator in MOVES else ()
         return next(filter(None, map(self._cache_writer, sources)), None)
 
     def _lower(self, body: Body) -> None:
         original, body.nodes = body.nodes, []
         expander = Expander(
             self._constants,
-            self._makers,
+            self.makers,
             self._readers,
             self.grids,
             partial(self.model.add, body),
         )
         for stored in original:
             for node in expander.expand(stored):
-                self._makers |= dict.fromkeys(node.outputs, node)
+                self.makers |= dict.fromkeys(node.outputs, node)
                 self.origins |= dict.fromkeys(node.outputs, stored)
                 self._lower_node(body, node)
         for name in body.outputs:
@@ -133,7 +133,7 @@ class Lowered:
         if lower:
             body.nodes += lower(body, node)
             return
-        if node.operator in _MOVES and node.inputs[0] in self.grids:
+        if node.operator in MOVES and node.inputs[0] in self.grids:
             self._move(body, node, self.grids[node.inputs[0]])
         body.nodes.append(node)
 

@@ -26,7 +26,7 @@ from edgeproof.backends.options import RunOptions
 from edgeproof.graphs import Graph, Tensor
 from edgeproof.graphs.kv_cache import cache_tensors
 from edgeproof.graphs.quantized import as_stored
-from edgeproof.graphs.replayed import Replayed, as_output, compare_floats, compare_levels
+from edgeproof.graphs.replayed import Kernel, Replayed, as_output, compare_floats, compare_levels
 from edgeproof.storage.arrays import Arrays
 
 _PRODUCTS = ("QLinearConv", "QLinearMatMul", "QGemm")
@@ -37,7 +37,11 @@ _ROUND_INSIDE = (
     "QEmbedLayerNormalization",
 )
 # They change what a tensor of the same name holds, and no kernel.
-_OPTIMIZERS_LEFT_OUT = ["DoubleQDQPairsRemover", "TransposeOptimizer"]
+_OPTIMIZERS_LEFT_OUT = [
+    "DoubleQDQPairsRemover",
+    "TransposeOptimizer",
+    "TransposeOptimizer_CPUExecutionProvider",
+]
 _IN_PLACE = {"session.disable_prepacking": "1"}  # so that the weights stay in their files
 _NARROW_INTEGERS = ("int2", "uint2", "int4", "uint4", "int8", "uint8", "int16", "uint16")
 _ANY = Tensor("", None)
@@ -56,6 +60,7 @@ class OnnxReplay:
         self._ours = Lowered(model)
         self._results, self._sources = self._cuts()
         self._pieces: Graph | None = None
+        self._behind_hidden_rounding: set[str] = set()
         self.facts: dict[str, Any] = {}
 
     def _optimize(self, path: Path) -> Path:
@@ -200,6 +205,7 @@ class OnnxReplay:
     def _write_pieces(self, given: Arrays) -> Graph:
         """Each tensor that is `given` is an input, and what we make of it an output."""
         body = self._ours.model.body
+        self._behind_hidden_rounding = self._behind_quantizers_that_are_not(given)
         body.rewrite(lambda node: self._with_rounding(node, given))
         for node in body.nodes:
             node.outputs = [f"{name}/read" if name in given else name for name in node.outputs]
@@ -213,6 +219,16 @@ class OnnxReplay:
         path, _ = self._ours.write(folder, as_stored)
         inputs, outputs = (dict.fromkeys(side, _ANY) for side in (body.inputs, body.outputs))
         return replace(self._graph, path=path, inputs=inputs, outputs=outputs)
+
+    def _behind_quantizers_that_are_not(self, given: Arrays) -> set[str]:
+        """Where the runtime hides a tensor, its rounding and ours may fall otherwise."""
+        hidden = {name for name in self._ours.quantizers if self._ours.grids[name]} - given.keys()
+        behind = set()
+        for node in self._ours.model.body.nodes:
+            if not hidden.isdisjoint(node.reads):
+                behind.update(node.outputs)
+                hidden.update(node.outputs - given.keys())
+        return behind
 
     def _fed(self, name: str, values: np.ndarray) -> np.ndarray:
         """A cache of integers is one of floats in our reading."""
@@ -251,13 +267,14 @@ class OnnxReplay:
     def _compare(self, name: str, computed: np.ndarray, read: Arrays) -> Replayed:
         tensor, nodes = self._names[name], self._results[name]
         names = tensor, f"{nodes[-1].operator} {nodes[-1].name}"
-        ours = read[f"{tensor}/read"]
-        if grid := self._ours.grids.get(tensor):
-            is_a_product = nodes[-1].operator in _PRODUCTS
-            return compare_levels(
-                names, self._levels(name, computed), ours, grid.ends, is_a_product
-            )
-        rounds_inside = any(node.operator in _ROUND_INSIDE for node in nodes)
+        ours, grid = read[f"{tensor}/read"], self._ours.grids.get(tensor)
+        rounds_inside = tensor in self._behind_hidden_rounding
+        if grid:
+            kernel: Kernel = "product" if nodes[-1].operator in _PRODUCTS else "other"
+            if rounds_inside or self._ours.model.widened:
+                kernel = "rounds inside"
+            return compare_levels(names, self._levels(name, computed), ours, grid.ends, kernel)
+        rounds_inside |= any(node.operator in _ROUND_INSIDE for node in nodes)
         return compare_floats(
             names, computed, ours, rounds_inside or bool(self._ours.model.widened)
         )
