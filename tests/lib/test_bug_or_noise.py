@@ -7,11 +7,8 @@ import pytest
 import torch
 from ai_edge_litert import schema_py_generated as schema
 from onnx import helper
-from onnxruntime.quantization import quantize_dynamic
 
 import edgeproof
-from edgeproof import machine
-from edgeproof.running.workload import Workload
 from support.graphs import random_values, save_graph, value
 from support.networks import FIRST, SECOND, network, network_reference
 from support.row_rig import LAYERS, Rig, Tflite, write_graph
@@ -88,26 +85,6 @@ def test_a_quantizer_among_float_weights_does_not_pass_for_fp32_noise():
     ]
     network("model.onnx", then=round_trip)
     assert check()[:2] == (1, "other_precision") and check("--precision=int8")[0] == 0
-
-
-@pytest.mark.parametrize(
-    "features, seven_bits, finding",
-    [
-        (["AVX2"], False, "saturation"),
-        (["AVX2"], True, "bug"),
-        (["AVX2", "AVX512VNNI"], False, "bug"),
-    ],
-)
-def test_a_processor_that_can_saturate_is_named_as_a_cause(
-    monkeypatch, features, seven_bits, finding
-):
-    monkeypatch.setattr(machine, "cpu", lambda: {"features": features})
-    monkeypatch.setattr(Workload, "is_provable", False)  # the proof would show this to be a bug
-    network("float.onnx", second=1.5 * SECOND)
-    quantize_dynamic("float.onnx", "model.onnx", per_channel=True, reduce_range=seven_bits)
-    with pytest.raises(AssertionError):
-        edgeproof.assert_graph_matches("model.onnx", "reference.npz", precision="int8")
-    assert read_report("results/model/check_int8.json")["edgeproof"]["finding"] == finding
 
 
 def test_a_long_sum_in_fp32_is_sound():

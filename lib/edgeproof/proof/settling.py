@@ -18,6 +18,7 @@ from edgeproof.storage.store import CaseKey
 
 Chosen = dict[str, float]
 _BETTER = 0.98  # the share of the error that a change must stay under
+_FITS_BETTER = 0.7  # a fit can always take up a little of a fault
 _EXACT = 1e-11  # as a share of the signal's power
 _PASSES, _FITS = 3, 3
 _KEPT_VALUES = 4096  # of each case's errors, for a fit
@@ -65,7 +66,7 @@ class Settler:
             shares = np.linalg.lstsq(np.transpose(moved), -errors, rcond=1e-4)[0]
             values = np.clip(now + shares * (ends - now), low, high)
             other = chosen | dict(zip(names, values.tolist(), strict=True))
-            if not self._error(other) < _BETTER * self._error(chosen):
+            if not self._error(other) < _FITS_BETTER * self._error(chosen):
                 break
             chosen = other
         return chosen

@@ -12,8 +12,8 @@ from edgeproof.graphs.copies import Operation
 from edgeproof.recording.tracing import sketch, without_masks
 
 Tap = Mapping[str, Any]
-_RELATED_DB = 3.0
-_MOST_DB = 160.0
+_RELATED_DB, _CLEARLY_RELATED_DB = 3.0, 25.0
+_MOST_DB, _EXACT_DB, _FAR_MORE_DB = 160.0, 130.0, 15.0
 _MOST_FUSED = 3  # modules in one node, as a convolution, its norm and its activation
 
 
@@ -45,25 +45,51 @@ def _forms(values: np.ndarray, sides: tuple[int, ...]) -> Iterator[np.ndarray]:
             yield values.reshape(own)[..., start : start + sides[-1]]
 
 
-def partners(taps: Sequence[Tap], tensors: Mapping[str, np.ndarray]) -> list[Partner]:
+def partners(
+    taps: Sequence[Tap], tensors: Mapping[str, np.ndarray], in_any_order: bool = False
+) -> list[Partner]:
+    """A tensor that is far more like another tap is that one's: a second norm changes little."""
+    likeness = _likeness(taps, tensors, in_any_order)
+    best: dict[str, float] = defaultdict(lambda: -math.inf)
+    for partner in (partner for own in likeness for partner in own):
+        best[partner.tensor] = max(best[partner.tensor], min(partner.snr_db, _EXACT_DB))
+    free = ([p for p in own if p.snr_db > best[p.tensor] - _FAR_MORE_DB] for own in likeness)
+    return [max(own, key=lambda partner: partner.snr_db, default=Partner()) for own in free]
+
+
+def _likeness(
+    taps: Sequence[Tap], tensors: Mapping[str, np.ndarray], in_any_order: bool
+) -> list[list[Partner]]:
+    """For each tap, the tensors that are at all like it."""
     by_sides: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for number, tap in enumerate(taps):
         by_sides[_sides(tap["shape"])].append(number)
-    is_ordered = any("ordered_sketch" in tap for tap in taps)  # format 1 has none
-    sketches = np.array([tap.get("ordered_sketch", tap["sketch"]) for tap in taps])
+    is_ordered = not in_any_order and any("ordered_sketch" in tap for tap in taps)
+    key = "ordered_sketch" if is_ordered else "sketch"  # format 1 has only the second
+    sketches = np.array([tap.get(key, tap["sketch"]) for tap in taps])
     powers = np.array([tap["power"] for tap in taps])
-    found = [Partner()] * len(taps)
+    found: list[list[Partner]] = [[] for _ in taps]
     for name, values in tensors.items():
         for sides, numbers in by_sides.items() if values.dtype.kind == "f" else ():
             for form in _forms(values, sides):
-                own = sketch(without_masks(form), is_ordered)
-                errors = np.square(sketches[numbers] - own).mean(1)
+                errors = np.square(sketches[numbers] - sketch(without_masks(form), is_ordered))
                 with np.errstate(all="ignore"):
-                    snr = np.minimum(10 * np.log10(powers[numbers] / errors), _MOST_DB)
-                for number, decibels in zip(numbers, snr.tolist(), strict=True):
-                    if decibels > found[number].snr_db:
-                        found[number] = Partner(name, decibels)
+                    snr = np.minimum(10 * np.log10(powers[numbers] / errors.mean(1)), _MOST_DB)
+                for place in np.flatnonzero(snr > 0):
+                    found[numbers[place]].append(Partner(name, float(snr[place])))
     return found
+
+
+def with_swapped_axes(
+    taps: Sequence[Tap], number: int, suspects: Mapping[str, np.ndarray], least_db: float
+) -> list[str]:
+    """The modules before that tap whose result is among the `suspects`, but in another order."""
+    sources = [taps[source] for source in taps[number]["from"]]
+    if not sources:
+        return []
+    unordered, ordered = (partners(sources, suspects, any_order) for any_order in (True, False))
+    found = zip(sources, unordered, ordered, strict=True)
+    return [tap["module"] for tap, like, same in found if like.snr_db >= least_db > same.snr_db]
 
 
 def _with_ancestors(taps: Sequence[Tap], numbers: set[int]) -> set[int]:
@@ -89,10 +115,22 @@ def first_to_differ(
     for number, tap in enumerate(taps):
         if number in needed - right and right.issuperset(tap["from"]):
             if tap["power"]:
-                first.append(number)
+                first.append(_source_of_its_error(taps, found, number, least_db))
             else:  # zeros, such as a mask with no padding, say nothing
                 right.add(number)
     return first
+
+
+def _source_of_its_error(
+    taps: Sequence[Tap], found: Sequence[Partner], number: int, least_db: float
+) -> int:
+    """A norm may hide an error on one branch, while a residual carries it on."""
+    own_db = found[number].snr_db
+    for source in taps[number]["from"]:
+        snr_db = found[source].snr_db
+        if _CLEARLY_RELATED_DB < snr_db < least_db and abs(snr_db - own_db) < _FAR_MORE_DB:
+            return int(source)
+    return number
 
 
 def place_of(

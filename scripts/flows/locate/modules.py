@@ -157,7 +157,11 @@ def compare_modules(
             continue
         modules, culprits = matching.place_of(taps, found, number, nodes, least)
         culprits = [name for name in culprits if name in computing]  # and not sizes or masks
-        _blame(step, modules, culprits)
+        made = (name for node in nodes if node.name in culprits for name in node.outputs)
+        suspects = {name: tensors[name] for name in made if name in tensors}
+        swapped = matching.with_swapped_axes(taps, number, suspects, least)
+        _blame(step, [*swapped, *modules], culprits)
+        told += [f"two axes of what {module} gives are swapped" for module in swapped]
         more = f" and {len(culprits) - _NAMED_NODES} more" if culprits[_NAMED_NODES:] else ""
         told.append(
             f"{' or '.join(dict.fromkeys(modules))} is the first to differ from PyTorch, at the "
