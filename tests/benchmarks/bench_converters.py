@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import quantizers
 import twins
+from ai_edge_litert.interpreter import Interpreter
 from bench_verdicts import TOLERANCES, check, least_tolerance, polygraphy_passes
 from measure import Result, cost
 from polygraphy.logger import G_LOGGER
@@ -72,6 +73,17 @@ def quantized(tool, folder, twin, kept):
     return target
 
 
+def misreads_a_bias(graph):
+    """LiteRT's kernels scale a bias by the input's and the weight's scales, whatever it states. So
+    a graph that states another is faulty, though nothing was planted in it."""
+    if graph.suffix != ".tflite":
+        return False
+    interpreter = Interpreter(str(graph))
+    scales = [t["quantization_parameters"]["scales"] for t in interpreter.get_tensor_details()]
+    layers = (op["inputs"] for op in interpreter._get_ops_details() if op["op_name"] == "CONV_2D")
+    return any(not np.allclose(scales[x] * scales[w], scales[b], 0.01, 0) for x, w, b in layers)
+
+
 def judge_model(name, kept, root):
     folder = kept / "converters" / name
     if not (folder / "calibration.npz").exists():
@@ -79,13 +91,13 @@ def judge_model(name, kept, root):
     arrays = np.load(folder / "reference.npz")
     expected = np.stack([arrays[key] for key in arrays if key.endswith(("logits", "hidden_state"))])
     for tool, twin in product(TOOLS, twins.TWINS):
-        report, got = check(
-            quantized(tool, folder, twin, kept), "int8", folder / "reference.npz", root
-        )
+        graph = quantized(tool, folder, twin, kept)
+        report, got = check(graph, "int8", folder / "reference.npz", root)
+        is_sound = twin == "sound" and not misreads_a_bias(graph)
         finding, proof = report["edgeproof"]["finding"], report["proof"]
         say(f"{name} by {tool}, {twin}: {finding}; {proof}")
         polygraphy = polygraphy_passes(expected, got), least_tolerance(expected, got)
-        yield Verdict(tool, name, twin == "sound", finding, proof["proven"], *polygraphy)
+        yield Verdict(tool, name, is_sound, finding, proof["proven"], *polygraphy)
 
 
 def table(verdicts):
@@ -120,9 +132,7 @@ def table(verdicts):
 
 def run(root):
     if not (twins.NETS.exists() and any(Path(os.environ.get("IMAGENET", root)).glob("*.JPEG"))):
-        say(
-            "converters is skipped: it needs pictures, in IMAGENET, and the models in EDGEPROOF_TEST_DATA"
-        )
+        say("converters is skipped: IMAGENET has no pictures, or EDGEPROOF_TEST_DATA no nets.py")
         return
     kept = Path(os.environ.get("EDGEPROOF_CORPUS", root / "corpus"))
     G_LOGGER.module_severity = G_LOGGER.CRITICAL

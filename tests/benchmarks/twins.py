@@ -46,6 +46,19 @@ def twin_of(module, name, twin):
     return module
 
 
+def by_position(module, names):
+    """The older exporter, which these tools expect, passes no keywords."""
+    import torch
+
+    class ByPosition(torch.nn.Module):
+        def forward(self, *inputs):
+            return self.module(**dict(zip(names, inputs, strict=True)))
+
+    wrapper = ByPosition().eval()
+    wrapper.module = module
+    return wrapper
+
+
 def build(name, folder):
     import litert_torch
     import torch
@@ -59,7 +72,10 @@ def build(name, folder):
     for twin in TWINS:
         model = twin_of(module, name, twin)
         names = {"input_names": list(example), "output_names": [output]}
-        torch.onnx.export(model, (), folder / f"{twin}.onnx", kwargs=example, dynamo=False, **names)
+        given = tuple(example.values())
+        torch.onnx.export(
+            by_position(model, example), given, folder / f"{twin}.onnx", dynamo=False, **names
+        )
         litert_torch.convert(model, sample_kwargs=example).export(str(folder / f"{twin}.tflite"))
         torch.export.save(torch.export.export(model, (), example), folder / f"{twin}.pt2")
     stacked = {key: np.stack([case[key] for case in calibrated]) for key in example}

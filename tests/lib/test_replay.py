@@ -83,7 +83,7 @@ def test_a_little_clipping_passes_though_it_exceeds_the_noise():
     sixteen_bits = static(
         quantization.QuantFormat.QDQ, activation_type=quantization.QuantType.QUInt16
     )
-    sixteen_bits([case * 0.55 for case in build()[1]])
+    sixteen_bits([case * 0.8 for case in build()[1]])
     code, finding, report = check("int8")
     assert (code, finding) == (0, "same") and report["costliest"][0]["clipped_share"] > 0
     assert all(control["rejected"] for control in report["edgeproof"]["controls"])

@@ -84,7 +84,8 @@ class Comparison:
 
     def drop_gates_of_the_noise(self, limits: Limits) -> None:
         """With the figures that they measured. What still fails is then no bug."""
-        dropped = ("excess",) if limits.fixed_by_user else OF_THE_NOISE
+        dropped: tuple[str, ...] = ("excess",) if limits.fixed_by_user else OF_THE_NOISE
+        dropped += () if limits.task_gate("min_rounding_snr_db") else ("rounding_snr_db",)
         self.checks = [check for check in self.checks if not check.name.endswith(dropped)]
         self.unexplained = []
         for measures in self.outputs.values():

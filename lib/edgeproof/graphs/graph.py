@@ -10,6 +10,7 @@ from edgeproof.graphs.precision import PRECISIONS, TWO_BITS
 
 DECODE_ADVICE = "This graph carries a KV cache, which `make decode-check GRAPH= MODEL=` proves."
 LARGE_BYTES = 2 << 30
+_LONGEST_NAME = 72
 NO_TENSOR = "not a tensor"  # the type of a sequence, a map, or an optional output
 
 
@@ -124,3 +125,8 @@ class Graph:
             "inputs": tensors(self.inputs),
             "outputs": tensors(self.outputs),
         }
+
+
+def shortened(name: str) -> str:
+    """For a sentence. LiteRT names a tensor after every module that was fused into it."""
+    return name if len(name) <= _LONGEST_NAME else f"...{name[-_LONGEST_NAME:]}"

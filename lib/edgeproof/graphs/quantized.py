@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -68,8 +68,22 @@ class Rounded:
         exact = np.zeros_like(self.values)
         return Rounded(self.values, exact, exact.astype(np.int8))
 
+    def with_overflow(self, levels: np.ndarray) -> "Rounded":
+        """The bias of a channel with tiny weights may not fit 32 bits. It then says nothing of its
+        original, and has a step of infinity."""
+        if levels.dtype != np.int32 or not (is_at_an_end := overflows(levels)).any():
+            return self
+        return replace(
+            self, steps=np.where(is_at_an_end.reshape(self.steps.shape), np.inf, self.steps)
+        )
+
     def change(self, how: Callable[[np.ndarray], np.ndarray]) -> "Rounded":
         return Rounded(how(self.values), how(self.steps), how(self.outward), self.slack)
+
+
+def overflows(levels: np.ndarray) -> np.ndarray:
+    """Of 32 bits. A quantizer that computes in fp32 stops a little short of the end."""
+    return np.asarray(np.abs(levels.astype(np.int64)) > (1 << 31) - 256)
 
 
 def is_power_of_two(number: float) -> bool:

@@ -27,7 +27,7 @@ from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
 
-_CASES_TO_SETTLE_ON, _ROUNDS_OF_SETTLING = 2, 3
+_ROUNDS_OF_SETTLING = 6  # each adds the case that then agrees least
 _MASKS_BELOW = -1e4  # converters clamp them to what fp16 holds
 
 
@@ -59,7 +59,8 @@ class _Jittered:
         for weight in weights if self.copy else ():
             file, offset, dtype = self.places[weight.name]
             values = np.memmap(folder / file, dtype, "r+", offset, weight.shape or 1)
-            values += (random.random(values.shape, np.float32) - 0.5) * weight.read().steps
+            steps = np.nan_to_num(weight.read().steps, posinf=0)
+            values += (random.random(values.shape, np.float32) - 0.5) * steps
             values.flush()
         return copied
 
@@ -87,6 +88,7 @@ class Computation:
     ) -> None:
         self._step, self._judge, self._work, self._schedule = step, judge, work, schedule
         self.options = RunOptions(options.threads, decoder=options.decoder)
+        self._unrounded_outputs = {n: replace(x, step=0.0) for n, x in judge.tensors.items()}
 
     def of(self, restored: Restored | None) -> Computed:
         """Without `restored`, of the graph itself. Raises `NotUnderstood` if it does not run."""
@@ -108,12 +110,14 @@ class Computation:
             return CheckLoop(self._step, graph, options, self._schedule, aside=files)
 
         chosen: dict[str, float] = {}
+        cases: list[str] = []
         for rounds_left in reversed(range(_ROUNDS_OF_SETTLING + 1)):
             with loop_with(chosen) as loop:
                 found = self._against_fp32(loop, work, chosen)
                 if settings and rounds_left and not found.is_the_model:
-                    cases = _worst_cases(found.examined)
-                    chosen = Settler(loop, self._judge, work, cases).settled(settings, chosen)
+                    cases.append(found.examined.worst_case())
+                    settler = Settler(loop, self._judge, work, list(dict.fromkeys(cases)))
+                    chosen = settler.settled(settings, chosen)
                 if chosen == found.settings:
                     return (
                         found if found.is_the_model else self._by_noise(loop, work, restored, found)
@@ -146,15 +150,8 @@ class Computation:
         own = self._judge.limits
         mask_below = _MASKS_BELOW if own.mask_below is None else own.mask_below
         limits = replace(Limits.of(precision), atol=own.atol, mask_below=mask_below)
-        judge = self._judge.for_graph(self._judge.tensors, limits)
+        judge = self._judge.for_graph(self._unrounded_outputs, limits)
         found = examine(loop, judge, work, noise=noise, with_controls=False, in_float=True)
         if found.unfinished:
             raise Incomplete(f"the restored graph is still being checked: {found.unfinished}")
         return found
-
-
-def _worst_cases(examined: Examination) -> list[str]:
-    def agreement(case: str) -> float:
-        return min(measures.get("snr_db", 0) for measures in examined.measures([case]))
-
-    return sorted(examined.cases, key=agreement)[:_CASES_TO_SETTLE_ON]

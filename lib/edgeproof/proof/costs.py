@@ -13,6 +13,7 @@ from edgeproof.backends.options import RunOptions
 from edgeproof.backends.registry import backend_of, read_graph
 from edgeproof.compare import metrics
 from edgeproof.compare.judge import Judge
+from edgeproof.graphs.graph import shortened
 from edgeproof.graphs.quantized import Quantizer, as_stored
 from edgeproof.graphs.replayed import Replayed
 from edgeproof.graphs.settings import SWITCHES, clamp_settings
@@ -37,7 +38,7 @@ class Cost:
     def __str__(self) -> str:
         within = f" in {self.module}" if self.module else ""
         clips = f", and {self.clipped_share:.2%} of its values clip" if self.clipped_share else ""
-        return f"{self.tensor}{within} alone leaves {self.snr_db:.0f} dB{clips}"
+        return f"{shortened(self.tensor)}{within} alone leaves {self.snr_db:.0f} dB{clips}"
 
     @property
     def remedy(self) -> str:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from itertools import permutations
+from itertools import permutations, product
 
 import numpy as np
 
@@ -20,6 +20,7 @@ _ALIKE = 0.6  # the cosine of a row and its original; int4 by tensor has over 0.
 _THE_SAME_ROW, _ANOTHER_ROW = 0.995, 0.95
 _SEARCHES = 4  # for rows that start no matrix
 _ROWS_AT_ONCE = 2048
+_MOST_TO_SEARCH_AGAIN = 1 << 23  # values
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,23 @@ def _unit(rows: np.ndarray) -> np.ndarray:
     return rows / np.maximum(np.linalg.norm(rows, axis=-1, keepdims=True), 1e-30)
 
 
+def _upright(view: View, pieces: list[Piece]) -> tuple[View, list[Piece]]:
+    """A whole matrix that was found by its columns, with its rows as the checkpoint has them."""
+    first, (count, width) = pieces[0], pieces[0].source.shape
+    is_whole = len(view.order) == 2 and count * width == math.prod(view.shape)
+    if not (
+        first.source.across
+        and is_whole
+        and np.array_equal(first.here, first.there)
+        and len(first.here) == count
+    ):
+        return view, pieces
+    rows = np.arange(width)
+    return View(view.shape, view.order[::-1], count), [
+        Piece(Rows(first.source.original, False), rows, rows)
+    ]
+
+
 def _in_another_gate(cosines: np.ndarray) -> np.ndarray:
     """The gates of a recurrent layer are blocks of rows, which formats order otherwise. Trained
     ones can be much alike, but not as a row is like its own original."""
@@ -98,7 +116,9 @@ def _in_another_gate(cosines: np.ndarray) -> np.ndarray:
 
 
 class Pairer:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, by_signs: bool = False) -> None:
+        """Rows stay alike `by_signs` however their columns were rescaled."""
+        self._by_signs = by_signs
         self._by_width: dict[int, list[Rows]] = defaultdict(list)
         self._sides = {original.sides for original in checkpoint.matrices}
         for across in (False, True):
@@ -107,10 +127,13 @@ class Pairer:
                     self._by_width[(rows := Rows(original, across)).shape[1]].append(rows)
         self._heads = cache(self._read_heads)
 
+    def _unit(self, rows: np.ndarray) -> np.ndarray:
+        return _unit(np.sign(rows[..., :_COLUMNS]) if self._by_signs else rows)
+
     def _read_heads(self, width: int) -> np.ndarray:
         heads = np.zeros((len(self._by_width[width]), _HEAD_ROWS, min(width, _COLUMNS)), np.float32)
         for head, rows in zip(heads, self._by_width[width], strict=True):
-            found = _unit(rows.read(slice(_HEAD_ROWS), _COLUMNS))
+            found = self._unit(rows.read(slice(_HEAD_ROWS), _COLUMNS))
             head[: len(found)] = found
         return heads
 
@@ -128,15 +151,19 @@ class Pairer:
     def pair(self, values: np.ndarray) -> tuple[View, list[Piece]] | None:
         """None unless every row that is not all zeros has an original."""
         views = [view for view in self._views(values.shape) if self._by_width.get(view.width)]
-        units = {view: _unit(view.of(values)) for view in views}
+        units = {view: self._unit(view.of(values)) for view in views}
         starts = {view: self._starts(view, units[view], 0)[0] for view in views}
         # A transposed view fits as well as a plain one, but is slower to read.
         views.sort(key=lambda view: (-round(starts[view][0], 1), starts[view][1].across))
-        for searches in (0, _SEARCHES):
-            for view in views:
-                if pieces := self._pieces(view, units[view], view.of(values), searches):
-                    return view, pieces
-        return None
+        found = None
+        for searches, view in product((0,) if self._by_signs else (0, _SEARCHES), views):
+            if pieces := self._pieces(view, units[view], view.of(values), searches):
+                # Columns that are only roughly alike may be rows in another order.
+                is_rough = pieces[0].source.across and starts[view][0] < _ANOTHER_ROW
+                if not (is_rough and values.size < _MOST_TO_SEARCH_AGAIN):
+                    return _upright(view, pieces)
+                found = found or _upright(view, pieces)
+        return found
 
     def _starts(self, view: View, units: np.ndarray, at: int) -> list[tuple[float, Rows]]:
         """The matrices whose first rows are most like those from `at` on."""
@@ -183,8 +210,9 @@ class Pairer:
             if score > _ALIKE:
                 count = min(len(units) - at, rows.shape[0])
                 theirs, own = rows.read(slice(count), _COLUMNS), slice(at, at + count)
-                cosines = np.abs((_unit(theirs) * units[own]).sum(1))
-                alike = (cosines > _ALIKE) & ~_in_another_gate(cosines) | ~units[own].any(1)
+                cosines = np.abs((self._unit(theirs) * units[own]).sum(1))
+                is_mostly_zeros = (units[own] == 0).mean(1) > 0.5  # too coarse to be told apart
+                alike = (cosines > _ALIKE) & ~_in_another_gate(cosines) | is_mostly_zeros
                 distance = float(np.square(theirs - matrix[own, :_COLUMNS]).mean())
                 piece = Piece(rows, np.arange(at, at + count), np.arange(count))
                 runs.append((-round(float(cosines.mean()), 2), distance, len(runs), piece, alike))
@@ -194,13 +222,13 @@ class Pairer:
         """The one matrix that has a row most like the first wanted ones, and all that it has."""
         probes, best, source = units[wanted[:_HEAD_ROWS]], _ALIKE, None
         for rows in self._by_width[view.width]:
-            cosines = np.abs(_unit(rows.read(columns=_COLUMNS)) @ probes.T).max(0)
+            cosines = np.abs(self._unit(rows.read(columns=_COLUMNS)) @ probes.T).max(0)
             if (score := float(cosines[0] + cosines.mean()) / 2) > best:
                 best, source = score, rows
         # Among many short rows, some are alike by chance.
         if source is None or best < 1 - (1 - _ALIKE) * min(view.width / 64, 1) ** 2 - 0.02:
             return None
-        theirs, there, alike = _unit(source.read(columns=_COLUMNS)), [], []
+        theirs, there, alike = self._unit(source.read(columns=_COLUMNS)), [], []
         for start in range(0, len(wanted), _ROWS_AT_ONCE):
             cosines = np.abs(units[wanted[start : start + _ROWS_AT_ONCE]] @ theirs.T)
             there.append(cosines.argmax(1))

@@ -312,6 +312,7 @@ def _what_a_tool_did(restored: Restored) -> list[str]:
             m.fold == "equalized" for m in restored.measured
         ),
         "biases were corrected for the rounding": len(restored.corrections),
+        "biases do not fit their 32 bits, and are cut": restored.facts["overflowed_biases"],
         "constants were rounded": sum(bool(setting.interval) for setting in restored.settings),
     }
     told = [f"{count} {what}" for what, count in counts.items() if count]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from operator import itemgetter
 
 import numpy as np
@@ -17,6 +18,8 @@ from edgeproof.proof.pairing import Pairer, Piece, View
 from edgeproof.proof.weights import FEWEST_VALUES, Measured, is_matrix, measure
 
 _LIKE_ITS_ORIGINAL = 0.7  # the least cosine of a matrix that is off its grid
+_LIKE_A_VECTOR = 0.9  # coarse steps would take any small vector for an original
+_NEARER = 0.9  # the share of the distance that a less likely original must stay under
 _MOST_FITTED_VALUES = 1 << 27  # that are kept in memory, of all matrices together
 
 
@@ -55,13 +58,15 @@ class Restorer:
         """Of the checkpoint's matrices, those `unfolded` are put back as they are, and those `kept`
         are not put back."""
         self._checkpoint, self._unfolded, self._kept = checkpoint, unfolded, kept
-        self._pairer, self._folds = Pairer(checkpoint), Folds(checkpoint, fp32_vectors)
+        self._pairers = Pairer(checkpoint), Pairer(checkpoint, by_signs=True)
+        self._folds = Folds(checkpoint, fp32_vectors)
         self._fp32_vectors = fp32_vectors
         self._parts: dict[str, list[_Part]] = {}
         self._vectors: dict[str, np.ndarray] = {}
         self._folded_biases: list[np.ndarray] = []
         self._fitted_values = 0
         self.unpaired: list[Quantized] = []  # they stay as they are stored
+        self.overflowed = 0  # values of biases
         self.corrections: list[Correction] = []
         self.fp32_biases: dict[bytes, np.ndarray] = {}  # the originals, by the stored values
 
@@ -111,7 +116,11 @@ class Restorer:
 
     def _pair(self, weight: Quantized) -> None:
         stored = weight.read()
-        view, pieces = self._pairer.pair(stored.values) or (None, [])
+        values = stored.values
+        if weight.is_float:  # a converter raises what is too small for it, as in a dead channel
+            values = np.where(np.abs(values) > stored.steps, values, 0)
+        paired = (pairer.pair(values) for pairer in self._pairers)
+        view, pieces = next(filter(None, paired), (None, []))
         if not view or any(piece.source.original.name in self._kept for piece in pieces):
             self._leave(weight, stored)
             return
@@ -197,21 +206,37 @@ class Restorer:
         flat, at = stored.change(np.ravel), 0
         restored = np.empty_like(flat.values)
         while at < len(restored):
-            fitting: list[tuple[int, float, int, np.ndarray]] = []
-            for original in self._candidates(len(restored) - at, whole=not at):
-                part = flat.change(itemgetter(slice(at, at + len(original))))
-                if not not_rounded(part, original).any() and _is_alike(part.values, original):
-                    distance = float(np.square(part.values - original).mean())
-                    fitting.append((-len(original), distance, len(fitting), original))
-            if not fitting:
+            rest = flat.change(itemgetter(slice(at, None)))
+            if (original := self._start_of(rest, is_whole=not at)) is None:
                 return False
-            original = min(fitting)[-1]
             restored[at : (at := at + len(original))] = original
         self._vectors[weight.name] = restored
+        self.overflowed += int(np.isinf(stored.steps).sum())
         return True
 
+    def _start_of(self, stored: Rounded, is_whole: bool) -> np.ndarray | None:
+        """The longest original that it starts with. Of those about as near, the likeliest."""
+        best, best_rank = None, (0, math.inf)
+        candidates = self._candidates(len(stored.values), is_whole)
+        for original in chain(candidates, self._with_a_number_added(stored) if is_whole else ()):
+            part = stored.change(itemgetter(slice(len(original))))
+            values = np.where(np.isinf(part.steps), original, part.values)
+            if not_rounded(part, original).any() or cosine(values, original) < _LIKE_A_VECTOR:
+                continue
+            distance = float(np.square(values - original).mean())
+            if (-len(original), distance / _NEARER) < best_rank:
+                best, best_rank = original, (-len(original), distance)
+        return best
+
+    def _with_a_number_added(self, stored: Rounded) -> Iterator[np.ndarray]:
+        """A converter may fold the next addition into a bias, as the 3 of a hard sigmoid."""
+        for bias in self._folded_biases:
+            if len(bias) == len(stored.values) >= FEWEST_VALUES:
+                number = np.round(2 * np.median(stored.values - bias)) / 2
+                yield from [bias + np.float32(number)] if number else []
+
     def _candidates(self, most: int, whole: bool) -> Iterator[np.ndarray]:
-        """Fused matrices have their biases end to end."""
+        """The likeliest first. Fused matrices have their biases end to end."""
 
         def fits(length: int) -> bool:
             return length == most or FEWEST_VALUES <= length < most <= 8 * length
@@ -263,11 +288,6 @@ class Restorer:
             (form, *one) for form in forms for one in stored if len(form) == one[1].values.size
         ]
         return min(pairs, key=lambda pair: np.square(pair[0] - pair[2].values).mean(), default=None)
-
-
-def _is_alike(stored: np.ndarray, original: np.ndarray) -> bool:
-    """Coarse steps would take any small vector for an original."""
-    return cosine(stored, original) > 0.9
 
 
 def _exactly(vector: np.ndarray) -> Rounded:

@@ -171,7 +171,7 @@ def _folder(root: Path, hashes: Sequence[str], weights: Weights, variant: Varian
 
 class _Restoration:
     def __init__(self, graph: Graph, files: Sequence[Path], variant: Variant) -> None:
-        self._graph, self._has_originals = graph, bool(files)
+        self._graph, self._variant, self._has_originals = graph, variant, bool(files)
         self._checkpoint = checkpoint = Checkpoint(files)
         self._is_fp32 = graph.inferred_precision == "fp32"
         changed = changed_matrices(graph, checkpoint) if self._is_fp32 and files else []
@@ -192,17 +192,19 @@ class _Restoration:
         restorer, measured = self.restorer, self.restorer.measured
         modules = {found.weight: found.name.rpartition(".")[0] for found in measured}
         replaced = [name for copy in self._copies for name in copy.replaced]
+        lost = lost_matrices(self._checkpoint, measured, restorer.unpaired)
         facts = {
             "has_originals": self._has_originals,
             "measured": list(map(asdict, measured)),
             "corrections": list(map(asdict, restorer.corrections)),
-            "lost": lost_matrices(self._checkpoint, measured, restorer.unpaired),
+            "lost": {name: why for name, why in lost.items() if name not in self._variant.kept},
             "nodes": {weight.name: list(weight.nodes) for weight in self._weights},
             "modules": module_of_each_quantizer(self._copies[0], modules) if self._copies else {},
             "steps_are_powers_of_two": any(
                 has_only_powers_of_two(c.quantizers) for c in self._copies
             ),
             "replaced": replaced,
+            "overflowed_biases": restorer.overflowed,
             "ours": self._our_fingerprints(),
             "unpaired_count": len(restorer.unpaired),
             "few_floats_are_unpaired": self._few_floats_are_unpaired(),

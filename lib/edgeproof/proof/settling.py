@@ -18,7 +18,7 @@ from edgeproof.storage.store import CaseKey
 
 Chosen = dict[str, float]
 _BETTER = 0.98  # the share of the error that a change must stay under
-_FITS_BETTER = 0.7  # a fit can always take up a little of a fault
+_MUCH_BETTER = 0.7  # settings can always take up a little of a fault
 _EXACT = 1e-11  # as a share of the signal's power
 _PASSES, _FITS = 3, 3
 _KEPT_VALUES = 4096  # of each case's errors, for a fit
@@ -31,17 +31,29 @@ class Settler:
         self._expected = {case: content_key(outputs=judge.expected(case)) for case in cases}
 
     def settled(self, settings: Sequence[Setting], start: Chosen) -> Chosen:
-        """The settings that bring the graph nearest to the model on those cases."""
-        chosen = {setting.name: setting.start for setting in settings} | start
+        """Those that bring the graph much nearer to the model on those cases; or else `start`."""
+        chosen = first = {setting.name: setting.start for setting in settings} | start
         for _ in range(_PASSES):
-            before = chosen
+            before = self._error(chosen)
             chosen = self._fitted([s for s in settings if s.interval][:_MOST_FITTED], chosen)
-            for setting in (setting for setting in settings if setting.others):
-                if self._error(chosen) > _EXACT:
-                    chosen = self._with_the_best(setting, chosen)
-            if chosen == before:
+            chosen = self._swept([setting for setting in settings if setting.others], chosen)
+            if not self._error(chosen) < _MUCH_BETTER * before:
                 break
+        if not self._error(chosen) < _MUCH_BETTER * self._error(first):
+            return start
         return {s.name: chosen[s.name] for s in settings if chosen[s.name] != s.start}
+
+    def _swept(self, settings: Sequence[Setting], chosen: Chosen) -> Chosen:
+        """Most bounds touch no value, which one run shows for many of them."""
+        if self._error(chosen) < _EXACT or not settings:
+            return chosen
+        if len(settings) == 1:
+            return self._with_the_best(settings[0], chosen)
+        changed = {s.name: s.others[0] if chosen[s.name] == s.start else s.start for s in settings}
+        if self._error(chosen | changed) == self._error(chosen):
+            return chosen
+        half = len(settings) // 2
+        return self._swept(settings[half:], self._swept(settings[:half], chosen))
 
     def _with_the_best(self, setting: Setting, chosen: Chosen) -> Chosen:
         for value in (setting.start, *setting.others):
@@ -66,7 +78,7 @@ class Settler:
             shares = np.linalg.lstsq(np.transpose(moved), -errors, rcond=1e-4)[0]
             values = np.clip(now + shares * (ends - now), low, high)
             other = chosen | dict(zip(names, values.tolist(), strict=True))
-            if not self._error(other) < _FITS_BETTER * self._error(chosen):
+            if not self._error(other) < _MUCH_BETTER * self._error(chosen):
                 break
             chosen = other
         return chosen

@@ -37,7 +37,8 @@ def _forms(values: np.ndarray, sides: tuple[int, ...]) -> Iterator[np.ndarray]:
             yield values
         if len(own) > 2 and own[-1] in own[:-1] and sorted(own) == sorted(sides):
             plain = values.reshape(own)  # its channels may be last, and as many as its rows
-            yield from (np.moveaxis(plain, -1, axis) for axis in range(len(own) - 2))
+            moved = (np.moveaxis(plain, -1, axis) for axis in range(len(own) - 2))
+            yield from (form for form in moved if form.shape == sides)
     elif (
         sides and own[:-1] == sides[:-1] and own and (spare := own[-1] - sides[-1]) >= sides[-1] / 8
     ):

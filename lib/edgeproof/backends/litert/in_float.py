@@ -292,4 +292,4 @@ def _read(
         return found.change(lambda x: x.reshape(shape))
     spread = [-1, *[1] * (len(shape) - 1 - min(axis, len(shape) - 1))]
     scale, zero = (x.reshape(spread if x.size > 1 else ()) for x in (scale, zero))
-    return Rounded.of(levels, scale, zero).exact_if_lone(bits)
+    return Rounded.of(levels, scale, zero).exact_if_lone(bits).with_overflow(levels)

@@ -16,7 +16,8 @@ from edgeproof.backends.litert.in_float import TfliteInFloat, is_scaled, scale_a
 from edgeproof.backends.litert.reading import read_tflite
 from edgeproof.backends.protocol import LoadedGraph
 from edgeproof.graphs import Graph
-from edgeproof.graphs.quantized import as_stored
+from edgeproof.graphs.graph import shortened
+from edgeproof.graphs.quantized import as_stored, overflows
 from edgeproof.graphs.replayed import Replayed, as_output, compare_floats, compare_levels
 from edgeproof.storage.arrays import Arrays
 
@@ -141,16 +142,25 @@ class LiteRTReplay:
         self, operator: Any, index: int, computed: np.ndarray, read: np.ndarray, ours: TfliteInFloat
     ) -> Replayed:
         tensor, kind = self._stored.subgraph.tensors[index], self._stored.name_of(operator)
-        names = numbered(index), f"{kind} {tensor.name.decode(errors='replace')}"
+        names = numbered(index), f"{kind} {shortened(tensor.name.decode(errors='replace'))}"
         has_steps_within = self._calls_a_quantized_subgraph(operator) or "LSTM" in kind
         if (ends := ours.ends_of(tensor)) and not has_steps_within:
-            levels = self._levels(index, computed)
+            kept = self._channels_with_a_whole_bias(operator)
+            levels, read = self._levels(index, computed)[kept], read[kept]
             return compare_levels(
                 names, levels, read, ends, "product" if kind in _PRODUCTS else "other"
             )
         # XNNPACK rounds the floats that meet an integer weight.
         rounds_inside = kind != "DEQUANTIZE"
         return compare_floats(names, self._as_we_read_it(index, computed), read, rounds_inside)
+
+    def _channels_with_a_whole_bias(self, operator: Any) -> Any:
+        """The sums of one that overflowed wrap around. Its loss is a cost, as the summary says."""
+        bias = self._stored.subgraph.tensors[operator.inputs[-1]]
+        is_of_32_bits = bias.type == self._stored.schema.TensorType.INT32 and is_scaled(bias)
+        if is_of_32_bits and (data := self._stored.data_of(bias)) is not None:
+            return ..., ~overflows(np.asarray(data).view(np.int32))
+        return ...
 
     def end_profile(self) -> dict[str, Any]:
         return {}

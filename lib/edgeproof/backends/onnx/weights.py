@@ -147,7 +147,8 @@ class Constants:
         far = 1 << max(int(np.abs(wide).max()).bit_length() - 8, 0)  # or rounding would hide a step
         steps = np.abs(self.value(name, {source: wide + far}) - values) / far
         outward = np.sign(self.value(name, {source: wide + far * ends.astype(wide.dtype)}) - values)
-        return Rounded(values, steps, outward.astype(np.int8)).exact_if_lone(self.bits(name))
+        found = Rounded(values, steps, outward.astype(np.int8)).exact_if_lone(self.bits(name))
+        return found.with_overflow(levels) if levels.size == values.size else found
 
     def nodes(self, name: str) -> list[str]:
         node = self._made[name].node if name in self._made else None
