@@ -14,6 +14,10 @@ _WITHOUT = (
     "from edgeproof.running.workload import Workload; Workload.is_provable = False;"
     "runpy.run_path(sys.argv[0], run_name='__main__')"
 )
+_WITHOUT_REPLAY = _WITHOUT.replace(
+    "Workload.is_provable = False",
+    "from edgeproof.proof import replaying as r; r.Replayer.replay = lambda *_: r.Replay()",
+)
 _PATHS = {"PYTHONPATH": f"{corpus.REPO / 'lib'}:{corpus.REPO / 'scripts'}"}
 _AGAINST = {
     "on four cases": "--reference=reference.npz",
@@ -36,8 +40,12 @@ def run(folder):
             check += [flag, "--report=r.json"]
             cost(check, folder, None)
             plain = from_nothing([sys.executable, "-c", _WITHOUT, *check[1:]], folder)
+            unreplayed = from_nothing([sys.executable, "-c", _WITHOUT_REPLAY, *check[1:]], folder)
             first = from_nothing(check, folder)
             assert read_report(folder / "r.json")["proof"]["proven"]
             yield Result(f"MiniLM's {graph} {what}, time / no proof", first, plain, "s", "<=", 2)
+            if graph.startswith("int8") and "model" in what:
+                title = f"MiniLM's {graph} {what}, time / no replay"
+                yield Result(title, first, unreplayed, "s", "<=", 1.2)
         again = cost(check, folder, None).wall_s
         yield Result(f"MiniLM's {graph} again, time / the first", again, first, "s", "<", 1)

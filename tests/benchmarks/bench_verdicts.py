@@ -85,7 +85,8 @@ def judge_model(name, folder, root):
     root.mkdir()
     for graph in sorted([*folder.glob("*.onnx"), *folder.glob("*.tflite")]):
         faulty = root / f"faulty{graph.suffix}"
-        kinds = random.Random(f"{name} {graph.name}").sample(faults.KINDS, len(faults.KINDS))
+        seed = f"{name} {graph.name.replace('fp16', 'fp32')}"  # so that both get the same faults
+        kinds = random.Random(seed).sample(faults.KINDS, len(faults.KINDS))
         kinds.sort(key=lambda kind: kind != "scaled by 1.05" or not graph.stem.startswith("int"))
         planted = (kind for kind in kinds if faults.plant(kind, graph, faulty))
         for fault in chain([""], islice(planted, FAULTS_IN_A_GRAPH)):
@@ -183,6 +184,9 @@ def run(root):
     large = [v for v in verdicts if kind_of(v) == "large faults"]
     quantized = [v for v in verdicts if v.precision.startswith("int")]
     rounded, faulty = ([v for v in quantized if bool(v.fault) == side] for side in (False, True))
+    bugs = {(v.model, v.graph, v.fault) for v in verdicts if v.finding == "bug"}
+    in_fp16 = (v for v in verdicts if v.precision == "fp16")
+    shown = [v for v in in_fp16 if (v.model, v.graph.replace("16", "32"), v.fault) in bugs]
     for title, group, wrong in (
         ("Sound int8 and int4 graphs not proven / all", rounded, lambda v: not v.proven),
         (
@@ -190,6 +194,7 @@ def run(root):
             faulty,
             lambda v: v.finding != "bug",
         ),
+        ("Faults that show in fp32, and pass in fp16 / all", shown, lambda v: v.finding != "bug"),
         ("Sound fp32 graphs that fail / all", fp32, lambda v: v.finding != "same"),
         ("Sound graphs called a bug / all", sound, lambda v: v.finding == "bug"),
         ("Large faults not called a bug / all", large, lambda v: v.finding != "bug"),

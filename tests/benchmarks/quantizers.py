@@ -59,6 +59,8 @@ def with_aimet(source, feeds, target):
 def with_ai_edge_quantizer(source, feeds, target):
     from ai_edge_quantizer import quantizer, recipe
 
+    # litert-torch takes token ids in 32 bits.
+    feeds = [{n: x.astype(f"{x.dtype.kind}4") for n, x in feed.items()} for feed in feeds]
     job = quantizer.Quantizer(source, recipe.static_wi8_ai8())
     with open(target, "wb") as stream:
         stream.write(job.quantize(job.calibrate({"serving_default": feeds})).quantized_model)
