@@ -16,6 +16,8 @@ GOAL = speed
 INT8_RECIPE =
 MAX_DROP =
 TUNED =
+SIZES =
+STATE =
 EMULATE =
 CONTEXT =
 STEPS =
@@ -88,12 +90,12 @@ ready:
 qualify: ## Take any model to verified bundles: MODEL= [RUNTIME=onnx|litert VARIANT= INPUTS= MAX_DROP= PROVIDER= EMULATE=]
 	$(install) qualify $(if $(filter litert,$(call get,RUNTIME)),litert-decode) $(sign_extra) $(provider_extra)
 	$(here)/qualify_model.py $(--model) $(--name) $(--runtime) $(--inputs) $(--goal) $(--length-if-given) \
-	    $(--threads) $(--variant) $(--max-drop) $(--int8-recipe) $(on_provider) $(--sign-key) $(--its-host) $(args) >/dev/null
+	    $(--threads) $(--variant) $(--max-drop) $(--int8-recipe) $(--unseen) $(on_provider) $(--sign-key) $(--its-host) $(args) >/dev/null
 
 quantize: ## Quantize a graph of your own: GRAPH= MODEL= or REFERENCE= [PRECISION=int8 INPUTS= MAX_DROP= GOAL=]
 	$(install) $(if $(is_tflite),litert-export) onnx-tools $(records_a_model) $(provider_extra)
 	$(here)/quantize_graph.py $(--graph) $(--model) $(--reference) $(--name) $(--inputs) $(--precision-if-given) \
-	    $(--goal) $(--max-drop) $(--int8-recipe) $(--threads) $(processor) $(args)
+	    $(--goal) $(--max-drop) $(--int8-recipe) $(--unseen) $(--threads) $(processor) $(args)
 
 prefill_graph = cache/graphs/$(name)/row_L$(call arg,L)_$(call arg,PRECISION).tflite
 prefill_reference = references/$(name)/L$(call arg,L)
@@ -121,7 +123,7 @@ decode-export:
 	    --precision=$(decode_precision) --output-dir=$(decode_folder) $(--records)
 
 the_check = $(--graph) $(--model) $(--reference) $(--name) $(--inputs) $(--context) $(--precision-if-given) \
-    $(--max-drop) $(--tuned) $(on_provider) $(--workers)
+    $(--max-drop) $(--tuned) $(--unseen) $(on_provider) $(--workers)
 check: ## Compare any graph with its model: GRAPH= MODEL= or REFERENCE= [INPUTS= PRECISION= PROVIDER= EMULATE=]
 	$(install) $(graph_extras)
 	$(check_host)/check_graph.py $(the_check) $(--deadline-s) $(args)
@@ -165,7 +167,7 @@ probe-head: head
 probe-graph:
 	$(install) onnx-tools
 	$(probe_host)/probe_placement.py $(--graph) $(--reference) $(--model) $(--precision-if-given) \
-	    $(--tuned) $(on_target) --report=results/$(graph_name)/placement.json $(args)
+	    $(--tuned) $(--unseen) $(on_target) --report=results/$(graph_name)/placement.json $(args)
 
 is_probed = $(if $(is_tflite)$(--emulate)$(--max-drop),,$(--reference))
 bundle: bundle-$(if $(has_graph),$(if $(is_probed),probed,checked),head) ## Check a graph and bundle it, or else a model's A16W8 output head: [GRAPH= MODEL= REFERENCE= PRECISION= TARGET= SIGN_KEY=]
@@ -178,7 +180,7 @@ bundle-head: head
 bundle-probed:
 	$(install) onnx-tools $(sign_extra)
 	$(probe_host)/probe_placement.py $(--graph) $(--reference) $(--model) $(--precision-if-given) \
-	    $(--tuned) $(on_target) $(--cpu-if-no-npu) --report=results/$(graph_name)/validation.json $(args)
+	    $(--tuned) $(--unseen) $(on_target) $(--cpu-if-no-npu) --report=results/$(graph_name)/validation.json $(args)
 	$(here)/bundle_head.py $(--graph) $(call opt,--activations,REFERENCE) $(--target) $(--cpu-if-no-npu) \
 	    --validation-report=$(probe_results)/$(graph_name)/validation.json \
 	    --output-dir=results/$(graph_name)/bundle $(--sign-key) >/dev/null
@@ -208,7 +210,7 @@ fixtures: ## Prepare prompt-free Frontier fixtures in results/frontier: [TRACE= 
 locate: ## Name the node or layer at fault: GRAPH= [MODEL= REFERENCE= BASELINE= PROVIDER= EMULATE=]; alone, for a failed cpu-check
 	$(install) $(if $(has_graph),$(if $(is_tflite),litert,onnx-tools) $(if $(--model),$(records_a_model)),litert)
 	$(here)/locate_fault.py $(--graph) $(--model) $(--reference) $(--baseline) $(--name) $(--inputs) \
-	    $(--precision-if-given) $(processor) $(--threads) $(args)
+	    $(--precision-if-given) $(--unseen) $(processor) $(--threads) $(args)
 
 report: ## Show every result on one page, as JUnit XML and as a Markdown table
 	$(install) report

@@ -21,6 +21,7 @@ from flows.toolchains.registry import TOOLCHAINS
 def main() -> int:
     parser = flags.parser(__doc__)
     add_model_flags(parser)
+    flags.add_state(parser)
     parser.add_argument("--fixed", action="store_true", help="fixed shapes in ONNX too")
     parser.add_argument("--few", action="store_true", help="fewer built-in texts, for a slow place")
     parser.add_argument(
@@ -37,6 +38,7 @@ def main() -> int:
         length=(args.length or FIXED_LENGTH) if fixed else None,
         most=FEW_SAMPLES if args.few else None,
         together=True,
+        state=dict(args.state),
     )
     with Step("export_model", folder.report("export"), args.root) as step:
         export_model(step, args.model, wanted, folder)

@@ -15,6 +15,7 @@ from edgeproof.compare.cases import OutputOptions
 from edgeproof.compare.limits import FLAGS, Limits
 from edgeproof.errors import nearest
 from edgeproof.recording.recorder import FLOAT64_CASES, Recorder
+from edgeproof.recording.unseen import unseen_of
 from edgeproof.running.loop import open_graph
 from edgeproof.running.references import open_reference
 from edgeproof.steps.step import Step
@@ -45,11 +46,16 @@ def record_reference(
     in that type, to show the reference's own rounding; that needs memory for the doubled weights.
 
     With `keep_model`, `<name>.model.safetensors` beside it gets the module's weights and a trace of
-    its submodules, by which a quantized graph is proven and a fault is located.
+    its submodules, by which a quantized graph is proven and a fault is located. `<name>.unseen.npz`
+    gets cases of other sizes, and the module's stream on its own state if it has one.
     """
     named = cases if isinstance(cases, Mapping) else dict(enumerate(cases))
     recorder = Recorder(module, input_names, output_names, meanings)
-    recorder.write(named, Path(path), float64, keep=module if keep_model else None)
+
+    def unseen() -> dict[str, Any]:
+        return unseen_of(recorder, named).write(recorder, Path(path)) if keep_model else {}
+
+    recorder.write(named, Path(path), float64, keep=module if keep_model else None, last=unseen)
     return Path(path)
 
 
@@ -68,6 +74,8 @@ def assert_graph_matches(
     session_options: Mapping[str, object] | None = None,
     fp16_on_cpu: bool = False,
     tuned: bool = False,
+    sizes: Mapping[str, str] | None = None,
+    state: Mapping[str, str] | None = None,
     **limits: float,
 ) -> dict[str, Any]:
     """What `check_graph.py` does. Returns the report on a pass; otherwise raises AssertionError.
@@ -85,7 +93,7 @@ def assert_graph_matches(
     )
     threads = machine.default_threads(4)
     options = RunOptions(threads, provider, session_config=session, provider_options=own)
-    outputs = OutputOptions(logits, exclude, meanings or {}, rename or {})
+    outputs = OutputOptions(logits, exclude, meanings or {}, rename or {}, sizes or {}, state or {})
     folder = Origin.of_graph(Path(graph), Path(root)).folder(Path(root))
     report = report_in(folder, f"check_{precision}", short_name(provider))
     with Step("check_graph", report, Path(root)) as step:

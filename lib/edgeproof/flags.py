@@ -9,6 +9,7 @@ from typing import Any
 from edgeproof.backends.processors import CPU_PROVIDER, DEVICE_TYPES
 from edgeproof.compare import limits
 from edgeproof.graphs import precision
+from edgeproof.graphs.state import NONE
 from edgeproof.steps.files import Parser, model, read, written
 
 PRECISION_NAMES = tuple(precision.PRECISIONS)
@@ -161,6 +162,21 @@ def add_gates(to: argparse.ArgumentParser) -> None:
     add_outputs(to)
 
 
+def _state(text: str) -> list[tuple[str, str]]:
+    return list(NONE.items()) if text.strip().lower() == "none" else pairs(text)
+
+
+def add_state(to: Any) -> None:
+    to.add_argument(
+        "--state",
+        type=_state,
+        action="extend",
+        default=[],
+        metavar="'OUTPUT=INPUT ...'",
+        help="of a stream, or none",
+    )
+
+
 def add_outputs(to: argparse.ArgumentParser) -> None:
     group = to.add_argument_group("outputs")
     repeated_pair: dict[str, Any] = {"type": pair, "action": "append", "default": []}
@@ -170,6 +186,15 @@ def add_outputs(to: argparse.ArgumentParser) -> None:
         metavar="OUTPUT=KIND",
         help="such as y=logits,axis=1,valid=attention_mask",
     )
+    group.add_argument(
+        "--sizes",
+        type=pairs,
+        action="extend",
+        default=[],
+        metavar="'AXIS=16..64 ...'",
+        help="that matter",
+    )
+    add_state(group)
     group.add_argument("--logits", nargs="*", metavar="OUTPUT", help="the outputs that are logits")
     group.add_argument(
         "--exclude",

@@ -18,6 +18,10 @@ _WITHOUT_REPLAY = _WITHOUT.replace(
     "Workload.is_provable = False",
     "from edgeproof.proof import replaying as r; r.Replayer.replay = lambda *_: r.Replay()",
 )
+_WITHOUT_SIZES = _WITHOUT.replace(
+    "Workload.is_provable = False",
+    "from edgeproof.recording.unseen import Unseen; Unseen.write = lambda *_: {}",
+)
 _PATHS = {"PYTHONPATH": f"{corpus.REPO / 'lib'}:{corpus.REPO / 'scripts'}"}
 _AGAINST = {
     "on four cases": "--reference=reference.npz",
@@ -32,7 +36,21 @@ def from_nothing(words, folder):
     return cost(words, folder, None, _PATHS).wall_s
 
 
+def other_sizes(folder):
+    """From nothing, so with the recording of their cases. The graph has free axes."""
+    model = corpus.MODELS["minilm"].name
+    cost(command("export_model.py", f"--model={model}", "--name=free"), folder)
+    (graph,) = (folder / "results" / "free").rglob("*fp32.onnx")
+    check, seconds = command("check_graph.py", f"--graph={graph}", f"--model={model}"), []
+    for words in (check, [sys.executable, "-c", _WITHOUT_SIZES, *check[1:]]):
+        for recorded in folder.rglob("recorded_reference*.npz"):
+            recorded.unlink()
+        seconds.append(from_nothing(words, folder))
+    return Result("MiniLM's check, time / no other sizes", *seconds, "s", "<=", 1.25)
+
+
 def run(folder):
+    yield other_sizes(folder)
     cost([sys.executable, corpus.__file__, "minilm", folder])
     for graph in ("int8.onnx", "int4.onnx", "int8.tflite"):
         for what, flag in _AGAINST.items():

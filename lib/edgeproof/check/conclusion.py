@@ -4,14 +4,18 @@ import math
 
 from edgeproof.backends.processors import traits_of
 from edgeproof.check.result import CheckResult
+from edgeproof.check.sizes import OtherCases, in_words
+from edgeproof.check.stream import Stream
 from edgeproof.compare import budget
 from edgeproof.compare.kinds.registry import KINDS
 from edgeproof.compare.limits import IF_TOO_COARSE, Limits
 from edgeproof.graphs.precision import PRECISIONS, is_coarser
+from edgeproof.graphs.sizes import listed
 from edgeproof.proof.result import Proof
 from edgeproof.running.examination import Examination
 from edgeproof.running.noise_runs import REPEATS
 from edgeproof.steps.findings import Conclusion, Finding
+from edgeproof.storage.unseen_file import STREAM
 
 # Coarser arithmetic on the provider can cause each of these.
 _OF_ARITHMETIC = (Finding.BUG, Finding.TOO_COARSE, Finding.OVER_LIMIT)
@@ -31,8 +35,12 @@ def conclusion_of(result: CheckResult) -> Conclusion:
         return _other_weights(proof, limits.tuned)
     if proof and proof.operators == "differs":
         return _operator_differs(proof)
+    if result.other_cases.wrong or result.other_cases.demanded:
+        return _wrong_beyond_the_samples(result.other_cases)
     if result.in_fp16:
         return result.in_fp16
+    if result.stream and not result.stream.examined.whole.passed:
+        return _wrong_on_its_own_state(result.stream)
     if proof and proof.approximated and not result.examined.whole.unexplained:
         return _approximated(proof, result)
     if result.examined.whole.passed:
@@ -41,6 +49,43 @@ def conclusion_of(result: CheckResult) -> Conclusion:
     if failure.finding in _OF_ARITHMETIC:
         return _coarser_provider(result) or failure
     return failure
+
+
+def _wrong_beyond_the_samples(found: OtherCases) -> Conclusion:
+    right = listed(found.describe())
+    if not found.wrong:
+        sentence = (
+            f"A bug: the graph raises an error at {in_words(found.demanded[0])}, within SIZES="
+        )
+        return Conclusion(Finding.BUG, f"{sentence}. It is right at {right}")
+    assert found.reference
+    case = next(iter(found.wrong))
+    if case.startswith(STREAM):
+        sentence = (
+            "A bug: right on the samples, but wrong from a state that the model itself reaches"
+        )
+        return Conclusion(Finding.BUG, sentence)
+    shapes = ", ".join(
+        f"{name} {list(x.shape)}" for name, x in found.reference.inputs(case).items()
+    )
+    return Conclusion(
+        Finding.BUG,
+        f"A bug: right on the samples, but wrong at {shapes}. It is right at {right}. If no other "
+        "size matters, say so with SIZES=",
+    )
+
+
+def _wrong_on_its_own_state(stream: Stream) -> Conclusion:
+    examined = stream.examined
+    failed = [check.name for check in examined.whole.checks if not check.passed]
+    if examined.scores and failed == [budget.DROP_BOUND]:
+        return Conclusion(Finding.TOO_FEW_SAMPLES, budget.too_few_in_words(examined.scores))
+    return Conclusion(
+        Finding.TOO_COARSE,
+        f"Each single step holds, but on its own state the graph drifts, to "
+        f"{_lowest_db(examined):.0f} dB over {len(examined.cases)} steps; keep "
+        f"{', '.join(stream.state)} in float or in 16 bits",
+    )
 
 
 def _operator_differs(proof: Proof) -> Conclusion:

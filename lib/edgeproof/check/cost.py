@@ -7,7 +7,8 @@ the gates against the noise would call a proven graph a bug.
 from edgeproof.check.result import CheckResult
 from edgeproof.errors import Incomplete
 from edgeproof.proof.costs import costliest
-from edgeproof.running.examine import examine_as_cost
+from edgeproof.running.controls import controls
+from edgeproof.running.examine import judge_as_cost
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.workload import Workload
 from edgeproof.steps.step import Step
@@ -24,8 +25,9 @@ def judge_cost(step: Step, loop: CheckLoop, work: Workload, result: CheckResult)
     if is_on_this_cpu and proof.replay.saturated:
         result.saturates = nearer_db is None or nearer_db > _SATURATION_SHOWS_DB
     if examined.whole.unexplained and examined.copies and _accounts_for_it(result, is_on_this_cpu):
-        try:
-            examine_as_cost(loop, result.judge, work, examined)
+        judge_as_cost(result.judge, examined)
+        try:  # they must now stand out against the graph's own error
+            examined.controls = controls(loop, result.judge, work) if examined.whole.passed else []
         except Incomplete as stop:
             examined.unfinished = str(stop)
         examined.add_scores(result.judge)

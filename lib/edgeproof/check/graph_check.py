@@ -14,13 +14,17 @@ from edgeproof.check.next_command import locate_command, on_the_same_processor
 from edgeproof.check.pictures import worst_picture
 from edgeproof.check.reporting import conclude
 from edgeproof.check.result import CheckResult
+from edgeproof.check.sizes import compare_other_cases
+from edgeproof.check.stream import check_stream, with_state_as_intermediate
 from edgeproof.compare import scores
 from edgeproof.compare.cases import Cases, OutputOptions
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.limits import Limits
 from edgeproof.compare.reference import Reference
+from edgeproof.errors import Incomplete
 from edgeproof.graphs import Graph
 from edgeproof.graphs.precision import PRECISIONS
+from edgeproof.graphs.sizes import parse_bounds
 from edgeproof.proof.proving import prove
 from edgeproof.running.controls import run_wrong
 from edgeproof.running.examination import Examination
@@ -56,7 +60,8 @@ def check_graph(
 ) -> Checked:
     """Run what is missing, then judge every case afresh. The evidence goes into `step`."""
     options = backend_of(graph).fit(options)
-    judge, work = Judge(graph.outputs, reference, limits, outputs), Workload(graph, reference)
+    judge = Judge(graph.outputs, reference, limits, with_state_as_intermediate(graph, outputs))
+    work = Workload(graph, reference)
     begin_plain(step, judge, work, outputs)
     with CheckLoop(step, graph, options, schedule) as loop:
         result = run_and_judge(step, loop, judge, work, fp16_on_cpu)
@@ -68,6 +73,7 @@ def begin_plain(step: Step, judge: Judge, work: Workload, outputs: OutputOptions
     """For a graph that takes each case in one call, unlike a decoder."""
     graph, precision = work.graph, judge.limits.precision
     begin(step, judge, work)
+    parse_bounds(judge.options.sizes, graph)  # so that a slip is refused before any run
     scores.refuse_unmeasurable_budget(judge)
     step.unchecked += [f"signature {name}" for name in graph.other_signatures]
     if not step.next_on_failure:
@@ -123,10 +129,25 @@ def run_and_judge(
     loop.unload()
     result.proof = prove(step, judge, work, examined, options, loop.schedule)
     judge_cost(step, loop, work, result)
+    if isinstance(work.reference, Reference) and not examined.unfinished:
+        _add_what_the_samples_lack(step, loop, work, result)
     if options.is_this_cpu:  # Arm computes in fp16 itself
         result.in_fp16 = check_in_fp16(step, loop, judge, work, examined, fp16_on_cpu)
         loop.unload()
     return result
+
+
+def _add_what_the_samples_lack(
+    step: Step, loop: CheckLoop, work: Workload, result: CheckResult
+) -> None:
+    judge, examined, threads = result.judge, result.examined, loop.options.threads
+    proof = None if examined.whole.unexplained else result.proof
+    try:
+        result.other_cases = compare_other_cases(step, judge, work, proof, threads, loop.schedule)
+        if examined.whole.passed and not (result.other_cases.wrong or (proof and proof.fault)):
+            result.stream = check_stream(step, loop, judge, work)
+    except Incomplete as stop:
+        examined.unfinished = str(stop)
 
 
 def _add_example(step: Step, loop: CheckLoop, judge: Judge, work: Workload) -> None:

@@ -11,6 +11,7 @@ from edgeproof.compare.kinds.kind import total
 from edgeproof.errors import Incomplete
 from edgeproof.graphs import Graph
 from edgeproof.graphs.precision import PRECISIONS
+from edgeproof.graphs.sizes import listed
 from edgeproof.proof.result import Proof
 from edgeproof.running.examination import Examination
 from edgeproof.steps.gates import Check
@@ -47,15 +48,16 @@ def conclude(step: Step, result: CheckResult) -> None:
         result = replace(result, proof=_no_proof(examined))
     if result.proof:
         add_proof(step, result.proof, result)
+    _add_sizes_and_stream(step, result)
     if examined.unfinished and examined.whole.passed:
         raise Incomplete(f"{examined.unfinished} Run it again to go on.")
 
     if result.stores_two_bits:
         step.checks.append(Check("two_bit_weights", True, "==", False))
     step.finding, step.conclusion = conclusion_of(result)
-    if examined.scores:
-        step.fields["scores"] = examined.scores
-        step.conclusion += f"; {budget.told(examined.scores)}"
+    if scores := (result.stream and result.stream.examined.scores) or examined.scores:
+        step.fields["scores"] = scores
+        step.conclusion += f"; {budget.told(scores)}"
     step.notes += [*_inferred_meanings(judge), *_near_ties(judge, examined)]
 
 
@@ -68,6 +70,21 @@ def add_proof(step: Step, proof: Proof, result: CheckResult) -> None:
         step.told.insert(1, f"done to it on purpose: {'; '.join(proof.explained)}")
     if result.costliest:
         step.fields["costliest"] = list(map(asdict, result.costliest))
+
+
+def _add_sizes_and_stream(step: Step, result: CheckResult) -> None:
+    step.checks += result.other_cases.checks()
+    if sizes := result.other_cases.describe():
+        step.fields["sizes"] = sizes
+        step.told.append(f"sizes compared: {listed(sizes)}")
+    if refused := listed(sizes, "refused_by_graph"):
+        step.notes.append(f"The graph raises an error at {refused}, which the model takes.")
+    if stream := result.stream:
+        checks = stream.examined.whole.checks
+        step.checks += [replace(check, name=f"stream_{check.name}") for check in checks]
+        step.fields["stream"] = stream.describe()
+        pairs = " ".join(f"{output}={name}" for output, name in stream.state.items())
+        step.told.append(f"stream: {len(stream.examined.cases)} steps on its own state, {pairs}")
 
 
 def _no_proof(examined: Examination) -> Proof:

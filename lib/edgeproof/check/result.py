@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 
 from edgeproof.backends.processors import CPU
+from edgeproof.check.sizes import OtherCases
+from edgeproof.check.stream import Stream
 from edgeproof.compare.judge import Judge
 from edgeproof.graphs import Graph
 from edgeproof.proof.costs import Cost
@@ -22,6 +24,8 @@ class CheckResult:
     costs_more_than_noise: bool = False
     saturates: bool = False  # on the processor that ran it, and so much that the outputs show it
     costliest: list[Cost] = field(default_factory=list)
+    other_cases: OtherCases = field(default_factory=OtherCases)
+    stream: Stream | None = None
     in_fp16: Conclusion | None = None  # where it fails only once each tensor is rounded to fp16
 
     @property

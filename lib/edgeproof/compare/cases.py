@@ -30,10 +30,13 @@ class OutputOptions:
     exclude: Collection[str] = ()  # names, or patterns as in a shell
     meanings: Mapping[str, Any] = field(default_factory=dict)
     rename: Mapping[str, str] = field(default_factory=dict)  # the graph's name -> the stored one
+    sizes: Mapping[str, str] = field(default_factory=dict)  # that matter, for each free axis
+    state: Mapping[str, str] = field(default_factory=dict)  # an output -> the input that it becomes
 
     @classmethod
     def from_flags(cls, flags: Namespace) -> "OutputOptions":
-        return cls(flags.logits, flags.exclude, dict(flags.meaning), dict(flags.rename))
+        pairs = flags.meaning, flags.rename, flags.sizes, flags.state
+        return cls(flags.logits, flags.exclude, *map(dict, pairs))
 
     def as_flags(self) -> list[str]:
         flags = [f"--exclude={entry}" for entry in self.exclude]
@@ -41,6 +44,8 @@ class OutputOptions:
             f"--meaning={name}={m}" for name, m in self.meanings.items() if isinstance(m, str)
         ]
         flags += [f"--rename={name}={stored}" for name, stored in self.rename.items()]
+        flags += [f"--sizes={name}={sizes}" for name, sizes in self.sizes.items()]
+        flags += [f"--state={output}={name}".rstrip("=") for output, name in self.state.items()]
         return flags if self.logits is None else [*flags, "--logits", *self.logits]
 
     def excluded(self, names: Collection[str]) -> dict[str, list[str]]:
@@ -71,6 +76,7 @@ class Cases(ABC):
     tail: Tail | None = None
     weight_files: Sequence[Path] = ()  # of its model, in place of those that it points to
     searched: frozenset[str] | None = None  # the keys of the samples that chose the graph, if known
+    is_a_stream = False  # its cases depend on each other
 
     @abstractmethod
     def output(self, case: str, name: str) -> np.ndarray: ...

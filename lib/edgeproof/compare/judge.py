@@ -54,7 +54,7 @@ class Judge:
     ) -> None:
         self.reference, self.limits = reference, limits
         self.tensors = self._with_tail(tensors)
-        options = options or OutputOptions()
+        self.options = options = options or OutputOptions()
         names = reference.output_names
         if unknown := {*(options.logits or ()), *options.meanings} - set(names):
             raise StepError(
@@ -141,6 +141,15 @@ class Judge:
             f"{self.reference.path}: {which} is empty or all masked in every case, so nothing "
             "would be compared. Record cases that fill it, or leave it out with --exclude."
         )
+
+    def on(self, reference: Cases) -> "Judge":
+        """For other cases of the same model, whose outputs mean the same."""
+        meanings = {
+            name: str(self.meanings[name])
+            for name in reference.output_names
+            if name in self.meanings
+        }
+        return Judge(self.tensors, reference, self.limits, OutputOptions(meanings=meanings))
 
     def for_graph(self, tensors: Mapping[str, Tensor], limits: Limits | None = None) -> "Judge":
         """For another conversion of the same model, whose noise is still to be learned."""

@@ -1,5 +1,6 @@
 """A scorer takes one output's answers, sample by sample, and gives the drop of its metric."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -50,8 +51,18 @@ class Scorer:
         theirs, ours = self.notes()
         if not len(theirs):
             return None
+        if self.output.reference.is_a_stream and isinstance(self.metric, measures.SummedMetric):
+            theirs, ours = (_in_stretches(notes, limits) for notes in (theirs, ours))
         scores = budget.paired(self.metric, theirs, ours, limits, self.labelled)
         scores.update(output=self.output.name, lost_classes=self.lost_classes())
         if self.labelled:
             scores["at_chance"] |= self._learned.is_at_chance(len(self.output.class_names))
         return scores
+
+
+def _in_stretches(notes: Notes, limits: Limits) -> Notes:
+    """The steps of a stream depend on each other, so each stretch of them is one sample. Its length
+    is the root of the stream's, unless that leaves too few for the budget."""
+    fewest = budget.fewest_samples(limits) if limits.max_drop else 1
+    length = max(min(math.isqrt(len(notes)), len(notes) // fewest), 1)
+    return [np.sum(notes[start : start + length], 0) for start in range(0, len(notes), length)]

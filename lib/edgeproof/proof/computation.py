@@ -17,7 +17,7 @@ from edgeproof.graphs import Graph
 from edgeproof.graphs.precision import PRECISIONS
 from edgeproof.graphs.quantized import NotUnderstood
 from edgeproof.proof.restoring import Restored
-from edgeproof.proof.settling import Settler
+from edgeproof.proof.settling import Chosen, Settler
 from edgeproof.running.examination import Examination
 from edgeproof.running.examine import examine
 from edgeproof.running.loop import CheckLoop
@@ -84,23 +84,31 @@ class Computation:
     """Runs forms of one graph in fp32, on this machine's CPU."""
 
     def __init__(
-        self, step: Step, judge: Judge, work: Workload, options: RunOptions, schedule: Schedule
+        self,
+        step: Step,
+        judge: Judge,
+        work: Workload,
+        options: RunOptions,
+        schedule: Schedule,
+        is_a_trial: bool = False,
     ) -> None:
+        """In a trial, the graph may refuse a case, and the smallest faults are not sought."""
+        self._is_a_trial = is_a_trial
         self._step, self._judge, self._work, self._schedule = step, judge, work, schedule
         self.options = RunOptions(options.threads, decoder=options.decoder)
         self._unrounded_outputs = {n: replace(x, step=0.0) for n, x in judge.tensors.items()}
 
-    def of(self, restored: Restored | None) -> Computed:
+    def of(self, restored: Restored | None, settings: Chosen | None = None) -> Computed:
         """Without `restored`, of the graph itself. Raises `NotUnderstood` if it does not run."""
         try:
-            return self._computed(restored)
+            return self._computed(restored, settings or {})
         except StepError as error:
             # Not in the report, which a bundle carries: it names paths.
             say(f"note: the proof did not run: {first_line(error, 400)}")
             remedy = "check it where its runtime is installed, or quantize it to QDQ"
             raise NotUnderstood("our form of it in fp32 does not run on the CPU", remedy) from error
 
-    def _computed(self, restored: Restored | None) -> Computed:
+    def _computed(self, restored: Restored | None, chosen: Chosen) -> Computed:
         graph = restored.graph(self._work.graph) if restored else self._work.graph
         files = restored.hashed if restored else list(map(self._step.input, graph.files))
         work, settings = self._work.on(graph), restored.settings if restored else []
@@ -109,10 +117,11 @@ class Computation:
             options = replace(self.options, settings=chosen)
             return CheckLoop(self._step, graph, options, self._schedule, aside=files)
 
-        chosen: dict[str, float] = {}
         cases: list[str] = []
         for rounds_left in reversed(range(_ROUNDS_OF_SETTLING + 1)):
             with loop_with(chosen) as loop:
+                if self._is_a_trial and not (work := _without_refused_cases(loop, work)).cases:
+                    return Computed(Examination(), True)
                 found = self._against_fp32(loop, work, chosen)
                 if settings and rounds_left and not found.is_the_model:
                     cases.append(found.examined.worst_case())
@@ -126,7 +135,7 @@ class Computation:
 
     def _against_fp32(self, loop: CheckLoop, work: Workload, chosen: dict[str, float]) -> Computed:
         """The fixed limits of fp32 lie far below the noise of integers, and need no noise runs."""
-        by_noise = not PRECISIONS[self._judge.limits.precision].quantizes
+        by_noise = not (self._is_a_trial or PRECISIONS[self._judge.limits.precision].quantizes)
         examined = self._examine(loop, work, "fp32", by_noise)
         is_the_model = not examined.whole.unexplained if by_noise else examined.whole.passed
         return Computed(examined, is_the_model, chosen)
@@ -155,3 +164,12 @@ class Computation:
         if found.unfinished:
             raise Incomplete(f"the restored graph is still being checked: {found.unfinished}")
         return found
+
+
+def _without_refused_cases(loop: CheckLoop, work: Workload) -> Workload:
+    missing = [case for case in work.cases if loop.missing([work.keys[case]])]
+    loop.run(work.runs(missing), "other sizes", skip_refused=True)
+    if loop.stopped_at_deadline:
+        raise Incomplete("the cases of other sizes are still being checked.")
+    taken = [case for case in work.cases if not loop.missing([work.keys[case]])]
+    return Workload(work.graph, work.reference, taken)

@@ -59,12 +59,14 @@ class Recorder:
         library: Callable[[Any], Mapping[str, Any]] = lambda case: {},
         advance: Callable[[int], object] = lambda count: None,
         keep: Any = None,
+        last: Callable[[], Mapping[str, Any]] = dict,
     ) -> None:
         """`float64` cases, spread evenly, are run a second time in that type.
 
         `about` is stored for the whole; `samples` names the rows of a case, and `labels` gives
         theirs. What `library` gives for a case takes the place of the module's own outputs. The
         weights of the module `keep` are stored beside the reference, with some cases' traces.
+        `last` may run the module further, and what it gives is stored for the whole too.
         """
         facts: dict[str, dict[str, Any]] = {}
         sample = list(cases)[:: max(len(cases) // max(float64, 1), 1)][:float64]
@@ -110,6 +112,7 @@ class Recorder:
                 write_model_file(keep, model_file(path), traces)
                 beside = {"paths": [], "sha256": sha256_file(model_file(path))}
                 next(iter(facts.values()))["weights"] = [beside]
+            next(iter(facts.values())).update(last())
 
         write_arrays(path, arrays(), compress, facts)
 
@@ -131,13 +134,16 @@ class Recorder:
             for part, training in modes:
                 part.training = training
 
+    def inputs(self, given: Any) -> Arrays:
+        positional, keywords = _arguments(given)
+        parameters = list(inspect.signature(self._module.forward).parameters)
+        values = [*positional, *keywords.values()]
+        return _named(values, self._input_names, list(keywords) or parameters)
+
     def run(self, given: Any) -> tuple[Arrays, Arrays]:
         """The inputs and the outputs, by name."""
         positional, keywords = _arguments(given)
-        parameters = list(inspect.signature(self._module.forward).parameters)
-        # Copied before the call, since a module may change its inputs in place.
-        values = [*positional, *keywords.values()]
-        inputs = _named(values, self._input_names, list(keywords) or parameters)
+        inputs = self.inputs(given)  # copied first, since a module may change them in place
         with self._evaluating():
             outputs = self._outputs(self._module(*positional, **keywords))
         if unknown := self._meanings.keys() - outputs.keys():

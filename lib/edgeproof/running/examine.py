@@ -59,9 +59,8 @@ def examine(
     return examined
 
 
-def examine_as_cost(loop: StoredCases, judge: Judge, work: Workload, examined: Examination) -> None:
-    """Judge the cases again, with each one's own error for its noise. The task's gates then decide,
-    and the controls must stand out against that error."""
+def judge_as_cost(judge: Judge, examined: Examination) -> None:
+    """Judge again, with each case's own error for its noise, so that the task's gates decide."""
 
     def with_the_model_as_a_copy(case: str) -> tuple[Arrays, list[Arrays]]:
         return examined.outputs_of(case), [judge.expected(case)]
@@ -70,8 +69,6 @@ def examine_as_cost(loop: StoredCases, judge: Judge, work: Workload, examined: E
     examined.judge_all(judge, judge.compare)
     for comparison in (examined.whole, *examined.cases.values()):
         comparison.drop_gates_of_the_noise(judge.limits)
-    if examined.whole.passed:
-        examined.controls = controls(loop, judge, work)
 
 
 def _with_figures_but_no_further_gates(examined: Examination, judge: Judge) -> Examination:

@@ -7,6 +7,7 @@ import numpy as np
 from edgeproof.compare.cases import Cases
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph, Tensor
+from edgeproof.graphs.sizes import fits
 from edgeproof.storage.arrays import Arrays
 
 
@@ -22,13 +23,6 @@ def feed_for(graph: Graph, reference: Cases, case: str) -> Arrays:
             )
         feed[name] = converted(values, tensor, where)
     return feed
-
-
-def fits(shape: tuple[int, ...], tensor: Tensor) -> bool:
-    if tensor.shape is None:
-        return True
-    sizes = zip(shape, tensor.shape, strict=False)
-    return len(shape) == len(tensor.shape) and all(isinstance(b, str) or a == b for a, b in sizes)
 
 
 def converted(values: np.ndarray, tensor: Tensor, where: str) -> np.ndarray:

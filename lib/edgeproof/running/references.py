@@ -12,9 +12,11 @@ from edgeproof.compare.reference import AS_OUTPUT, Reference, about
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
 from edgeproof.graphs.graph import NO_TENSOR
+from edgeproof.graphs.sizes import free_sizes
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import NamedArrays
 from edgeproof.storage.store import refuse_repeated_ids
+from edgeproof.storage.unseen_file import unseen_file
 
 # What converters call the tensors of a module that takes and gives them by position.
 _BY_POSITION = {"inputs": re.compile(r"args_(\d+)"), "outputs": re.compile(r"output_(\d+)")}
@@ -45,6 +47,27 @@ def open_reference(
     refuse_repeated_ids(reference.cases, path)
     _drop_excluded(reference, graph, options)
     return reference
+
+
+def open_unseen(
+    step: Step, reference: Reference, graph: Graph, options: OutputOptions
+) -> Reference | None:
+    """The cases beside a reference that its samples do not hold, as far as they fit the graph."""
+    path, about_them = unseen_file(reference.path), reference.about.get("unseen")
+    if graph.stateful or not (isinstance(about_them, dict) and about_them.get("sha256")):
+        return None
+    if not path.is_file() or step.input(path).sha256 != about_them["sha256"]:
+        step.notes.append(f"{path.name} is gone or changed, so only the samples were compared.")
+        return None
+    notes = list(step.notes)
+    unseen = open_reference(step, path, graph, options)
+    step.notes = notes  # they were said of the reference itself
+    unseen.weight_files = reference.weight_files
+    return unseen.only([case for case in unseen.cases if sizes_in(graph, unseen, case) is not None])
+
+
+def sizes_in(graph: Graph, reference: Reference, case: str) -> dict[str, int] | None:
+    return free_sizes(graph, {name: x.shape for name, x in reference.inputs(case).items()})
 
 
 def _stored_inputs(graph: Graph, arrays: NamedArrays, options: OutputOptions) -> dict[str, str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from edgeproof.errors import StepError
+from edgeproof.graphs.sizes import listed
 from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import HashedFile
@@ -51,6 +52,8 @@ def _code(card: dict[str, Any], metadata: dict[str, Any], evidence: Evidence, fi
     if not evidence.is_decoder:
         load = toolchain.code_to_load((report.get("graph") or {}).get("signature"))
         use = card.get("code") or app_files.example("run_example", GRAPH=graph)
+        if metadata.get("state"):
+            use = app_files.example("run_stream", GRAPH=graph, STATE=metadata["state"])
         return joined([load, f"{use.rstrip()}\nprint(answer)"])
     if not report.get("engine"):
         return ""
@@ -99,6 +102,12 @@ def _of_a_graph(graph: Mapping[str, Any]) -> Iterator[str]:
     yield f"- Operator domains: {_text(', '.join(graph['operator_domains']))}."
     runtime = graph["runtime"]
     yield f"- It passed on {_text(runtime['name'])} {_text(runtime['version'])}."
+    if compared := listed(graph["sizes"]):
+        yield f"- Sizes compared: {_text(compared)}."
+    if refused := listed(graph["sizes"], "refused_by_graph"):
+        yield f"- It raises an error at {_text(refused)}."
+    if state := graph["state"]:
+        yield f"- It ran as a stream, on its own state: {_text(', '.join(state))}."
     if graph["recipe"]:
         yield f"- Recipe: {_text(graph['recipe'])}."
     if layers := graph["float_layers"]:

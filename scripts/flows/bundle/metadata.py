@@ -70,12 +70,15 @@ def _described(name: str, tensor: Tensor) -> dict[str, Any]:
 
 
 def making(evidence: Evidence, graph: Graph) -> dict[str, Any]:
-    """How it was quantized, and the runtime on which it passed."""
+    """How it was quantized, and the runtime and the sizes at which it passed."""
+    sizes, stream = (evidence.document.get(key) for key in ("sizes", "stream"))
     float_layers = evidence.document.get("float_layers")
     return {
         "runtime": _runtime(evidence, graph),
         "recipe": evidence.text("recipe"),
         "float_layers": _float_matrices(graph) if float_layers is None else float_layers,
+        "sizes": sizes if isinstance(sizes, dict) else {},
+        "state": stream.get("state") if isinstance(stream, dict) else {},
     }
 
 

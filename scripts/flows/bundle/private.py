@@ -11,7 +11,7 @@ _PUBLIC_WORDS = {
     "fp16", "gates", "graph", "hardware", "layout", "limitations", "meanings", "model_sha256",
     "onnxruntime", "onnxruntime_version", "os", "parts", "platform", "proof", "provider",
     "provider_version", "recipe", "reference_npz_sha256", "scores", "session_providers", "source",
-    "status", "variant",
+    "status", "stream", "variant",
 }  # fmt: skip
 
 

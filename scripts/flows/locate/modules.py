@@ -9,6 +9,7 @@ from typing import Any
 from edgeproof.backends.options import RunOptions
 from edgeproof.backends.registry import backend_of
 from edgeproof.check.reporting import name_precision
+from edgeproof.check.sizes import compare_other_cases, in_words
 from edgeproof.compare.cases import OutputOptions
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.limits import Limits
@@ -61,6 +62,8 @@ def locate_module(step: Step, flags: Namespace, options: RunOptions) -> None:
     step.fields.update(proof=proof.describe(), weights_at_fault=list(proof.at_fault))
     if proof.computation == "open" and not proof.at_fault:
         raise StepError(f"the rounding of {graph.path} cannot be taken out: {proof.open}.")
+    if not proof.fault:
+        work, proof = _beyond_the_samples(step, judge, work, proof, options.threads)
     told = _place_computation(step, work, proof, flags) if proof.computation == "differs" else []
     told += name_weights(step, proof) + _name_operators(step, proof)
     if proof.fault:
@@ -70,6 +73,21 @@ def locate_module(step: Step, flags: Namespace, options: RunOptions) -> None:
         costs = costliest(step, judge, work, shipped.worst_case(), options.threads, proof)
         told += _name_costs(step, costs)
     step.message_on_pass = "; ".join(told) or _nothing_diverges(graph, proof)
+
+
+def _beyond_the_samples(
+    step: Step, judge: Judge, work: Workload, proof: Proof, threads: int
+) -> tuple[Workload, Proof]:
+    """The other cases and their failure, if the computation differs only there."""
+    found = compare_other_cases(step, judge, work, proof, threads, Schedule())
+    if not (found.wrong and found.reference and found.computed):
+        return work, proof
+    failure = replace(proof, computation="differs", failing=list(found.wrong))
+    failure.checks, failure.snr_db = list(found.checks()), found.computed.snr_db
+    step.notes += [f"It differs at {in_words(sizes)}." for sizes in found.wrong.values() if sizes][
+        :1
+    ]
+    return Workload(work.graph, found.reference), failure
 
 
 def _place_computation(step: Step, work: Workload, proof: Proof, flags: Namespace) -> list[str]:

@@ -17,6 +17,7 @@ from edgeproof.compare.metrics import agreement_db
 from edgeproof.compare.reference import Reference
 from edgeproof.console import chatter_to
 from edgeproof.errors import StepError, first_line, require
+from edgeproof.graphs.state import NONE, State, state_by_names
 from edgeproof.recording.model_file import write_model_file
 from edgeproof.recording.recorder import Recorder
 from edgeproof.running import example
@@ -220,6 +221,13 @@ class OwnModule:
 
         return as_module(forward, self.model)
 
+    def _is_a_stream(self, feed: Feed, stated: State) -> bool:
+        if stated:
+            return stated != NONE
+        with self._running():
+            sides = Recorder(self.module).run(_cloned(feed))
+        return bool(state_by_names(*({n: x.shape for n, x in side.items()} for side in sides)))
+
     def part(self, wanted: Wanted) -> Part:
         if wanted.inputs:
             raise StepError(f"{self.given} gives its own cases. Leave INPUTS= out.")
@@ -228,11 +236,13 @@ class OwnModule:
             cases, notes = _of_one_shape(cases, wanted)
         names = list(cases)  # they may be sorted by class or by size
         search, held_out = names[1::3] or names, [x for n, x in enumerate(names) if n % 3 != 1]
+        if self._is_a_stream(cases[names[0]].feed, wanted.state):
+            search, held_out = names[: len(names) // 3] or names, names[len(names) // 3 :]
         largest = max(cases.values(), key=lambda case: sum(x.numel() for x in case.feed.values()))
         sets = ({name: cases[name] for name in chosen} for chosen in (search, held_out))
         rows = (next(iter(cases[name].feed.values())).shape[:1] for name in held_out)
         samples = sum(max(batch, default=1) for batch in rows)
-        feeds = Feeds(next(sets), next(sets), largest.feed, samples, notes)
+        feeds = Feeds(next(sets), next(sets), largest.feed, samples, notes, order=names)
         return Part("", self.module, feeds, None)
 
 

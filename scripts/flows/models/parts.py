@@ -47,6 +47,7 @@ class Feeds:
     samples: int  # that are held out
     notes: Sequence[str] = ()  # on what was left out of the inputs, or changed
     about_labels: Mapping[str, Any] = field(default_factory=dict)  # as a reference gives it
+    order: Sequence[str] = ()  # of all cases, as the user gave them; they may be a stream
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Wanted:
     most: int | None = None  # of the built-in texts, where each run is slow
     labelled: bool = True  # the inputs' labels are read
     together: bool = False  # a model's several graphs will also be checked as one
+    state: Mapping[str, str] = field(default_factory=dict)  # as STATE= gives it
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,7 @@ def charts(run: Run) -> list[Plot]:
         _by_case,
         _by_layer,
         _by_module,
+        _along_the_stream,
         _by_node,
         _by_operator,
     )
@@ -168,6 +169,15 @@ def _by_module(run: Run) -> Iterator[Plot]:
         modules = ", ".join(map(str, listing(run.document.get("modules")))) or "none"
         caption = f"First to differ: {modules}. A lone low point is a tensor that was fused away."
         yield Plot("Error along the modules", caption, image)
+
+
+def _along_the_stream(run: Run) -> Iterator[Plot]:
+    stream = mapping(run.document.get("stream"))
+    if values := list(map(number, listing(stream.get("snr_db")))):
+        image = plots.series(values, "time", "SNR of the worst output (dB)", None, floor=True)
+        yield Plot(
+            "Error along the stream", f"{stream.get('steps')} steps, on its own state.", image
+        )
 
 
 def _by_node(run: Run) -> Iterator[Plot]:

@@ -10,6 +10,7 @@ from edgeproof.check import placement
 from edgeproof.check.graph_check import begin_plain, finish_plain
 from edgeproof.check.reporting import add_proof, name_precision
 from edgeproof.check.result import CheckResult
+from edgeproof.check.stream import with_state_as_intermediate
 from edgeproof.compare.cases import OutputOptions
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.limits import ENCODER_ON_DEVICE, Limits
@@ -138,6 +139,7 @@ class ReferenceCases:
         if is_fixtures(path, graph) and not precision:
             limits = replace(ENCODER_ON_DEVICE, precision=limits.precision)
             options = replace(options, logits=[])
+        options = with_state_as_intermediate(graph, options)
         self.work = Workload(graph, reference)
         self.judge = Judge(graph.outputs, reference, replace(limits, tuned=tuned), options)
         begin_plain(step, self.judge, self.work, options)

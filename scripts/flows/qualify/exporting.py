@@ -5,15 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from edgeproof.backends.registry import BACKENDS, read_graph
+from edgeproof.graphs import Graph
+from edgeproof.graphs.sizes import fits
 from edgeproof.recording.recorder import Recorder
-from edgeproof.running.feeds import fits
+from edgeproof.recording.unseen import Unseen
 from edgeproof.steps.gates import Check
 from edgeproof.steps.step import Step
+from edgeproof.storage.arrays import ArrayFile
+from edgeproof.storage.unseen_file import SIZE, unseen_file
 from flows.models import tasks
 from flows.models.feeds import feeds_for
 from flows.models.generation import Generation
 from flows.models.opening import AnyModel, open_model, parts_of, running
-from flows.models.parts import Part, Wanted
+from flows.models.parts import Lazy, Part, Wanted
 from flows.models.pretrained import Pretrained
 from flows.qualify.app.files import write_app
 from flows.qualify.folder import Folder
@@ -62,6 +66,13 @@ def export_model(step: Step, given: str, wanted: Wanted, folder: Folder) -> None
             for n, t in read_graph(folder.graph(part, "fp32")).inputs.items()
         ]
         step.notes.append(f"The shapes are fixed: {', '.join(shapes)}.")
+    for part in facts["parts"]:
+        graph = read_graph(folder.graph(part, "fp32"))
+        if axes := _axes_that_the_export_fixed(folder.reference(part), graph):
+            step.notes.append(
+                f"The export fixes {', '.join(axes)}, though the model takes other sizes there. "
+                "Cases of two sizes keep an axis free."
+            )
     step.fields["public_notes"] = list(step.notes)  # those that follow may name the user's files
     step.notes += facts["input_notes"]
 
@@ -78,9 +89,11 @@ def _build(step: Step, model: AnyModel, wanted: Wanted, folder: Folder) -> Built
             parts = parts_of(model, wanted)
         for part in parts:
             search, reference = folder.search(part.name), folder.reference(part.name)
-            recording.record(part, part.feeds.search, search, about, float64=1)
-            recording.record(part, part.feeds.held_out, reference, about, _FLOAT64_CASES)
-            written += [search, reference]
+            cases, unseen = part.feeds.held_out, _unseen(part, wanted)
+            written += recording.record(part, part.feeds.search, search, about, float64=1)
+            written += recording.record(
+                part, cases, reference, about, _FLOAT64_CASES, unseen=unseen
+            )
         suffix = BACKENDS[folder.runtime].suffixes[0]
         written += write_app(folder.app, model, parts, wanted, rules, suffix)
     for part in parts:
@@ -93,6 +106,33 @@ def _build(step: Step, model: AnyModel, wanted: Wanted, folder: Folder) -> Built
         "fixed": wanted.fixed,
         "input_notes": parts[0].feeds.notes,
     }
+
+
+def _unseen(part: Part, wanted: Wanted) -> Unseen:
+    """The sizes of a decoder's inputs follow from its encoder, and are not its own to vary."""
+    cases, state = part.feeds.held_out, recording.state_of_a_part(part, wanted.state)
+    has_free_axes = not wanted.fixed and part.name != "decoder"
+    return Unseen(
+        Lazy(cases, lambda name: cases[name].feed), state=state, has_free_axes=has_free_axes
+    )
+
+
+def _axes_that_the_export_fixed(reference: Path, graph: Graph) -> list[str]:
+    """Though the model takes other sizes there."""
+    if not unseen_file(reference).exists():
+        return []
+    with ArrayFile(unseen_file(reference)) as arrays:
+        stored = ((name.partition("_")[2], name) for name in arrays.names if name.startswith(SIZE))
+        shapes = [(tensor, arrays[name].shape) for tensor, name in stored if tensor in graph.inputs]
+    fixed = (
+        f"axis {axis} of {tensor}"
+        for tensor, shape in shapes
+        for axis, (size, own) in enumerate(
+            zip(shape, graph.inputs[tensor].shape or (), strict=False)
+        )
+        if isinstance(own, int) and size != own
+    )
+    return list(dict.fromkeys(fixed))
 
 
 def _refuse_fixed_axes(part: Part, path: Path) -> None:

@@ -42,6 +42,7 @@ class GraphRun(Run):
         words = [*self.exported_as, *self.column, f"--place={place.name}"]
         words += [f"--inputs={flags.inputs}"] if flags.inputs else []
         words += ["--fixed"] * place.is_npu + ["--few"] * bool(place.unreal)
+        words += OutputOptions(state=dict(flags.state)).as_flags()
         report = self.folder.report("export")
         exported = self.steps.must("recording and exporting", "export_model", report, *words)
         first_limits = Limits.from_flags("int8", flags).for_candidate(1)

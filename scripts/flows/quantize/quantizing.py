@@ -9,6 +9,7 @@ from edgeproof.backends.options import RunOptions
 from edgeproof.backends.processors import traits_of
 from edgeproof.backends.registry import backend_of
 from edgeproof.check.next_command import locate_command
+from edgeproof.check.stream import with_state_as_intermediate
 from edgeproof.compare import samples, scores
 from edgeproof.compare.cases import OutputOptions
 from edgeproof.compare.judge import Judge
@@ -16,6 +17,7 @@ from edgeproof.compare.limits import Limits
 from edgeproof.compare.reference import Reference
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
+from edgeproof.graphs.state import state_of
 from edgeproof.proof.restoring import Weights
 from edgeproof.running.examine import examine
 from edgeproof.running.identity import runtime_identity
@@ -117,7 +119,7 @@ def _job(flags: Namespace, graph: Graph) -> Job:
         variant=flags.precision,
         limits=limits.for_candidate(first_candidate),
         options=options,
-        outputs=OutputOptions.from_flags(flags),
+        outputs=with_state_as_intermediate(graph, OutputOptions.from_flags(flags)),
         goal=flags.goal,
         recipes=tuple(flags.recipe),
         for_npu=flags.for_npu or traits_of(backend.target(options.provider)).takes_qdq,
@@ -142,6 +144,8 @@ def _references(
     if len(whole.cases) < 2:
         raise StepError(f"{whole.path} holds one case. Record some to search on, and others too.")
     searched = _cases_to_search_on(whole)
+    if state_of(graph, outputs.state):  # a stream's first third
+        searched = whole.cases[: -(-len(whole.cases) // 3)]
     taken = set(searched)
     others = [case for case in whole.cases if case not in taken]
     return whole.only(searched), whole.only(others), outputs

@@ -13,7 +13,10 @@ from edgeproof.compare.cases import OutputOptions
 from edgeproof.compare.reference import Reference
 from edgeproof.errors import require
 from edgeproof.graphs import Graph, Tensor
+from edgeproof.graphs.sizes import free_sizes, parse_bounds
+from edgeproof.graphs.state import state_of
 from edgeproof.recording.recorder import Recorder
+from edgeproof.recording.unseen import Unseen
 from edgeproof.running.runner import Runner
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
@@ -33,6 +36,7 @@ class Fitted:
     part: Part  # which gives the graph's outputs
     cases: Mapping[str, Case]  # they hold the graph's inputs beside the model's
     about: dict[str, Any]  # for the reference
+    unseen: Unseen
 
 
 def wanted_by(graph: Graph, inputs: Path | None, column: str | None) -> Wanted:
@@ -115,7 +119,27 @@ def fit(
     }
     module = as_module(lambda **feed: renamed(part.module(**own(feed))), part.module)
     fitted = replace(part, module=module, meanings=meanings, library=library)
-    return Fitted(fitted, Lazy(cases, lambda name: both(cases[name])), about)
+
+    def as_case(feed: Feed) -> Feed:
+        return both(Case(feed)).feed
+
+    def sizes_in_the_graph(feed: Feed) -> dict[str, int] | None:
+        return free_sizes(graph, {name: values.shape for name, values in as_case(feed).items()})
+
+    pairs = state_of(graph, options.state).items()
+    state = {
+        out: inputs[name].name for out, name in pairs if out in outputs and not inputs[name].form
+    }
+    order = list(part.feeds.order or cases) if state else list(cases)
+    unseen = Unseen(
+        Lazy(order, lambda name: cases[name].feed),
+        as_case,
+        state,
+        sizes_in_the_graph,
+        parse_bounds(options.sizes, graph),
+        has_free_axes=bool(sizes_in_the_graph(trial.feed)),
+    )
+    return Fitted(fitted, Lazy(order, lambda name: both(cases[name])), about, unseen)
 
 
 def _part_for(model: AnyModel, graph: Graph, wanted: Wanted) -> Part:

@@ -16,7 +16,8 @@ import numpy as np
 from edgeproof.compare.metrics import agreement_db
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
-from edgeproof.running.feeds import converted, fits
+from edgeproof.graphs.sizes import fits
+from edgeproof.running.feeds import converted
 from edgeproof.running.runner import Runner
 from edgeproof.storage.arrays import Arrays
 from flows.models import sentences

@@ -17,6 +17,7 @@ from edgeproof.errors import StepError, require
 from edgeproof.graphs import Graph
 from edgeproof.proof.proving import send_restored
 from edgeproof.proof.restoring import Weights
+from edgeproof.recording.recorder import FLOAT64_CASES
 from edgeproof.running.references import open_reference
 from edgeproof.steps.files import Files
 from edgeproof.steps.step import Step
@@ -25,6 +26,7 @@ from edgeproof.storage.files import exclusive, existing_file
 from edgeproof.storage.folders import Origin
 from edgeproof.storage.keys import content_key
 from edgeproof.storage.recipes import RecipeRecord
+from edgeproof.storage.unseen_file import unseen_file
 from flows.models import sentences
 from flows.models.opening import open_model, running
 from flows.models.own_module import OwnModule
@@ -43,10 +45,8 @@ def record_for(step: Step, graph: Graph, flags: Namespace) -> Path:
     wanted = fitting.wanted_by(graph, flags.inputs, flags.text_column)
     # The cases have the graph's names and shapes, so it is part of the key.
     made_for = [[step.input(file) for file in graph.files], options.exclude, options.rename]
-    has_a_processor = "provider" in flags  # locate always runs on this CPU
-    if has_a_processor and (
-        flags.emulate or is_simulated(flags.provider, dict(flags.provider_option))
-    ):
+    made_for += [options.sizes, options.state]
+    if flags.emulate or is_simulated(flags.provider, dict(flags.provider_option)):
         wanted = replace(wanted, most=FEW_SAMPLES)
     key = recording.key_of(step, model, wanted, made_for, graph.signature)
     folder = Origin.of_graph(graph.path, step.root).folder(step.root, flags.name)
@@ -57,8 +57,11 @@ def record_for(step: Step, graph: Graph, flags: Namespace) -> Path:
             fitted = fitting.fit(step, model, graph, wanted, options)
             part = fitted.part
             facts = {**recording.about(step, model, path), "fitted": fitted.about}
-            recording.record(part, fitted.cases, path, facts, meanings=part.meanings or {})
-        return [path], None
+            meanings, unseen = part.meanings or {}, fitted.unseen
+            files = recording.record(
+                part, fitted.cases, path, facts, FLOAT64_CASES, meanings, unseen
+            )
+        return files, None
 
     step.hold(exclusive(path))
     step.cached(content_key(of=key, to=str(path)), build, quietly=True)
@@ -96,6 +99,8 @@ def _change_since(step: Step, source: Source | OwnModule, reference: Cases) -> s
 def send_proof(
     flags: Namespace, declared: Files, graph: Path, reference: Path, model: str | None = None
 ) -> None:
+    if unseen_file(reference).is_file():
+        declared.reads.append(unseen_file(reference))
     if flags.prepare:
         with Step("restore", None, flags.root).as_helper() as step:
             recorded, given = about_file(reference), weight_files(step, model)

@@ -6,10 +6,13 @@ from typing import Any
 
 from edgeproof import machine
 from edgeproof.console import progress
+from edgeproof.graphs.state import NONE, State, state_by_names
 from edgeproof.proof.restoring import pointers
 from edgeproof.recording.recorder import FLOAT64_CASES, Recorder
+from edgeproof.recording.unseen import Unseen
 from edgeproof.steps.step import Step
 from edgeproof.storage.keys import content_key, named
+from edgeproof.storage.unseen_file import unseen_file
 from flows.inputs import media
 from flows.models.feeds import SENTENCES
 from flows.models.opening import AnyModel
@@ -69,10 +72,12 @@ def record(
     about: Mapping[str, Any],
     float64: int = FLOAT64_CASES,
     meanings: Mapping[str, str] | None = None,
-) -> None:
+    unseen: Unseen | None = None,
+) -> list[Path]:
     """Before any export, so that the reference is of a model that no exporter has touched."""
+    recorder = Recorder(part.module, meanings=meanings_of(part) if meanings is None else meanings)
     with progress(f"recording {path.name}", len(cases)) as advance:
-        Recorder(part.module, meanings=meanings_of(part) if meanings is None else meanings).write(
+        recorder.write(
             Lazy(cases, lambda name: cases[name].feed),
             path,
             float64,
@@ -82,4 +87,14 @@ def record(
             about_labels=part.feeds.about_labels,
             library=lambda name: part.library(cases[name]),
             advance=advance,
+            last=lambda: unseen.write(recorder, path) if unseen else {},
         )
+    return [path, *([unseen_file(path)] if unseen and unseen_file(path).exists() else [])]
+
+
+def state_of_a_part(part: Part, stated: State) -> State:
+    """By its own names, which a graph that we export has too."""
+    if stated or part.name:
+        return {} if stated == NONE or part.name else stated
+    sides = Recorder(part.module).run(next(iter(part.feeds.held_out.values())).feed)
+    return state_by_names(*({name: x.shape for name, x in side.items()} for side in sides))

@@ -1,0 +1,125 @@
+"""Compare the graph at the sizes, and from the states, that the samples lack; and say which sizes
+were compared."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from edgeproof.backends.options import RunOptions
+from edgeproof.compare.judge import Judge
+from edgeproof.compare.reference import Reference
+from edgeproof.graphs import Graph
+from edgeproof.graphs.sizes import free_sizes, is_within, parse_bounds
+from edgeproof.proof.computation import Computed
+from edgeproof.proof.proving import Prover
+from edgeproof.proof.restoring import Weights
+from edgeproof.proof.result import Proof
+from edgeproof.running.references import open_unseen, sizes_in
+from edgeproof.running.workers import Schedule
+from edgeproof.running.workload import Workload
+from edgeproof.steps.gates import Check
+from edgeproof.steps.step import Step
+from edgeproof.storage.unseen_file import SIZE, STREAM
+
+_REACHED_STATES = 8  # from which a single step is checked
+Sizes = Mapping[str, int]  # of each free axis
+
+
+@dataclass
+class OtherCases:
+    """What became of each size."""
+
+    compared: list[Sizes] = field(default_factory=list)  # and found right
+    wrong: dict[str, Sizes] = field(default_factory=dict)  # by case
+    refused_by_graph: list[Sizes] = field(default_factory=list)
+    refused_by_model: list[Sizes] = field(default_factory=list)
+    demanded: list[Sizes] = field(default_factory=list)  # refused, though within SIZES=
+    reference: Reference | None = None
+    computed: Computed | None = None
+
+    def checks(self) -> Iterator[Check]:
+        if self.computed and self.computed.examined.cases:
+            named = in_words(next(iter(self.wrong.values()), {}))
+            yield Check("other_cases_that_differ", len(self.wrong), "==", 0, named)
+        if self.demanded:
+            yield Check("sizes_refused", len(self.demanded), "==", 0, in_words(self.demanded[0]))
+
+    def describe(self) -> dict[str, dict[str, list[int]]]:
+        """For each free axis. A size that also occurs in a case that is right is not at fault."""
+        right = _by_axis(self.compared)
+        described = {axis: {"compared": sizes} for axis, sizes in right.items()}
+        others = {
+            "wrong": self.wrong.values(),
+            "refused_by_graph": self.refused_by_graph,
+            "refused_by_model": self.refused_by_model,
+        }
+        for key, cases in others.items():
+            for axis, sizes in _by_axis(cases).items():
+                own = [size for size in sizes if size not in right.get(axis, ())]
+                described.setdefault(axis, {"compared": []})[key] = own
+        return described
+
+
+def compare_other_cases(
+    step: Step, judge: Judge, work: Workload, proof: Proof | None, threads: int, schedule: Schedule
+) -> OtherCases:
+    """They ask only whether the computation is the model's, so they need a proof that it is so on
+    the samples. Raises `Incomplete` if runs remain."""
+    graph, reference = work.graph, work.reference
+    assert isinstance(reference, Reference)
+    bounds = parse_bounds(judge.options.sizes, graph)
+    has_free_axes = bool(sizes_in(graph, reference, work.cases[0]))
+    found = OtherCases([sizes_in(graph, reference, c) or {} for c in work.cases if has_free_axes])
+    found.refused_by_model = list(_refused_by_model(graph, reference))
+    if (
+        not proof
+        or proof.fault
+        or not (unseen := open_unseen(step, reference, graph, judge.options))
+    ):
+        return found
+
+    sizes = {case: sizes_in(graph, unseen, case) or {} for case in unseen.cases}
+    usual = _by_axis(found.compared)
+    new = {
+        case: {a: n for a, n in own.items() if n not in usual.get(a, ())}
+        for case, own in sizes.items()
+    }
+    cases = [case for case in sizes if case.startswith(SIZE) and is_within(new[case], bounds)]
+    steps = [case for case in sizes if case.startswith(STREAM)][1:]
+    cases += steps[:: len(steps) // _REACHED_STATES + 1]
+    if not cases:
+        return found
+    found.reference = unseen = unseen.only(cases)
+    prover = Prover(step, judge.on(unseen), Workload(graph, unseen), RunOptions(threads), schedule)
+    prover.weights = Weights.of(reference.path, reference.about, reference.weight_files)
+    if not (computed := prover.on_other_cases(proof)):
+        return found
+
+    found.computed, ran = computed, computed.examined.cases
+    failing = computed.examined.failing() if computed.unexplained else []
+    found.wrong = {case: sizes[case] for case in failing}
+    found.compared += [sizes[case] for case in ran if case not in failing]
+    found.refused_by_graph = [sizes[case] for case in cases if case not in ran]
+    found.demanded = [sizes[c] for c in cases if c not in ran and new[c].keys() & bounds.keys()]
+    return found
+
+
+def _refused_by_model(graph: Graph, reference: Reference) -> Iterator[Sizes]:
+    with suppress(LookupError, TypeError):  # as in a reference that another tool wrote
+        for stored in reference.about["unseen"]["refused"]:
+            names = reference.inputs(reference.cases[0])
+            shapes = {name: stored[reference.stored_input(name)] for name in names}
+            yield from filter(None, [free_sizes(graph, shapes)])
+
+
+def _by_axis(cases: Iterable[Sizes]) -> dict[str, list[int]]:
+    found = defaultdict(set)
+    for sizes in cases:
+        for axis, size in sizes.items():
+            found[axis].add(size)
+    return {axis: sorted(sizes) for axis, sizes in found.items()}
+
+
+def in_words(sizes: Sizes) -> str:
+    return ", ".join(f"{axis} {size}" for axis, size in sizes.items())

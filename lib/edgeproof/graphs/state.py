@@ -1,0 +1,57 @@
+"""Which outputs of a streaming model are its own inputs at the next step."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from edgeproof.errors import StepError
+from edgeproof.graphs.graph import Graph
+from edgeproof.graphs.kv_cache import cache_tensors, has_cache
+
+State = Mapping[str, str]  # by each output, the input that it becomes
+NONE = {"none": ""}  # as STATE=none gives it
+_OF_AN_OUTPUT = r"(?:(?:next|new|out|output|updated)[._]?)?(.+?)(?:[._]?(?:next|new|out|output|n))?"
+_OF_AN_INPUT = r"(?:(?:prev|previous|past|in|input|initial)[._])?(.+?)(?:[._]?(?:prev|in|input|0))?"
+
+
+def state_by_names(
+    inputs: Mapping[str, Sequence[object]], outputs: Mapping[str, Sequence[object]]
+) -> State:
+    """Of tensors with those shapes. A stream also takes something new, and gives something else: a
+    denoiser's picture is no state."""
+
+    def stems(name: str, pattern: str) -> set[str]:
+        found = re.fullmatch(pattern, name.lower())
+        return {name.lower(), found[1] if found else ""} - {""}
+
+    state: dict[str, str] = {}
+    for output, shape in outputs.items():
+        alike = [
+            name
+            for name in inputs
+            if stems(name, _OF_AN_INPUT) & stems(output, _OF_AN_OUTPUT)
+            and _may_be_equal(inputs[name], shape)
+        ]
+        if len(alike) == 1 and alike[0] not in state.values():
+            state[output] = alike[0]
+    is_a_stream = len(state) < min(len(inputs), len(outputs)) and not cache_tensors(inputs)
+    return state if is_a_stream else {}
+
+
+def _may_be_equal(first: Sequence[object], second: Sequence[object]) -> bool:
+    sizes = zip(first, second, strict=False)
+    return len(first) == len(second) and all(a == b or str in (type(a), type(b)) for a, b in sizes)
+
+
+def state_of(graph: Graph, stated: State) -> State:
+    """What the user has stated; or else what the graph's names and shapes show."""
+    if stated == NONE or (not stated and (graph.stateful or has_cache(graph))):
+        return {}
+    for output, name in stated.items():
+        if output not in graph.outputs or name not in graph.inputs:
+            raise StepError(
+                f"STATE pairs {output} with {name or 'nothing'}, but {graph.path} gives "
+                f"{', '.join(graph.outputs)}, and takes {', '.join(graph.inputs)}. Write each pair "
+                "as OUTPUT=INPUT."
+            )
+    shapes = ({n: t.shape or () for n, t in side.items()} for side in (graph.inputs, graph.outputs))
+    return stated or state_by_names(*shapes)
