@@ -40,7 +40,7 @@ class Tracker(nn.Module):
         self.front, self.head = nn.Linear(16, 32), nn.Linear(32, 2)
 
     def forward(self, frame, floor):
-        floor = 0.995 * floor + 0.005 * frame
+        floor = 0.98 * floor + 0.02 * frame
         logits = self.head(self.front(frame - floor).tanh())
         return {"logits": 8 * logits, "floor_out": floor}
 
@@ -209,7 +209,7 @@ def test_a_state_that_stalls_is_too_coarse_though_each_step_holds():
 def with_a_coarse_state():
     """Its steps become larger than what one frame adds to it."""
     with edited("g.onnx") as (_, stored):
-        stored["floor_out_scale"] *= 8
+        stored["floor_out_scale"] *= 16
 
 
 @pytest.mark.slow
