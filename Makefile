@@ -16,6 +16,7 @@ GOAL = speed
 INT8_RECIPE =
 MAX_DROP =
 TUNED =
+INTEGER_ONLY =
 SIZES =
 STATE =
 EMULATE =
@@ -90,12 +91,12 @@ ready:
 qualify: ## Take any model to verified bundles: MODEL= [RUNTIME=onnx|litert VARIANT= INPUTS= MAX_DROP= PROVIDER= EMULATE=]
 	$(install) qualify $(if $(filter litert,$(call get,RUNTIME)),litert-decode) $(sign_extra) $(provider_extra)
 	$(here)/qualify_model.py $(--model) $(--name) $(--runtime) $(--inputs) $(--goal) $(--length-if-given) \
-	    $(--threads) $(--variant) $(--max-drop) $(--int8-recipe) $(--unseen) $(on_provider) $(--sign-key) $(--its-host) $(args) >/dev/null
+	    $(--threads) $(--variant) $(--max-drop) $(--int8-recipe) $(--integer-only) $(--unseen) $(on_provider) $(--sign-key) $(--its-host) $(args) >/dev/null
 
 quantize: ## Quantize a graph of your own: GRAPH= MODEL= or REFERENCE= [PRECISION=int8 INPUTS= MAX_DROP= GOAL=]
 	$(install) $(if $(is_tflite),litert-export) onnx-tools $(records_a_model) $(provider_extra)
 	$(here)/quantize_graph.py $(--graph) $(--model) $(--reference) $(--name) $(--inputs) $(--precision-if-given) \
-	    $(--goal) $(--max-drop) $(--int8-recipe) $(--unseen) $(--threads) $(processor) $(args)
+	    $(--goal) $(--max-drop) $(--int8-recipe) $(--integer-only) $(--unseen) $(--threads) $(processor) $(args)
 
 prefill_graph = cache/graphs/$(name)/row_L$(call arg,L)_$(call arg,PRECISION).tflite
 prefill_reference = references/$(name)/L$(call arg,L)
@@ -123,7 +124,7 @@ decode-export:
 	    --precision=$(decode_precision) --output-dir=$(decode_folder) $(--records)
 
 the_check = $(--graph) $(--model) $(--reference) $(--name) $(--inputs) $(--context) $(--precision-if-given) \
-    $(--max-drop) $(--tuned) $(--unseen) $(on_provider) $(--workers)
+    $(--max-drop) $(--integer-only) $(--tuned) $(--unseen) $(on_provider) $(--workers)
 check: ## Compare any graph with its model: GRAPH= MODEL= or REFERENCE= [INPUTS= PRECISION= PROVIDER= EMULATE=]
 	$(install) $(graph_extras)
 	$(check_host)/check_graph.py $(the_check) $(--deadline-s) $(args)
@@ -169,7 +170,7 @@ probe-graph:
 	$(probe_host)/probe_placement.py $(--graph) $(--reference) $(--model) $(--precision-if-given) \
 	    $(--tuned) $(--unseen) $(on_target) --report=results/$(graph_name)/placement.json $(args)
 
-is_probed = $(if $(is_tflite)$(--emulate)$(--max-drop),,$(--reference))
+is_probed = $(if $(is_tflite)$(--emulate)$(--max-drop)$(--integer-only),,$(--reference))
 bundle: bundle-$(if $(has_graph),$(if $(is_probed),probed,checked),head) ## Check a graph and bundle it, or else a model's A16W8 output head: [GRAPH= MODEL= REFERENCE= PRECISION= TARGET= SIGN_KEY=]
 bundle-head: head
 	$(install) $(sign_extra)

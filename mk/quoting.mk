@@ -42,6 +42,7 @@ listed = $(if $(call get,$(2)),$(1) $(foreach word,$(call get,$(2)),$(call quote
 --variant = $(call listed,--variant,VARIANT)
 --int8-recipe = $(call listed,--int8-recipe,INT8_RECIPE)
 --max-drop = $(call opt,--max-drop,MAX_DROP)
+--integer-only = $(if $(filter-out 0,$(call get,INTEGER_ONLY)),--integer-only)
 --unseen = $(call opt,--sizes,SIZES) $(call opt,--state,STATE)
 --emulate = $(call opt,--emulate,EMULATE)
 --expect-cells = $(addprefix --expect-cells=,$(filter-out 0,$(words $(filter --cell --cell=%,$(args)))))

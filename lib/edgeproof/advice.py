@@ -14,7 +14,7 @@ from edgeproof.kit import IS_INSTALLED
 # The Makefile and the `edgeproof` command set this. It is empty for a script that runs alone.
 TYPED = "EDGEPROOF_TYPED"
 MAKE, COMMAND_WITH_VARIABLES, COMMAND_WITH_FLAGS = "make", "variables", "flags"
-SWITCHES = ("FP16_ON_CPU", "TUNED")  # as flags, these take no value
+SWITCHES = ("FP16_ON_CPU", "INTEGER_ONLY", "TUNED")  # as flags, these take no value
 _OWN_FLAGS = {"L": "--length", "DEADLINE": "--deadline-s"}
 _NO_FLAG = ("ARGS", "PYTHON", "SETUP_PYTHON", "CLUSTER", "CHECK_ON", "LD_LIBRARY_PATH")
 

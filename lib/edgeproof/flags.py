@@ -147,6 +147,7 @@ def add_task_limits(to: argparse.ArgumentParser) -> None:
     # `qualify` tells its steps how many graphs the held-out samples have judged, counting this one,
     # and whether the graph is half of an encoder-decoder.
     to.add_argument("--candidate", type=positive, help=argparse.SUPPRESS)
+    to.add_argument("--integer-only", action="store_true", help="no tensor may be a float")
     to.add_argument("--one-of-a-pair", action="store_true", help=argparse.SUPPRESS)
 
 

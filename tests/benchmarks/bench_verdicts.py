@@ -43,6 +43,10 @@ class Verdict:
     proven: bool
 
     @property
+    def is_caught(self):
+        return self.finding in ("bug", "approximated")
+
+    @property
     def precision(self):
         return self.graph.partition(".")[0]
 
@@ -155,7 +159,8 @@ def table(verdicts, tolerances):
                 kind,
                 len(group),
                 f"{np.nanmin(excess):.2g} to {np.nanmax(excess):.2g}",
-                *(findings.count(finding) for finding in ("same", "too_coarse", "bug")),
+                *(findings.count(finding) for finding in ("same", "too_coarse")),
+                sum(v.is_caught for v in group),
                 sum(v.passes_at_defaults for v in group),
                 f"{sum(v.least_tolerance <= tolerances[precision] for v in group)} "
                 f"(at {tolerances[precision]:.2g})",
@@ -184,7 +189,7 @@ def run(root):
     large = [v for v in verdicts if kind_of(v) == "large faults"]
     quantized = [v for v in verdicts if v.precision.startswith("int")]
     rounded, faulty = ([v for v in quantized if bool(v.fault) == side] for side in (False, True))
-    bugs = {(v.model, v.graph, v.fault) for v in verdicts if v.finding == "bug"}
+    bugs = {(v.model, v.graph, v.fault) for v in verdicts if v.is_caught}
     in_fp16 = (v for v in verdicts if v.precision == "fp16")
     shown = [v for v in in_fp16 if (v.model, v.graph.replace("16", "32"), v.fault) in bugs]
     for title, group, wrong in (
@@ -192,11 +197,11 @@ def run(root):
         (
             "Faulty int8 and int4 graphs not called a bug / all",
             faulty,
-            lambda v: v.finding != "bug",
+            lambda v: not v.is_caught,
         ),
-        ("Faults that show in fp32, and pass in fp16 / all", shown, lambda v: v.finding != "bug"),
+        ("Faults that show in fp32, and pass in fp16 / all", shown, lambda v: not v.is_caught),
         ("Sound fp32 graphs that fail / all", fp32, lambda v: v.finding != "same"),
-        ("Sound graphs called a bug / all", sound, lambda v: v.finding == "bug"),
-        ("Large faults not called a bug / all", large, lambda v: v.finding != "bug"),
+        ("Sound graphs called a bug / all", sound, lambda v: v.is_caught),
+        ("Large faults not called a bug / all", large, lambda v: not v.is_caught),
     ):
         yield Result(title, sum(map(wrong, group)), len(group), "graphs", "<=", 0)

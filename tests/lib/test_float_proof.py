@@ -49,9 +49,18 @@ def table():
     return model.eval(), list(torch.randint(48, (6, 4, 12)))
 
 
-@pytest.mark.parametrize(("precision", "graph"), [("fp32", "fp32.onnx"), ("fp16", "q.onnx")])
-def test_a_wrong_weight_that_no_input_reaches_is_a_bug(precision, graph):
-    halved(lambda model: model[0].weight[60].mul_(1.1), table)
+UNREACHED = {
+    "scaled": lambda model: model[0].weight[60].mul_(1.1),
+    "reversed": lambda model: model[0].weight[48:].copy_(model[0].weight[48:].flip(0)),
+}
+
+
+@pytest.mark.parametrize("fault", UNREACHED)
+@pytest.mark.parametrize(
+    ("precision", "graph"), [("fp32", "fp32.onnx"), ("fp16", "fp32.onnx"), ("fp16", "q.onnx")]
+)
+def test_a_wrong_weight_that_no_input_reaches_is_a_bug(precision, graph, fault):
+    halved(UNREACHED[fault], table)
     _, finding, report = check(precision, graph=graph)
     assert (finding, report["weights_at_fault"]) == ("bug", ["0.weight"])
 

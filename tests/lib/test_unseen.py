@@ -159,12 +159,26 @@ def test_tied_axes_stay_in_step_and_a_mask_gets_no_holes():
         ("x h c", "y hn cn", {"hn": "h", "cn": "c"}),
         ("x h0", "y next_h", {"next_h": "h0"}),
         ("input state", "output stateN", {"stateN": "state"}),
+        ("x input_state", "y output_state", {"output_state": "input_state"}),
+        (
+            "x in_cache0 state_in_1",
+            "y out_cache0 state_out_1",
+            {"out_cache0": "in_cache0", "state_out_1": "state_in_1"},
+        ),
         ("picture level", "picture_out", {}),
         ("noisy level", "clean mask", {}),
     ],
 )
 def test_state_is_known_by_its_names_and_never_by_a_shape_alone(inputs, outputs, state):
     assert state_by_names(*(dict.fromkeys(x.split(), (1, 8)) for x in (inputs, outputs))) == state
+
+
+def test_cases_that_still_hold_their_gradients_are_recorded():
+    model, cases = built("fresh_tracker")
+    record_reference(
+        model, [(frame, floor.requires_grad_()) for frame, floor in cases[:4]], "ref.npz"
+    )
+    assert Path("ref.unseen.npz").exists()
 
 
 def test_a_state_that_is_zero_in_every_sample_hides_nothing():

@@ -84,6 +84,9 @@ class Backend(Protocol):
     def inexact_operators(self, graph: Graph) -> "Reading":
         """Which kinds of them the graph may hold."""
 
+    def left_in_float(self, graph: Graph) -> list[str]:
+        """The kinds of operator that take or give a float."""
+
     def expose(self, graph: Graph, folder: Path) -> Exposed:
         """Write a copy that gives every tensor as an output."""
 

@@ -88,6 +88,9 @@ def finish_plain(
     step.notes += _left_open(loop.graph, judge, loop.options)
     if picture := worst_picture(judge, result.examined):
         step.fields["worst_picture"] = picture
+    if judge.limits.integer_only:
+        left = backend_of(loop.graph).left_in_float(loop.graph)
+        step.checks.append(Check("operators_left_in_float", len(left), "==", 0, ", ".join(left)))
     unmatched = judge.reference.unmatched
     detail = f"{', '.join(unmatched[:8])}; --exclude leaves one out" if unmatched else ""
     step.checks.append(Check("reference_tensors_not_in_graph", len(unmatched), "==", 0, detail))

@@ -79,6 +79,8 @@ def _add_sizes_and_stream(step: Step, result: CheckResult) -> None:
         step.told.append(f"sizes compared: {listed(sizes)}")
     if refused := listed(sizes, "refused_by_graph"):
         step.notes.append(f"The graph raises an error at {refused}, which the model takes.")
+    if ends := result.other_cases.ends_not_compared():
+        step.notes.append(f"These ends of SIZES= were not compared: {', '.join(ends)}.")
     if stream := result.stream:
         checks = stream.examined.whole.checks
         step.checks += [replace(check, name=f"stream_{check.name}") for check in checks]

@@ -10,7 +10,7 @@ from edgeproof.backends.options import RunOptions
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.reference import Reference
 from edgeproof.graphs import Graph
-from edgeproof.graphs.sizes import free_sizes, is_within, parse_bounds
+from edgeproof.graphs.sizes import Bounds, free_sizes, is_within, parse_bounds
 from edgeproof.proof.computation import Computed
 from edgeproof.proof.proving import Prover
 from edgeproof.proof.restoring import Weights
@@ -35,6 +35,7 @@ class OtherCases:
     refused_by_graph: list[Sizes] = field(default_factory=list)
     refused_by_model: list[Sizes] = field(default_factory=list)
     demanded: list[Sizes] = field(default_factory=list)  # refused, though within SIZES=
+    bounds: Bounds = field(default_factory=dict)
     reference: Reference | None = None
     computed: Computed | None = None
 
@@ -44,6 +45,12 @@ class OtherCases:
             yield Check("other_cases_that_differ", len(self.wrong), "==", 0, named)
         if self.demanded:
             yield Check("sizes_refused", len(self.demanded), "==", 0, in_words(self.demanded[0]))
+
+    def ends_not_compared(self) -> list[str]:
+        """Of the ranges of SIZES=."""
+        tried = _by_axis([*self.compared, *self.wrong.values(), *self.refused_by_graph])
+        ends = ((axis, end) for axis, sizes in self.bounds.items() for end in {sizes[0], sizes[-1]})
+        return sorted(f"{axis} {end}" for axis, end in ends if end not in tried.get(axis, ()))
 
     def describe(self) -> dict[str, dict[str, list[int]]]:
         """For each free axis. A size that also occurs in a case that is right is not at fault."""
@@ -71,6 +78,7 @@ def compare_other_cases(
     bounds = parse_bounds(judge.options.sizes, graph)
     has_free_axes = bool(sizes_in(graph, reference, work.cases[0]))
     found = OtherCases([sizes_in(graph, reference, c) or {} for c in work.cases if has_free_axes])
+    found.bounds = bounds
     found.refused_by_model = list(_refused_by_model(graph, reference))
     if (
         not proof

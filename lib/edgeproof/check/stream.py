@@ -11,7 +11,7 @@ from edgeproof.compare.judge import Judge
 from edgeproof.compare.metrics import agreement_db
 from edgeproof.compare.output import dequantized
 from edgeproof.compare.reference import Reference
-from edgeproof.errors import Incomplete
+from edgeproof.errors import Incomplete, StepError
 from edgeproof.graphs import Graph
 from edgeproof.graphs.state import State, state_of
 from edgeproof.running.examination import Examination
@@ -78,10 +78,13 @@ def check_stream(step: Step, loop: CheckLoop, judge: Judge, work: Workload) -> S
     if not (state := state_of(work.graph, judge.options.state)):
         return None
     if not (reference := _stream_of(step, judge, work.graph, work.reference, state)):
-        step.notes.append(
-            f"{', '.join(state)} may be a state, but the cases do not follow from each other, so "
-            "no stream was checked. Give MODEL= in place of REFERENCE=, or say STATE=none."
+        words = (
+            f"the cases do not follow from each other in {', '.join(state)}, so they give no "
+            "stream. Give MODEL= in place of REFERENCE=, or say STATE=none."
         )
+        if judge.options.state:
+            raise StepError(f"STATE= is given, but {words}")
+        step.notes.append(f"The graph seems to have a state, but {words}")
         return None
     reference.output_names = [name for name in reference.output_names if name not in state]
     reference.is_a_stream = True

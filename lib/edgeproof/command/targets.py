@@ -22,6 +22,7 @@ VARIABLES = {
     "GRAPH": "an .onnx or .tflite file",
     "INPUTS": "your own texts, or a folder of pictures or sounds",
     "INT8_RECIPE": "the recipe to use, in place of the search",
+    "INTEGER_ONLY": "1 if no tensor may be a float, the inputs and outputs included",
     "L": "the fixed length, in tokens",
     "MAX_DROP": "points by which the task's score may drop",
     "MODEL": "a hub id, a folder, or FILE.py:FUNCTION",
@@ -55,7 +56,7 @@ _UNSEEN = "SIZES STATE"
 _LOCATE = f"GRAPH MODEL INPUTS TEXT_COLUMN REFERENCE BASELINE NAME PRECISION {_UNSEEN}"
 _HEAD = "MODEL NAME RECIPE TEXTS TEXT_COLUMN"
 _CHECK = f"GRAPH MODEL NAME PRECISION {_PROVIDER} EMULATE MAX_DROP TUNED FP16_ON_CPU ARGS"
-_SEARCH = f"INPUTS TEXT_COLUMN GOAL MAX_DROP INT8_RECIPE {_UNSEEN} {_PROVIDER} EMULATE"
+_SEARCH = f"INPUTS TEXT_COLUMN GOAL MAX_DROP INT8_RECIPE INTEGER_ONLY {_UNSEEN} {_PROVIDER} EMULATE"
 _DECODE = f"{_CHECK} RECORDS TEXT_COLUMN CONTEXT STEPS"
 # A target that does other work once GRAPH or REFERENCE is set has an entry for that too.
 _READS = {
@@ -64,15 +65,15 @@ _READS = {
     "cpu-check": "MODEL NAME L RECORDS TEXT_COLUMN PRECISION DEADLINE PACK EMULATE ARGS",
     "decode-check": f"{_DECODE} RUNTIME L DEADLINE",
     "decode-check GRAPH": f"{_DECODE} DEADLINE",
-    "check": f"{_CHECK} REFERENCE INPUTS TEXT_COLUMN CONTEXT STEPS DEADLINE {_UNSEEN}",
+    "check": f"{_CHECK} REFERENCE INPUTS TEXT_COLUMN CONTEXT STEPS DEADLINE INTEGER_ONLY {_UNSEEN}",
     "onnx-check": "MODEL NAME VARIANT TEXTS TEXT_COLUMN GOAL INT8_RECIPE FP16_ON_CPU",
     "encoder-check": f"MODEL NAME ENCODER_SOURCE PRECISION {_PROBE}",
     "head": _HEAD,
     "npu-probe": f"{_HEAD} {_PROBE} GRAPH",
     "npu-probe GRAPH": f"GRAPH REFERENCE MODEL NAME PRECISION TUNED {_UNSEEN} {_PROBE}",
     "bundle": f"{_HEAD} {_PROBE} GRAPH SIGN_KEY",
-    "bundle GRAPH": f"{_DECODE} INPUTS REFERENCE {_UNSEEN} SIGN_KEY",
-    "bundle GRAPH REFERENCE": f"{_CHECK} REFERENCE TARGET {_UNSEEN} SIGN_KEY",
+    "bundle GRAPH": f"{_DECODE} INPUTS REFERENCE INTEGER_ONLY {_UNSEEN} SIGN_KEY",
+    "bundle GRAPH REFERENCE": f"{_CHECK} REFERENCE TARGET INTEGER_ONLY {_UNSEEN} SIGN_KEY",
     "verify": f"BUNDLE GRAPH MODEL NAME PUBLIC_KEY {_PROVIDER} EMULATE ARGS",
     "fixtures": "TRACE FORMAT TOKENIZER ARGS",
     "locate": f"{_LOCATE} {_PROVIDER} EMULATE ARGS",

@@ -39,6 +39,7 @@ class Limits:
     planned_samples: int | None = None  # in a search: the number on which its choice is judged
     one_of_a_pair: bool = False  # the check of both graphs together holds the budget
     tuned: bool = False  # the user's claim that a tool moved the weights on purpose
+    integer_only: bool = False  # no tensor of the graph may be a float
     max_relative_l2: float | None = None
     max_mean_probability_difference: float | None = None
     tie_margin: float = 1e-5
@@ -59,7 +60,7 @@ class Limits:
     @classmethod
     def from_flags(cls, precision: str, flags: Namespace) -> "Limits":
         limits = cls.of(precision, **{name: getattr(flags, name) for name in FLAGS})
-        limits = replace(limits, one_of_a_pair=flags.one_of_a_pair)
+        limits = replace(limits, one_of_a_pair=flags.one_of_a_pair, integer_only=flags.integer_only)
         return limits.for_candidate(flags.candidate) if flags.candidate else limits
 
     def for_candidate(self, number: int) -> "Limits":

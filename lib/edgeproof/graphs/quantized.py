@@ -138,7 +138,8 @@ class InFloat(Protocol):
     settings: list[Setting]  # complete once it is written
 
     def operations(self) -> list[Operation]:
-        """In their order of running, with the names that `weights` and `quantizers` have."""
+        """In their order of running, each named as its kind. Their tensors have the names that
+        `weights` and `quantizers` have."""
 
     def add_switches(self) -> None:
         """The input `SWITCHES` then says, for each of `quantizers`, whether it rounds."""

@@ -62,7 +62,9 @@ def compare_floats(
     """A kernel that `rounds_inside`, in a way of its own, adds noise. But it changes no gain."""
     if computed.shape != read.shape:
         return Replayed(*names, _other_shape(computed, read))
-    finite = np.isfinite(read) & np.isfinite(computed)
+    if (np.isfinite(read) > np.isfinite(computed)).any():
+        return Replayed(*names, "it gives NaN or infinity")
+    finite = np.isfinite(read)
     ours = read[finite].astype(float)
     error = computed[finite] - ours
     signal, lost = float(ours @ ours), float(error @ error)

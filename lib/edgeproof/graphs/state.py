@@ -5,12 +5,11 @@ from collections.abc import Mapping, Sequence
 
 from edgeproof.errors import StepError
 from edgeproof.graphs.graph import Graph
-from edgeproof.graphs.kv_cache import cache_tensors, has_cache
+from edgeproof.graphs.kv_cache import has_cache
 
 State = Mapping[str, str]  # by each output, the input that it becomes
 NONE = {"none": ""}  # as STATE=none gives it
-_OF_AN_OUTPUT = r"(?:(?:next|new|out|output|updated)[._]?)?(.+?)(?:[._]?(?:next|new|out|output|n))?"
-_OF_AN_INPUT = r"(?:(?:prev|previous|past|in|input|initial)[._])?(.+?)(?:[._]?(?:prev|in|input|0))?"
+_OF_AN_OUTPUT, _OF_AN_INPUT = "next|new|output|out|updated", "previous|prev|past|input|initial|in"
 
 
 def state_by_names(
@@ -19,22 +18,25 @@ def state_by_names(
     """Of tensors with those shapes. A stream also takes something new, and gives something else: a
     denoiser's picture is no state."""
 
-    def stems(name: str, pattern: str) -> set[str]:
-        found = re.fullmatch(pattern, name.lower())
-        return {name.lower(), found[1] if found else ""} - {""}
-
     state: dict[str, str] = {}
     for output, shape in outputs.items():
         alike = [
             name
             for name in inputs
-            if stems(name, _OF_AN_INPUT) & stems(output, _OF_AN_OUTPUT)
+            if _stems(name, _OF_AN_INPUT, "0") & _stems(output, _OF_AN_OUTPUT, "n")
             and _may_be_equal(inputs[name], shape)
         ]
         if len(alike) == 1 and alike[0] not in state.values():
             state[output] = alike[0]
-    is_a_stream = len(state) < min(len(inputs), len(outputs)) and not cache_tensors(inputs)
+    is_a_stream = len(state) < min(len(inputs), len(outputs))
     return state if is_a_stream else {}
+
+
+def _stems(name: str, words: str, ending: str) -> set[str]:
+    """Without a word that says which side it is on, or without an ending as in h0 and hn."""
+    parts = [part for part in re.split(r"[._]", name.lower()) if not re.fullmatch(words, part)]
+    stem = "".join(parts)
+    return {stem, stem.removesuffix(ending)} - {""}
 
 
 def _may_be_equal(first: Sequence[object], second: Sequence[object]) -> bool:

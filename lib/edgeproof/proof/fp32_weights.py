@@ -8,7 +8,7 @@ from edgeproof.proof.weights import FEWEST_VALUES
 
 
 def changed_matrices(graph: Graph, checkpoint: Checkpoint) -> list[str]:
-    """A sum of the values' bits is the same in any order, and costs far less than a pairing."""
+    """Sums of the values' bits cost far less than a pairing."""
     originals = {_checksum(original.read()) for original in checkpoint.matrices}
     return [
         name
@@ -20,5 +20,8 @@ def changed_matrices(graph: Graph, checkpoint: Checkpoint) -> list[str]:
     ]
 
 
-def _checksum(values: np.ndarray) -> tuple[int, int]:
-    return values.size, int(values.view(np.uint32).sum(dtype=np.uint64))
+def _checksum(values: np.ndarray) -> tuple[int, frozenset[bytes]]:
+    """That of a matrix tells the order of its rows and of its columns, but not which are which."""
+    bits = np.squeeze(values).view(np.uint32)
+    axes = (0, 1) if bits.ndim == 2 else (None,)
+    return bits.size, frozenset(bits.sum(axis, dtype=np.uint32).tobytes() for axis in axes)

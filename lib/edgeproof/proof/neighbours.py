@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from edgeproof.graphs.copies import Operation
 from edgeproof.graphs.quantized import InFloat, Quantizer
 
+_LOOKUPS = ("EMBEDDING_LOOKUP", "EmbedLayerNormalization", "GATHER", "GATHER_ND", "Gather")
+
 
 def quantizer_before_each(graph: InFloat, matrices: Collection[str]) -> dict[str, Quantizer]:
     latest = {quantizer.tensor: quantizer for quantizer in graph.quantizers}
@@ -17,6 +19,12 @@ def quantizer_before_each(graph: InFloat, matrices: Collection[str]) -> dict[str
         elif before and len(operation.inputs) <= 2:
             latest |= dict.fromkeys(set(operation.outputs) - latest.keys(), before)
     return found
+
+
+def tables(graph: InFloat, matrices: Collection[str]) -> set[str]:
+    """Those whose rows are looked up, so that an input may never reach some."""
+    operations = _with_their_matrices(graph.operations(), matrices)
+    return {name for operation, used in operations if operation.name in _LOOKUPS for name in used}
 
 
 def module_of_each_quantizer(graph: InFloat, modules: Mapping[str, str]) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """Find, by value, the checkpoint's rows that a graph's matrix was made from.
 
 Names are often lost, and matrices are transposed, fused, split or shuffled. So each row is paired.
-Any pairing is safe: with a wrong one, the restored graph is not the model, and nothing is proven.
+With a wrong pairing the restored graph is not the model, and nothing is proven.
 """
 
 import math
@@ -164,6 +164,17 @@ class Pairer:
                     return _upright(view, pieces)
                 found = found or _upright(view, pieces)
         return found
+
+    def pair_in_order(self, table: np.ndarray) -> tuple[View, list[Piece]] | None:
+        """With a matrix of its shape that starts as it does. The outputs would not show that rows
+        which no input reaches are out of place."""
+        if table.ndim != 2 or not self._by_width.get(table.shape[1]):
+            return None
+        view, rows = View(table.shape, (0, 1), table.shape[1]), np.arange(len(table))
+        for score, source in self._starts(view, self._unit(table[:_HEAD_ROWS]), 0):
+            if score > _ANOTHER_ROW and source.shape == table.shape:
+                return view, [Piece(source, rows, rows)]
+        return None
 
     def _starts(self, view: View, units: np.ndarray, at: int) -> list[tuple[float, Rows]]:
         """The matrices whose first rows are most like those from `at` on."""

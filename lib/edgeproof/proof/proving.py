@@ -53,7 +53,7 @@ def prove(
         shipped.unfinished = str(stop)
         return None
     limits, stored = judge.limits, work.graph.inferred_precision
-    if proof.fault and not PRECISIONS[stored].quantizes and is_coarser(limits.precision, stored):
+    if _may_be_rounded_in_floats(proof, stored, limits.precision):
         cause = f"it stores {stored}, and is not the model at that precision, as if it was rounded"
         return Proof(open=f"{cause}; to close that, check the graph that holds the rounded values")
     if proof.fails_on_other_weights(limits.tuned):
@@ -62,6 +62,15 @@ def prove(
         named = ", ".join(proof.approximated[:_NAMED])
         proof.checks.append(Check("approximated", len(proof.approximated), "==", 0, named))
     return proof
+
+
+def _may_be_rounded_in_floats(proof: Proof, stored: str, claim: str) -> bool:
+    """Whether its fault may be the claimed rounding, done beforehand and stored in finer floats."""
+    if not proof.fault or PRECISIONS[stored].quantizes or not is_coarser(claim, stored):
+        return False
+    if stored == "fp32" and proof.computation == "same":
+        return False
+    return PRECISIONS[claim].quantizes or proof.weights not in ("same", "rounded")
 
 
 def _needs_a_proof(limits: Limits, work: Workload) -> bool:
@@ -138,7 +147,9 @@ class Prover:
         """Whether the computation that `proof` has shown holds on this prover's cases too. None
         where the rounding cannot be taken out."""
         graph = self._work.graph
-        if not proof.restored and graph.inferred_precision != "fp32":
+        if not proof.restored and (
+            graph.inferred_precision != "fp32" or proof.computation == "open"
+        ):
             return None
         given = self._step, self._judge, self._work, self._computation.options, self._schedule
         trial = Computation(*given, is_a_trial=True)
@@ -174,9 +185,12 @@ class Prover:
             proof = self._with_exact_operators(Weights(), rounds_little) or proof
         if proof.computation == "same":
             self._add_fp32_weights(proof)
-        else:
+        elif not (proof.fault and self._has_weights and self._holds_plain_copies()):
             proof.weights = "open"
         return proof
+
+    def _holds_plain_copies(self) -> bool:
+        return not self._restored().measured
 
     def _add_fp32_weights(self, proof: Proof) -> None:
         """A matrix that differs is a fault if its original gives the model's outputs too. If it

@@ -74,13 +74,15 @@ class Restorer:
     def measured(self) -> list[Measured]:
         return [part.measured for parts in self._parts.values() for part in parts]
 
-    def plan(self, weights: Iterable[Quantized], inputs: Mapping[str, Quantizer]) -> None:
+    def plan(
+        self, weights: Iterable[Quantized], inputs: Mapping[str, Quantizer], tables: Collection[str]
+    ) -> None:
         """`inputs` has the quantizer before each matrix that has one."""
         others = []
         with np.errstate(all="ignore"):
             for weight in weights:
                 if is_matrix(weight):
-                    self._pair(weight)
+                    self._pair(weight, is_a_table=weight.name in tables)
                 else:
                     others.append((weight, weight.read()))
             self._equalize([stored.values.ravel() for _, stored in others])
@@ -114,19 +116,20 @@ class Restorer:
         if not (weight.is_float and is_exact(stored)):
             self.unpaired.append(weight)
 
-    def _pair(self, weight: Quantized) -> None:
+    def _pair(self, weight: Quantized, is_a_table: bool) -> None:
         stored = weight.read()
         values = stored.values
         if weight.is_float:  # a converter raises what is too small for it, as in a dead channel
             values = np.where(np.abs(values) > stored.steps, values, 0)
+        in_order = self._pairers[0].pair_in_order(values) if is_a_table else None
         paired = (pairer.pair(values) for pairer in self._pairers)
-        view, pieces = next(filter(None, paired), (None, []))
+        view, pieces = in_order or next(filter(None, paired), (None, []))
         if not view or any(piece.source.original.name in self._kept for piece in pieces):
             self._leave(weight, stored)
             return
         matrix = stored.change(view.of)
         parts = self._parts[weight.name] = [self._part(weight, view, p, matrix) for p in pieces]
-        is_explained = all(part.measured.is_on_grid or part.fit for part in parts)
+        is_explained = in_order or all(part.measured.is_on_grid or part.fit for part in parts)
         if not is_explained and cosine(stored.values, self.values(weight)) < _LIKE_ITS_ORIGINAL:
             del self._parts[weight.name]
             self._leave(weight, stored)

@@ -29,7 +29,7 @@ from edgeproof.graphs.settings import SETTING, SWITCHES, Setting
 from edgeproof.proof.biases import Correction
 from edgeproof.proof.checkpoint import Checkpoint, float_constants
 from edgeproof.proof.fp32_weights import changed_matrices
-from edgeproof.proof.neighbours import module_of_each_quantizer, quantizer_before_each
+from edgeproof.proof.neighbours import module_of_each_quantizer, quantizer_before_each, tables
 from edgeproof.proof.restorer import Restorer
 from edgeproof.proof.weights import Measured, is_matrix, lost_matrices
 from edgeproof.recording.model_file import model_file
@@ -185,7 +185,8 @@ class _Restoration:
         inputs: dict[str, Quantizer] = {}
         for copy in self._copies if variant.corrects_biases else ():
             inputs |= quantizer_before_each(copy, matrices)
-        self.restorer.plan(_with_progress(self._weights), inputs)
+        looked_up = {name for copy in self._copies for name in tables(copy, matrices)}
+        self.restorer.plan(_with_progress(self._weights), inputs, looked_up)
 
     def write(self, folder: Path) -> dict[str, Any]:
         """Returns the facts."""

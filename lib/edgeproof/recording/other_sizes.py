@@ -42,7 +42,9 @@ class OtherSizes:
             for axis in range(rank):
                 sizes = tuple(sample[name].shape[axis] for sample in self._samples)
                 groups[axis if len(set(sizes)) == 1 or not axis else 1, sizes].append((name, axis))
-        return list(groups.values())
+        found = list(groups.values())
+        of_one_input = (tied for tied in found if len(tied) > len(dict(tied)))  # as in a square
+        return [*found, *([tied[-1]] for tied in list(of_one_input))]
 
     def tries(self) -> Iterator[Iterator[Feed]]:
         """Of each, only the first feed that the model takes is needed."""
@@ -89,6 +91,7 @@ class OtherSizes:
         """None if it is too large, or not for this graph."""
         base, (name, axis) = self._base_for(tied), tied[0]
         is_larger = size > max(sample[name].shape[axis] for sample in self._samples) + 2
+        is_larger &= size != (self._bounds_of(tied) or [0])[-1]  # the user has asked for that one
         longest = math.inf if base[name].is_floating_point() else _LONGEST_TEXT
         if is_larger and (
             size > longest or _count(base) * size / base[name].shape[axis] > _MOST_VALUES
@@ -130,10 +133,10 @@ class OtherSizes:
                 ],
                 axis,
             )
-            values = whole.index_select(axis, torch.arange(size) % whole.shape[axis])
+            values = whole.detach().index_select(axis, torch.arange(size) % whole.shape[axis])
             if _is_a_mask(name, values):
                 values = _without_holes(name, values, axis)
-            elif size > whole.shape[axis] and values.is_floating_point() and values.frac().any():
+            elif size > whole.shape[axis] and values.is_floating_point() and _has_grain(values):
                 values += _GRAIN * values.std() * torch.randn(values.shape, generator=random)
             feed[name] = values
         return feed
@@ -155,6 +158,11 @@ def _covers(donor: Feed, base: Feed, tied: Tied) -> bool:
         for axis, (theirs, ours) in enumerate(zip(donor[name].shape, base[name].shape, strict=True))
         if (name, axis) not in tied
     )
+
+
+def _has_grain(values: Any) -> bool:
+    """Whole numbers and masks stay as they are."""
+    return bool(values.isfinite().all() and values.frac().any())
 
 
 def _is_a_mask(name: Any, values: Any) -> bool:

@@ -98,7 +98,10 @@ class Unseen:
 
     def _is_that_of_the_samples(self, stream: Mapping[str, tuple[Feed, Arrays]]) -> bool:
         return len(stream) == len(self.feeds) and all(
-            agreement_db(self.feeds[name][key].float().numpy(), feed[key].float().numpy())
+            agreement_db(
+                self.feeds[name][key].detach().float().cpu().numpy(),
+                feed[key].detach().float().cpu().numpy(),
+            )
             >= _SAME_STATE_DB
             for name, (feed, _) in stream.items()
             for key in self.state.values()

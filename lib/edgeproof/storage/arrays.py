@@ -4,7 +4,7 @@ import math
 import struct
 import zipfile
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
@@ -106,14 +106,33 @@ def read_npy(path: Path) -> np.ndarray:
         return _read_array(stream, path.stat().st_size, path)
 
 
+class SmallArrays:
+    """Keeps those that were read, up to a fixed sum. Opening one costs far more than copying it."""
+
+    _LARGEST, _MOST_BYTES, _OVERHEAD = 1 << 14, 32 << 20, 200
+
+    def __init__(self) -> None:
+        self._kept: dict[str, np.ndarray] = {}
+        self._bytes = 0
+
+    def get(self, key: str, read: Callable[[], np.ndarray]) -> np.ndarray:
+        if key in self._kept:
+            return self._kept[key].copy()
+        values = read()
+        if values.nbytes <= self._LARGEST and self._bytes < self._MOST_BYTES:
+            self._kept[key] = values.copy()
+            self._bytes += values.nbytes + self._OVERHEAD
+        return values
+
+
 class ArrayFile:
-    """An .npz from anyone: nothing is unpickled, and one array is in memory at a time."""
+    """An .npz from anyone: nothing is unpickled, and one large array is in memory at a time."""
 
     def __init__(self, path: Path, remedy: str = "Check the path.") -> None:
         self.path = existing_file(path, remedy)
         with _reading(path):
             self._zip = zipfile.ZipFile(path)
-        members = self._zip.infolist()
+        members, self._small = self._zip.infolist(), SmallArrays()
         self._members = {member.filename.removesuffix(".npy"): member for member in members}
         if len(self._members) != len(members):
             raise StepError(f"{path} holds two arrays of one name. Give each case its own id.")
@@ -127,6 +146,9 @@ class ArrayFile:
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self._members:
             raise StepError(f"{self.path} has no array {name!r}. Record it again.")
+        return self._small.get(name, lambda: self._read(name))
+
+    def _read(self, name: str) -> np.ndarray:
         member, source = self._members[name], f"{self.path}: array {name!r}"
         with _reading(source), self._zip.open(member) as stream:
             return _read_array(stream, member.file_size, source)

@@ -15,6 +15,7 @@ import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ import numpy as np
 
 from edgeproof.errors import StepError
 from edgeproof.storage import strict_json
-from edgeproof.storage.arrays import Arrays, read_npy
+from edgeproof.storage.arrays import Arrays, SmallArrays, read_npy
 from edgeproof.storage.files import atomic_file, sha256_file
 
 _UNSAFE = re.compile(
@@ -65,6 +66,7 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.outputs_folder = folder / "rows"
+        self._small = SmallArrays()
         self._sessions: dict[int, dict[str, Any]] = {}
 
     @classmethod
@@ -93,8 +95,11 @@ class Store:
         return None
 
     def outputs(self, key: CaseKey, entry: dict[str, Any]) -> Arrays:
-        names = entry["outputs"]
-        return {name: read_npy(self._output_path(key, n)) for n, name in enumerate(names)}
+        def read(index: int) -> np.ndarray:
+            return read_npy(self._output_path(key, index))
+
+        hashes = enumerate(entry["outputs"].items())
+        return {name: self._small.get(sha256, partial(read, n)) for n, (name, sha256) in hashes}
 
     def read(self, key: CaseKey) -> Arrays | None:
         entry = self.entry(key)

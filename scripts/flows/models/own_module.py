@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -30,6 +31,7 @@ from edgeproof.storage.keys import content_key
 from edgeproof.storage.sealed import kept_folder
 from flows.models import tasks
 from flows.models.files_read import FilesRead
+from flows.models.own_labels import Labelled
 from flows.models.parts import Case, Feed, Feeds, Part, Wanted, as_module
 from flows.sources.earlier import put_older_aside
 
@@ -43,10 +45,56 @@ def is_own(model: str) -> bool:
     return model.rpartition(".py:")[2].isidentifier() and ".py:" in model
 
 
+@dataclass(frozen=True)
+class _Built:
+    """What the user's function returns. Both mappings are by the names of the cases."""
+
+    module: Any
+    cases: dict[str, Any]
+    labels: dict[str, Any]
+
+    @classmethod
+    def of(cls, returned: Any, source: str) -> "_Built":
+        torch = require("torch", "torch")
+        is_whole = isinstance(returned, tuple | list) and len(returned) in (2, 3)
+        if not (is_whole and isinstance(returned[0], torch.nn.Module)):
+            raise _no_model(source)
+        module, cases, *rest = returned
+        labels = rest[0] if rest else None
+        if isinstance(cases, torch.utils.data.DataLoader) and labels is None:
+            batches = list(cases)
+            has_labels = all(isinstance(x, tuple | list) and len(x) == 2 for x in batches)
+            cases, labels = (
+                zip(*batches, strict=True) if has_labels and batches else (batches, None)
+            )
+        if not (named := _by_name(cases)):
+            raise _no_model(source)
+        given = {} if labels is None else _by_name(labels)
+        if labels is not None and not isinstance(labels, Mapping) and len(given) == len(named):
+            given = dict(zip(named, given.values(), strict=True))
+        if labels is not None and given.keys() != named.keys():
+            raise StepError(
+                f"{source} gives {len(named)} cases, and labels for {len(given)}. Give each case "
+                "its label, or one for each of its rows."
+            )
+        return cls(module.eval().requires_grad_(False), named, given)
+
+
+def _by_name(given: Any) -> dict[str, Any]:
+    return {
+        str(name): x
+        for name, x in (given.items() if isinstance(given, Mapping) else enumerate(given))
+    }
+
+
+def _no_model(source: str) -> StepError:
+    return StepError(f"{source} must return a torch.nn.Module and a list of its cases.")
+
+
 class OwnModule:
     """It stands for its own source too, and has the methods of one."""
 
-    task, revision = tasks.VALUES, None
+    revision = None
 
     def __init__(self, given: str, log: Path, root: Path) -> None:
         file, _, self._function = given.rpartition(":")
@@ -67,7 +115,7 @@ class OwnModule:
             raise StepError(f"{self.given} did not run ({cause}). Fix it there.") from error
 
     @cached_property
-    def _built(self) -> tuple[Any, dict[str, Any]]:
+    def _built(self) -> _Built:
         torch = require("torch", "torch")
         sys.path.insert(0, str(self._file.parent.resolve()))  # as `python <file>` would
         with self._running():
@@ -75,16 +123,34 @@ class OwnModule:
             if not callable(function := names.get(self._function)):
                 raise LookupError("the file has no such function")
             torch.manual_seed(0)  # each step must get the same model from it
-            built = function()
-        whole = isinstance(built, tuple | list) and len(built) == 2
-        if not (whole and isinstance(built[0], torch.nn.Module) and len(built[1])):
-            raise StepError(f"{self.given} must return a torch.nn.Module and a list of its cases.")
-        cases = built[1].items() if isinstance(built[1], Mapping) else enumerate(built[1])
-        return built[0].eval().requires_grad_(False), {str(name): case for name, case in cases}
+            return _Built.of(function(), self.given)
 
     @property
     def model(self) -> Any:
-        return self._built[0]
+        return self._built.module
+
+    @cached_property
+    def _labelled(self) -> Labelled | None:
+        if not self._built.labels:
+            return None
+        with self._running():
+            outputs = Recorder(self.module).run(_cloned(next(iter(self._feeds.values()))))[1]
+        return Labelled.of(self._built.labels, outputs, self.given)
+
+    @property
+    def task(self) -> tasks.Task:
+        return self._labelled.task if self._labelled else tasks.VALUES
+
+    def _case(self, name: str) -> Case:
+        feed = self._feeds[name]
+        if not self._labelled:
+            return Case(feed)
+        rows, where = (
+            len(max(feed.values(), key=lambda x: x.numel())),
+            f"{self.given}: case {name!r}",
+        )
+        labels = self._labelled.of_each_row(self._built.labels[name], rows, where)
+        return Case(feed, [f"row {row} of {name}" for row in range(rows)], labels=labels)
 
     @cached_property
     def parameters(self) -> list[str]:
@@ -93,7 +159,7 @@ class OwnModule:
     @cached_property
     def _feeds(self) -> dict[str, Feed]:
         parameters, feeds = self.parameters, {}
-        for name, case in self._built[1].items():
+        for name, case in self._built.cases.items():
             values = case if isinstance(case, Mapping | tuple | list) else (case,)
             feed = values if isinstance(values, Mapping) else zip(parameters, values, strict=False)
             feeds[name] = dict(feed)
@@ -131,6 +197,7 @@ class OwnModule:
             "weights": self._weights_key,
             "cases": [(name, _digests(feed)) for name, feed in self._feeds.items()],
             "outputs": outputs,
+            "labels": [content_key(of=np.asarray(x)) for x in self._built.labels.values()],
         }
 
     def identity(self, step: Step) -> dict[str, Any]:
@@ -209,7 +276,7 @@ class OwnModule:
 
     @cached_property
     def module(self) -> Any:
-        by_keyword = isinstance(next(iter(self._built[1].values())), Mapping)
+        by_keyword = isinstance(next(iter(self._built.cases.values())), Mapping)
         order = list(next(iter(self._feeds.values())))
 
         def forward(**inputs: Any) -> dict[str, Any]:
@@ -231,7 +298,7 @@ class OwnModule:
     def part(self, wanted: Wanted) -> Part:
         if wanted.inputs:
             raise StepError(f"{self.given} gives its own cases. Leave INPUTS= out.")
-        cases, notes = {name: Case(feed) for name, feed in self._feeds.items()}, list[str]()
+        cases, notes = {name: self._case(name) for name in self._feeds}, list[str]()
         if wanted.fixed or wanted.batch:
             cases, notes = _of_one_shape(cases, wanted)
         names = list(cases)  # they may be sorted by class or by size
@@ -243,7 +310,12 @@ class OwnModule:
         rows = (next(iter(cases[name].feed.values())).shape[:1] for name in held_out)
         samples = sum(max(batch, default=1) for batch in rows)
         feeds = Feeds(next(sets), next(sets), largest.feed, samples, notes, order=names)
-        return Part("", self.module, feeds, None)
+        if not self._labelled:
+            return Part("", self.module, feeds, None)
+        about_labels = {"kind": self.task.labels}
+        return Part(
+            "", self.module, replace(feeds, about_labels=about_labels), self._labelled.meanings
+        )
 
 
 def _with_padding(feed: Arrays) -> Arrays:
@@ -280,6 +352,11 @@ def _digests(tensors: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
+def _rows_of(case: Case, rows: slice) -> Case:
+    feed = {name: values[rows] for name, values in case.feed.items()}
+    return Case(feed, case.names[rows], labels=case.labels[rows])
+
+
 def _of_one_shape(cases: dict[str, Case], wanted: Wanted) -> tuple[dict[str, Case], list[str]]:
     """Batches of other sizes are cut to size. What still differs is left out, by name."""
 
@@ -294,7 +371,7 @@ def _of_one_shape(cases: dict[str, Case], wanted: Wanted) -> tuple[dict[str, Cas
     batched = () not in batches and all(len(sizes(case)) == 1 for case in cases.values())
     if batched and (len(batches) > 1 or (wanted.batch and batches != {(size,)})):
         cut = {
-            f"{name}.{start}": Case({key: x[start : start + size] for key, x in case.feed.items()})
+            f"{name}.{start}": _rows_of(case, slice(start, start + size))
             for name, case in cases.items()
             for start in range(0, min(sizes(case))[0] - size + 1, size)
         }

@@ -49,6 +49,7 @@ class GraphRun(Run):
         budget.refuse_too_few(exported["samples"], first_limits, is_a_search=True)
         self._samples: int = exported["samples"]
         self.step.subject["model"] = exported["edgeproof"]["subject"]["model"]
+        self.step.fields["task"] = exported["task"]
         self.step.notes += exported["edgeproof"]["notes"]
         self.public_notes += exported["public_notes"]
         self._parts: list[str] = exported["parts"]
@@ -108,6 +109,8 @@ class GraphRun(Run):
 
     def _running(self, variant: str) -> list[str]:
         words = [f"--precision={precision_of(variant)}", f"--threads={self.threads}"]
+        if self.flags.integer_only and PRECISIONS[precision_of(variant)].quantizes:
+            words.append("--integer-only")
         return words + self.limits(variant)
 
     def _outputs(self) -> list[str]:

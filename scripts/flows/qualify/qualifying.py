@@ -21,7 +21,7 @@ from flows.qualify.place import Place
 from flows.qualify.run import Run
 from flows.sources import checkpoints
 from flows.sources.earlier import bundles_in, withdraw
-from flows.toolchains.registry import TOOLCHAINS
+from flows.toolchains.registry import NO_INTEGER_ONLY, TOOLCHAINS
 
 VARIANTS = ("fp32", "fp16", "a16w8", "int8", "int4")
 # A variant that fails so is not bundled, but shows no fault of the conversion.
@@ -64,6 +64,10 @@ def _refuse_unread_flags(flags: Namespace, place: Place, task: tasks.Task) -> No
         raise StepError(
             "L= fixes the length on LiteRT or an NPU, and ONNX takes any. Leave it out."
         )
+    if flags.integer_only and task is tasks.CAUSAL:
+        raise StepError("a language model is not made in integers only. Leave INTEGER_ONLY out.")
+    if flags.integer_only and not TOOLCHAINS[flags.runtime].makes_integer_only:
+        raise StepError(NO_INTEGER_ONLY)
     given = [name for name in BUDGET_FLAGS if getattr(flags, name) is not None]
     if given and task is not tasks.CAUSAL:
         raise StepError(f"--{given[0].replace('_', '-')} is for language models. Leave it out.")
@@ -72,7 +76,7 @@ def _refuse_unread_flags(flags: Namespace, place: Place, task: tasks.Task) -> No
 def _named_variants(flags: Namespace) -> set[str]:
     """Those that the user asked for, and that must therefore be bundled."""
     named = set(flags.variant or ())
-    if flags.int8_recipe:
+    if flags.int8_recipe or (flags.integer_only and "a16w8" not in named):
         named.add("int8")
     return named
 

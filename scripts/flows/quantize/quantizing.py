@@ -37,7 +37,7 @@ from flows.quantize.overlap import refuse_overlap
 from flows.quantize.search import Search
 from flows.quantize.trials import Trials
 from flows.references import recorded
-from flows.toolchains.registry import unknown_recipe
+from flows.toolchains.registry import NO_INTEGER_ONLY, toolchain_of, unknown_recipe
 
 # The worst of many unseen samples lies well past the worst of a few seen ones.
 HEADROOM = 2.0
@@ -56,6 +56,8 @@ def quantize(step: Step, flags: Namespace) -> None:
     step.subject = {"model": _model_name(job.output), "precision": job.limits.precision}
     step.subject["source"] = Origin.of_graph(job.output, step.root).id
     _refuse_bad_files(job, graph)
+    if job.limits.integer_only and not toolchain_of(graph).makes_integer_only:
+        raise StepError(NO_INTEGER_ONLY)
     if mistyped := unknown_recipe(job.recipes, job.variant, backend_of(graph).name):
         raise StepError(mistyped)
 
@@ -122,7 +124,9 @@ def _job(flags: Namespace, graph: Graph) -> Job:
         outputs=with_state_as_intermediate(graph, OutputOptions.from_flags(flags)),
         goal=flags.goal,
         recipes=tuple(flags.recipe),
-        for_npu=flags.for_npu or traits_of(backend.target(options.provider)).takes_qdq,
+        for_npu=flags.for_npu
+        or flags.integer_only
+        or traits_of(backend.target(options.provider)).takes_qdq,
         fp32_cost=Cost.read(measured) if measured else None,
         first_candidate=first_candidate,
     )

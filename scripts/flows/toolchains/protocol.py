@@ -69,6 +69,7 @@ class DecoderExporter(Protocol):
 
 class Toolchain(Protocol):
     fixes_shapes: bool  # its graphs take one shape only
+    makes_integer_only: bool  # a static recipe of it leaves no float, at the ends either
     compares_with_a_baseline: bool  # `locate` can repair its graphs from one that passes
     # Each try of an encoder-decoder checks two graphs and then the whole, so those try few recipes.
     recipes_for_two_graphs: tuple[str, ...]

@@ -14,6 +14,10 @@ from flows.toolchains.onnx.toolchain import OnnxToolchain
 from flows.toolchains.protocol import Toolchain
 
 TOOLCHAINS: dict[str, Toolchain] = {"onnx": OnnxToolchain(), "litert": LiteRTToolchain()}
+NO_INTEGER_ONLY = (
+    "onnxruntime's quantizer leaves a graph's inputs and outputs in float. For INTEGER_ONLY=1, use "
+    "RUNTIME=litert or a .tflite."
+)
 
 
 def toolchain_of(graph: Graph | Path) -> Toolchain:

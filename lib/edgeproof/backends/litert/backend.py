@@ -108,6 +108,11 @@ class LiteRT(Backend):
 
         return Reading(exact_functions="GELU" in graph.operators)
 
+    def left_in_float(self, graph: Graph) -> list[str]:
+        from edgeproof.backends.litert.editing import TfliteEditor
+
+        return TfliteEditor(graph).operators_on_floats()
+
     def expose(self, graph: Graph, folder: Path) -> Exposed:
         from edgeproof.backends.litert.exposing import expose
 

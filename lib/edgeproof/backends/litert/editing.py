@@ -80,6 +80,20 @@ class TfliteEditor:
             ends = [self.schema.TensorMapT(name=numbered(n), tensorIndex=n) for n in indices]
             setattr(self.signature, side, ends)
 
+    def operators_on_floats(self) -> list[str]:
+        types = vars(self.schema.TensorType)
+        floats = {code for name, code in types.items() if "FLOAT" in name}
+        found = (
+            self.name_of(operator)
+            for subgraph in self.model.subgraphs
+            for operator in subgraph.operators
+            if any(
+                n >= 0 and subgraph.tensors[n].type in floats
+                for n in (*operator.inputs, *operator.outputs)
+            )
+        )
+        return list(dict.fromkeys(found))
+
     def keep_only(self, needed: Collection[int]) -> None:
         """Drop the other signatures, and the values of all other tensors of this one."""
         others = (s for s in self.model.signatureDefs or () if s is not self.signature)

@@ -92,6 +92,14 @@ class Onnx(Backend):
         held = graph.operators.keys()
         return Reading(not held.isdisjoint(APPROXIMATIONS), not held.isdisjoint(LONG_SUMS))
 
+    def left_in_float(self, graph: Graph) -> list[str]:
+        from edgeproof.backends.onnx.lowering import MOVES
+
+        ends = [*graph.inputs.values(), *graph.outputs.values()]
+        on_integers = ("Constant", "NhwcMaxPool", "QGemm", "QLinear", *MOVES)
+        others = [name for name in graph.operators if not name.startswith(on_integers)]
+        return others or ["its inputs or outputs"] * any("float" in end.dtype for end in ends)
+
     def expose(self, graph: Graph, folder: Path) -> Exposed:
         from edgeproof.backends.onnx.exposing import expose
 

@@ -77,7 +77,7 @@ class OnnxInFloat:
     def operations(self) -> list[Operation]:
         nodes = self._model.body.walk()
         return [
-            Operation(node.name, list(node.reads), node.outputs)
+            Operation(node.operator, list(node.reads), node.outputs)
             for node in nodes
             if node.operator not in ("Shape", "Size")
         ]

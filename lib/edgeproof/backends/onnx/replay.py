@@ -274,7 +274,7 @@ class OnnxReplay:
             if rounds_inside or self._ours.model.widened:
                 kernel = "rounds inside"
             return compare_levels(names, self._levels(name, computed), ours, grid.ends, kernel)
-        rounds_inside |= any(node.operator in _ROUND_INSIDE for node in nodes)
+        rounds_inside |= any(node.operator in _ROUND_INSIDE or node.bodies for node in nodes)
         return compare_floats(
             names, computed, ours, rounds_inside or bool(self._ours.model.widened)
         )

@@ -14,6 +14,7 @@ RECIPES = {
     "int8": ("weight_only_wi8_afp32", "dynamic_wi8_afp32"),
     "int4": ("dynamic_wi4_afp32", "dynamic_wi4b32_afp32"),
 }
+Ranges = dict[str, dict[str, Any]]  # of each tensor: its min and its max
 
 
 def export(module: Any, example: Mapping[str, Any], path: Path) -> None:
@@ -29,8 +30,14 @@ def export(module: Any, example: Mapping[str, Any], path: Path) -> None:
         converted.export(str(partial))
 
 
-def quantize(recipe: str, source: Path, target: Path, in_float: Iterable[str] = ()) -> None:
-    """`recipe` is one of `RECIPES`, or fp16. `in_float` names layers by their outputs."""
+def quantize(
+    recipe: str,
+    source: Path,
+    target: Path,
+    in_float: Iterable[str] = (),
+    ranges: Ranges | None = None,
+) -> None:
+    """`recipe` is ai-edge-quantizer's, or fp16. `in_float` names layers by their outputs."""
     quantizer = require("ai_edge_quantizer.quantizer", EXTRA)
     try:
         job = quantizer.Quantizer(source.read_bytes())
@@ -45,7 +52,7 @@ def quantize(recipe: str, source: Path, target: Path, in_float: Iterable[str] = 
             job.update_quantization_recipe(
                 f"^{re.escape(name)};?$", "FULLY_CONNECTED", None, "no_quantize"
             )
-        content = job.quantize().quantized_model
+        content = job.quantize(ranges).quantized_model
     except (ValueError, RuntimeError, LookupError) as error:
         raise StepError(f"ai-edge-quantizer stopped on {source}: {first_line(error)}") from error
     write_bytes(target, content)

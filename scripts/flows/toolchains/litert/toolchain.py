@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edgeproof.console import chatter_to
-from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
@@ -13,13 +12,14 @@ from flows.models.parts import Part
 from flows.toolchains.example_code import part_of
 from flows.toolchains.litert import litert_export
 from flows.toolchains.litert.layer_ranking import ranked_layers
+from flows.toolchains.litert.static import STATIC_RECIPES, Calibrator
 from flows.toolchains.protocol import Calibration, DecoderExporter, Quantizer, Toolchain
 
 _EXAMPLES = Path(__file__).with_name("examples")
 
 
 class LiteRTToolchain(Toolchain):
-    fixes_shapes = True
+    fixes_shapes = makes_integer_only = True
     compares_with_a_baseline = False
     recipes_for_two_graphs = ()
 
@@ -49,14 +49,12 @@ class LiteRTToolchain(Toolchain):
         return part_of(_EXAMPLES / "generate.py", PACKAGE=graph, CONTEXT=context, CHATS=chats)
 
     def recipe_names(self, variant: str) -> list[str]:
-        return list(litert_export.RECIPES.get(variant, ()))
+        return [*litert_export.RECIPES.get(variant, ()), *STATIC_RECIPES.get(variant, ())]
 
     def quantizer(
         self, step: Step, graph: Graph, variant: str, calibration: Calibration, threads: int
     ) -> Quantizer:
-        if variant not in litert_export.RECIPES:
-            raise StepError(f"{variant} is made for ONNX graphs only. Choose int8 or int4.")
-        return _LiteRTQuantizer(graph, variant, step.log())
+        return _LiteRTQuantizer(graph, variant, step.log(), Calibrator(graph, calibration))
 
 
 @dataclass(frozen=True)
@@ -64,18 +62,25 @@ class _LiteRTQuantizer(Quantizer):
     graph: Graph
     variant: str
     log: Path
+    calibrator: Calibrator
 
     def usual_recipes(self, goal: str, for_npu: bool) -> list[str]:
+        static = list(STATIC_RECIPES.get(self.variant, ()))
+        if static and (for_npu or self.variant == "a16w8"):
+            return static
         return list(litert_export.RECIPES[self.variant])
 
     def write(self, recipe: str, target: Path, float_layers: Sequence[str]) -> None:
-        litert_export.quantize(recipe, self.graph.path, target, float_layers)
+        static = STATIC_RECIPES.get(self.variant, {}).get(recipe)
+        ranges = self.calibrator.ranges(static) if static else None
+        scheme = static.scheme if static else recipe
+        litert_export.quantize(scheme, self.graph.path, target, float_layers, ranges)
 
     def most_harmful_layers(
         self, quantized: Callable[[], Path], feeds: Sequence[Arrays]
     ) -> list[str]:
         with chatter_to(self.log):
-            return ranked_layers(self.graph, feeds, self.variant)
+            return ranked_layers(self.graph, feeds, "int4" if self.variant == "int4" else "int8")
 
     def prepare_for_proof(self, quantized: Path, originals: Sequence[Path]) -> None:
         """Its recipes only round."""

@@ -17,7 +17,7 @@ _EXAMPLES = Path(__file__).with_name("examples")
 
 
 class OnnxToolchain(Toolchain):
-    fixes_shapes = False
+    fixes_shapes = makes_integer_only = False
     compares_with_a_baseline = True
     recipes_for_two_graphs = ("mixed", "nbits8-32", "nbits8-exact")
 
