@@ -35,7 +35,12 @@ class HeadRows:
     cpu_session: Mapping[str, str] = CPU_SESSION
 
     def __init__(
-        self, step: Step, graph: Graph, path: Path, model: str | None, is_restored: bool
+        self,
+        step: Step,
+        graph: Graph,
+        path: Path,
+        model: str | None = None,
+        is_restored: bool = False,
     ) -> None:
         """It is proven if its `model` is given, or if it `is_restored` already."""
         self._step, self._graph, self._file = step, graph, step.input(path, REMEDY)

@@ -13,6 +13,7 @@ from flows.head.activations import CPU_SESSION
 from flows.head.gates import row_checks
 from support.graphs import save_graph, value
 from support.heads import save_safetensors, seeded_head
+from support.proving import edited
 from support.steps import failed_checks, last_line, read_report, run_script
 
 
@@ -192,3 +193,23 @@ def test_a_head_of_sparks_size_exports_in_four_shards(tmp_path):
     graph = read_graph(head.graph)
     assert (graph.inputs["x"].shape, graph.operators["MatMul"]) == ((1, 1, 2048), 4)
     assert graph.outputs["logits_concatenated"].shape == (1, 131072)
+
+
+@pytest.mark.parametrize("recipe", ["plain", "whitened"])
+def test_a_head_is_proven_by_its_model_and_one_wrong_step_is_found(tmp_path, recipe):
+    head = seeded_head(tmp_path)
+    run_script("export_head.py", *head.export_flags(), "--shard-columns", 256, "--recipe", recipe)
+
+    def probe():
+        given = "--graph", head.graph, "--activations", head.held_out, "--model", head.model
+        code = run_script(
+            "probe_placement.py", *given, "--provider=cpu", "--report=p.json"
+        ).returncode
+        return code, read_report("p.json")["proof"]
+
+    code, proof = probe()
+    assert (code, proof["proven"], proof["matrices"]) == (0, True, 3)
+    with edited(head.graph) as (_, stored):
+        stored["weight_offset_256_quantized"][3, 5] ^= 2
+    code, proof = probe()
+    assert (code, proof["weights"]) == (1, "at fault")

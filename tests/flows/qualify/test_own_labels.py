@@ -7,7 +7,7 @@ import pytest
 
 from edgeproof.errors import StepError
 from flows.models.own_labels import Labelled
-from support.steps import failed_checks, last_line, read_report, run_make
+from support.steps import failed_checks, read_report, run_make
 
 NET = """
 import torch
@@ -67,14 +67,13 @@ def test_labels_are_scored_from_a_third_value_or_a_loader(function):
 
 def test_labels_for_other_cases_are_refused_and_a_float_graph_is_not_integer_only():
     exported()
-    assert "12 cases, and labels for 2" in last_line(
-        run_make("check", "GRAPH=g.onnx", "MODEL=net.py:too_few")
+    assert (
+        "12 cases, and labels for 2"
+        in run_make("check", "GRAPH=g.onnx", "MODEL=net.py:too_few").stderr
     )
     assert run_make("check", "GRAPH=g.onnx", "MODEL=net.py:listed", "INTEGER_ONLY=1").returncode
     assert failed_checks("results/g/check_fp32.json") == ["operators_left_in_float"]
-    assert "RUNTIME=litert" in last_line(
-        run_make("qualify", "MODEL=net.py:listed", "INTEGER_ONLY=1")
-    )
+    assert "RUNTIME=litert" in run_make("qualify", "MODEL=net.py:listed", "INTEGER_ONLY=1").stderr
 
 
 @pytest.mark.parametrize(
