@@ -233,4 +233,5 @@ def test_a_stream_is_qualified_and_its_readme_runs_one():
     assert done.returncode == 0
     bundle = Path("results/t", read_report("results/t/qualify.json")["variants"][-1]["bundle"])
     assert read_report(bundle / "manifest.json")["metadata"]["state"] == {"floor_out": "floor"}
+    assert read_report(bundle / "manifest.json")["metadata"]["sizes"]["batch"]["compared"] == [1, 3]
     assert [list(step) for step in readme_answer(bundle)] == [["logits"]] * 3

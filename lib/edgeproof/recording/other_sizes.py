@@ -52,6 +52,12 @@ class OtherSizes:
             for sizes in self._sizes_to_try(tied):
                 yield (feed for size in sizes if (feed := self._feed(tied, size)))
 
+    def of_another_batch(self) -> Iterator[Feed]:
+        """With several rows."""
+        for tied in filter(self._is_the_batch, self._groups):
+            sizes = (size for sizes in self._sizes_to_try(tied) for size in sizes if size > 1)
+            yield from filter(None, (self._feed(tied, size) for size in sizes))
+
     def _sizes_to_try(self, tied: Tied) -> Iterator[list[int]]:
         name, axis = tied[0]
         seen = {sample[name].shape[axis] for sample in self._samples}

@@ -55,12 +55,19 @@ class Unseen:
             facts["sha256"] = sha256_file(path)
         return {"unseen": facts}
 
+    def of_another_batch(self, recorder: Recorder) -> Feed | None:
+        """If the model takes one."""
+        feeds = OtherSizes(self._some_samples()).of_another_batch()
+        return next((feed for feed in feeds if self._outputs(recorder, feed)), None)
+
+    def _some_samples(self) -> list[Feed]:
+        names = list(self.feeds)
+        return [self.feeds[name] for name in names[:: -(-len(names) // _SAMPLES_READ)]]
+
     def _of_other_sizes(self, recorder: Recorder) -> tuple[dict[str, Feed], list[Any]]:
         """Those that the model takes, and the shapes of those that it refuses."""
-        names = list(self.feeds)
-        samples = [self.feeds[name] for name in names[:: -(-len(names) // _SAMPLES_READ)]]
         cases, refused = dict[str, Feed](), []
-        for feeds in OtherSizes(samples, self.free_sizes, self.bounds).tries():
+        for feeds in OtherSizes(self._some_samples(), self.free_sizes, self.bounds).tries():
             for feed in feeds:
                 if self._outputs(recorder, feed):
                     cases[f"{SIZE}{len(cases)}"] = feed

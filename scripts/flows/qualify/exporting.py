@@ -1,5 +1,6 @@
 """Record any model, and write its fp32 graphs into the folder of `make qualify`."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from flows.models.pretrained import Pretrained
 from flows.qualify.app.files import write_app
 from flows.qualify.folder import Folder
 from flows.references import recording
+from flows.toolchains.onnx.onnx_export import varying_axes
 from flows.toolchains.protocol import NotExported
 from flows.toolchains.registry import write_graph
 
@@ -97,7 +99,9 @@ def _build(step: Step, model: AnyModel, wanted: Wanted, folder: Folder) -> Built
         suffix = BACKENDS[folder.runtime].suffixes[0]
         written += write_app(folder.app, model, parts, wanted, rules, suffix)
     for part in parts:
-        written += write_graph(part, path := folder.graph(part.name, "fp32"), model.log)
+        path = folder.graph(part.name, "fp32")
+        files = _with_a_free_batch(model, part, wanted, path)
+        written += files or write_graph(part, path, model.log)
         _refuse_fixed_axes(part, path)
     return written, {
         "parts": [part.name for part in parts],
@@ -106,6 +110,22 @@ def _build(step: Step, model: AnyModel, wanted: Wanted, folder: Folder) -> Built
         "fixed": wanted.fixed,
         "input_notes": parts[0].feeds.notes,
     }
+
+
+def _with_a_free_batch(model: AnyModel, part: Part, wanted: Wanted, path: Path) -> list[Path]:
+    """For a user's own cases that all have one shape. Empty if the model or the exporter does not
+    allow it."""
+    if wanted.fixed or isinstance(model, Pretrained) or any(varying_axes(part.feeds).values()):
+        return []
+    with running(model):
+        example = _unseen(part, wanted).of_another_batch(Recorder(part.module))
+    with suppress(NotExported):
+        if example:
+            freed = replace(part, feeds=replace(part.feeds, example=example))
+            files = write_graph(freed, path, model.log)
+            _refuse_fixed_axes(part, path)
+            return files
+    return []
 
 
 def _unseen(part: Part, wanted: Wanted) -> Unseen:
