@@ -39,6 +39,37 @@ class OtherCases:
     reference: Reference | None = None
     computed: Computed | None = None
 
+    @classmethod
+    def of_the_samples(cls, graph: Graph, reference: Reference, bounds: Bounds) -> "OtherCases":
+        has_free_axes = bool(sizes_in(graph, reference, reference.cases[0]))
+        cases = reference.cases if has_free_axes else ()
+        compared: list[Sizes] = [sizes_in(graph, reference, case) or {} for case in cases]
+        return cls(
+            compared, refused_by_model=list(_refused_by_model(graph, reference)), bounds=bounds
+        )
+
+    def wanted_of(self, graph: Graph, unseen: Reference) -> dict[str, Sizes]:
+        """Its cases within the bounds, and some steps of its stream; each with its sizes."""
+        steps = [case for case in unseen.cases if case.startswith(STREAM)][1:]
+        cases = [case for case in unseen.cases if case.startswith(SIZE)]
+        cases += steps[:: len(steps) // _REACHED_STATES + 1]
+        sizes = {case: sizes_in(graph, unseen, case) or {} for case in cases}
+        return {case: own for case, own in sizes.items() if is_within(self._new(own), self.bounds)}
+
+    def _new(self, sizes: Sizes) -> Sizes:
+        usual = _by_axis(self.compared)
+        return {axis: size for axis, size in sizes.items() if size not in usual.get(axis, ())}
+
+    def add(self, computed: Computed, sizes: Mapping[str, Sizes]) -> None:
+        self.computed, ran = computed, computed.examined.cases
+        failing = computed.examined.failing() if computed.unexplained else []
+        self.wrong = {case: sizes[case] for case in failing}
+        self.refused_by_graph = [own for case, own in sizes.items() if case not in ran]
+        self.demanded = [
+            own for own in self.refused_by_graph if self._new(own).keys() & self.bounds
+        ]
+        self.compared += [sizes[case] for case in ran if case not in failing]
+
     def checks(self) -> Iterator[Check]:
         if self.computed and self.computed.examined.cases:
             named = in_words(next(iter(self.wrong.values()), {}))
@@ -75,41 +106,18 @@ def compare_other_cases(
     the samples. Raises `Incomplete` if runs remain."""
     graph, reference = work.graph, work.reference
     assert isinstance(reference, Reference)
-    bounds = parse_bounds(judge.options.sizes, graph)
-    has_free_axes = bool(sizes_in(graph, reference, work.cases[0]))
-    found = OtherCases([sizes_in(graph, reference, c) or {} for c in work.cases if has_free_axes])
-    found.bounds = bounds
-    found.refused_by_model = list(_refused_by_model(graph, reference))
-    if (
-        not proof
-        or proof.fault
-        or not (unseen := open_unseen(step, reference, graph, judge.options))
-    ):
+    found = OtherCases.of_the_samples(graph, reference, parse_bounds(judge.options.sizes, graph))
+    if not proof or proof.fault:
         return found
-
-    sizes = {case: sizes_in(graph, unseen, case) or {} for case in unseen.cases}
-    usual = _by_axis(found.compared)
-    new = {
-        case: {a: n for a, n in own.items() if n not in usual.get(a, ())}
-        for case, own in sizes.items()
-    }
-    cases = [case for case in sizes if case.startswith(SIZE) and is_within(new[case], bounds)]
-    steps = [case for case in sizes if case.startswith(STREAM)][1:]
-    cases += steps[:: len(steps) // _REACHED_STATES + 1]
-    if not cases:
+    unseen = open_unseen(step, reference, graph, judge.options)
+    if not (unseen and (sizes := found.wanted_of(graph, unseen))):
         return found
-    found.reference = unseen = unseen.only(cases)
+    found.reference = unseen = unseen.only(list(sizes))
+    weights = Weights.of(reference.path, reference.about, reference.weight_files)
+    unseen.weight_files = list(weights.files)
     prover = Prover(step, judge.on(unseen), Workload(graph, unseen), RunOptions(threads), schedule)
-    prover.weights = Weights.of(reference.path, reference.about, reference.weight_files)
-    if not (computed := prover.on_other_cases(proof)):
-        return found
-
-    found.computed, ran = computed, computed.examined.cases
-    failing = computed.examined.failing() if computed.unexplained else []
-    found.wrong = {case: sizes[case] for case in failing}
-    found.compared += [sizes[case] for case in ran if case not in failing]
-    found.refused_by_graph = [sizes[case] for case in cases if case not in ran]
-    found.demanded = [sizes[c] for c in cases if c not in ran and new[c].keys() & bounds.keys()]
+    if computed := prover.on_other_cases(proof):
+        found.add(computed, sizes)
     return found
 
 

@@ -123,7 +123,7 @@ class Prover:
         self._replayer = Replayer(step, judge, work, options, schedule)
         reference = work.reference
         self._hashes = [step.input(file).sha256 for file in work.graph.files]
-        self.weights = Weights.of(reference.path, reference.about, reference.weight_files)
+        self._weights = Weights.of(reference.path, reference.about, reference.weight_files)
         self._may_ask_for_floats = not any(map(is_graph, reference.weight_files))
 
     def prove(self, shipped: Examination | None = None) -> Proof:
@@ -147,9 +147,8 @@ class Prover:
         """Whether the computation that `proof` has shown holds on this prover's cases too. None
         where the rounding cannot be taken out."""
         graph = self._work.graph
-        if not proof.restored and (
-            graph.inferred_precision != "fp32" or proof.computation == "open"
-        ):
+        is_exact_itself = graph.inferred_precision == "fp32" and proof.computation != "open"
+        if not (proof.restored or is_exact_itself):
             return None
         given = self._step, self._judge, self._work, self._computation.options, self._schedule
         trial = Computation(*given, is_a_trial=True)
@@ -157,21 +156,19 @@ class Prover:
             found = trial.of(proof.restored, proof.settings)
             has_long_sums = backend_of(graph).inexact_operators(graph).exact_sums
             if found.unexplained and has_long_sums and (found.snr_db or 0) > _SUMS_MAY_EXPLAIN_DB:
-                exact = Variant(reading=Reading(bool(proof.approximated), exact_sums=True))
-                found = trial.of(
-                    restore(self._step.root, graph, self._hashes, self.weights, exact),
-                    proof.settings,
-                )
+                variant = Variant(reading=Reading(bool(proof.approximated), exact_sums=True))
+                exact = restore(self._step.root, graph, self._hashes, self._weights, variant)
+                found = trial.of(exact, proof.settings)
             return found
         return None
 
     @property
     def _no_weights(self) -> str:
-        return f"{self.weights.why_none}; {GIVE_THE_MODEL}"
+        return f"{self._weights.why_none}; {GIVE_THE_MODEL}"
 
     @property
     def _has_weights(self) -> bool:
-        return bool(self.weights.files or self._schedule.restored)
+        return bool(self._weights.files or self._schedule.restored)
 
     def _of_fp32(self, shipped: Examination | None) -> Proof:
         """Its outputs show its computation, but not the weights that no input reaches."""
@@ -226,7 +223,9 @@ class Prover:
             if proof.computation == "same":  # so those factors were the fault
                 return proof
         may_be_sums = (first.snr_db or 0) > _SUMS_MAY_EXPLAIN_DB
-        if self.weights.files and (exact := self._with_exact_operators(self.weights, may_be_sums)):
+        if self._weights.files and (
+            exact := self._with_exact_operators(self._weights, may_be_sums)
+        ):
             return exact
         return self._as_it_is_stored(restored) if first.computation == "differs" else None
 
@@ -276,7 +275,7 @@ class Prover:
     def _restored(self, variant: Variant | None = None) -> Restored:
         if not (sent := self._schedule.restored):
             restored = restore(
-                self._step.root, self._work.graph, self._hashes, self.weights, variant
+                self._step.root, self._work.graph, self._hashes, self._weights, variant
             )
         elif (restored := Restored.read(sent)).facts["graph_sha256"] != self._hashes:
             raise StepError(f"{sent} is the restored form of another graph. Leave --restored out.")

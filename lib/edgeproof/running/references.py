@@ -62,7 +62,6 @@ def open_unseen(
     notes = list(step.notes)
     unseen = open_reference(step, path, graph, options)
     step.notes = notes  # they were said of the reference itself
-    unseen.weight_files = reference.weight_files
     return unseen.only([case for case in unseen.cases if sizes_in(graph, unseen, case) is not None])
 
 

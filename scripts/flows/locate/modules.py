@@ -16,6 +16,7 @@ from edgeproof.compare.limits import Limits
 from edgeproof.compare.reference import Reference
 from edgeproof.errors import StepError, require
 from edgeproof.graphs import Graph
+from edgeproof.graphs.copies import Operation
 from edgeproof.proof.costs import Cost, costliest
 from edgeproof.proof.proving import Prover
 from edgeproof.proof.restoring import Weights
@@ -167,6 +168,19 @@ def compare_modules(
         for tap, partner in zip(taps, found, strict=True)
         if partner.tensor
     ]
+    return _places(step, taps, found, first, nodes, tensors)[:3]
+
+
+def _places(
+    step: Step,
+    taps: Sequence[Tap],
+    found: Sequence[matching.Partner],
+    first: Sequence[int],
+    nodes: Sequence[Operation],
+    tensors: Arrays,
+) -> list[str]:
+    """A sentence for each tap of `first`, whose modules and nodes go into the report."""
+    least = step.fields["least_snr_db"]
     floats = {name for name, values in tensors.items() if values.dtype.kind == "f"}
     computing = {node.name for node in nodes if floats.intersection(node.outputs)}
     told = []
@@ -185,7 +199,7 @@ def compare_modules(
             f"{' or '.join(dict.fromkeys(modules))} is the first to differ from PyTorch, at the "
             f"{taps[number]['side']} (nodes {', '.join(culprits[:_NAMED_NODES])}{more})"
         )
-    return told[:3]
+    return told
 
 
 def _blame(step: Step, modules: list[str], culprits: list[str]) -> None:

@@ -39,25 +39,29 @@ class LiteRTReplay:
 
     def _chosen(self) -> Iterator[Any]:
         stored, tensors = self._stored, self._stored.subgraph.tensors
-        quantized = {n for n, tensor in enumerate(tensors) if is_scaled(tensor)}
-        varying = list(varying_operators(stored.subgraph))
-        for operator in stored.subgraph.operators:
-            if not quantized.isdisjoint(operator.inputs) and operator not in varying:
-                quantized.update(operator.outputs)  # a weight that is widened as the graph loads
         kinds, exposed = set(), 0
-        for operator in varying:
+        for operator in self._quantized_operators():
             ends = [tensors[n] for n in (*operator.inputs, *operator.outputs) if n >= 0]
-            reads_one = not quantized.isdisjoint([*operator.inputs, *operator.outputs])
-            if not (reads_one or self._calls_a_quantized_subgraph(operator)):
-                continue
-            floats = [t for t in ends if not is_scaled(t) and stored.data_of(t) is None]
-            count = sum(math.prod(map(int, t.shape if t.shape is not None else ())) for t in floats)
+            floats = (t for t in ends if not is_scaled(t) and stored.data_of(t) is None)
+            count = sum(math.prod(map(int, () if t.shape is None else t.shape)) for t in floats)
             kind = operator.opcodeIndex, *((t.type, str(t.shape)) for t in ends)
             is_static = any(is_scaled(tensors[n]) for n in operator.outputs)
             if is_static or kind not in kinds or exposed + count <= _MOST_FLOATS_EXPOSED:
                 kinds.add(kind)
                 exposed += count
                 yield operator
+
+    def _quantized_operators(self) -> Iterator[Any]:
+        subgraph = self._stored.subgraph
+        quantized = {n for n, tensor in enumerate(subgraph.tensors) if is_scaled(tensor)}
+        varying = set(map(id, varying_operators(subgraph)))
+        for operator in subgraph.operators:
+            touches_one = not quantized.isdisjoint([*operator.inputs, *operator.outputs])
+            if id(operator) in varying:
+                if touches_one or self._calls_a_quantized_subgraph(operator):
+                    yield operator
+            elif touches_one:  # it widens a weight as the graph loads
+                quantized.update(operator.outputs)
 
     def _calls_a_quantized_subgraph(self, operator: Any) -> bool:
         options = operator.builtinOptions or operator.builtinOptions2
