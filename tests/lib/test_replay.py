@@ -112,3 +112,8 @@ def test_a_kernel_that_rounds_inside_may_add_noise_but_no_gain():
     assert compare_floats(NAMES, read + noise / 50, read, rounds_inside=False).fault
     assert not compare_floats(NAMES, read + noise / 50, read, rounds_inside=True).fault
     assert "1.020" in compare_floats(NAMES, 1.02 * read + noise / 500, read, True).fault
+
+
+def test_a_proof_does_not_pass_an_int4_graph_as_int8():
+    convert("int4")
+    assert check("int8")[:2] == (1, "other_precision")

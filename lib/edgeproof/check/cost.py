@@ -6,6 +6,7 @@ the gates against the noise would call a proven graph a bug.
 
 from edgeproof.check.result import CheckResult
 from edgeproof.errors import Incomplete
+from edgeproof.graphs.precision import is_coarser
 from edgeproof.proof.costs import costliest
 from edgeproof.running.controls import controls
 from edgeproof.running.examine import judge_as_cost
@@ -41,7 +42,9 @@ def judge_cost(step: Step, loop: CheckLoop, work: Workload, result: CheckResult)
 
 def _accounts_for_it(result: CheckResult, is_on_this_cpu: bool) -> bool:
     proof, limits = result.proof, result.judge.limits
-    assert proof
+    assert proof and result.graph
+    if is_coarser(result.graph.inferred_precision, than=limits.precision):
+        return False  # its rounding is more than the user has claimed
     is_excused = proof.has_other_weights and limits.tuned
     if proof.fault or proof.operators != "same" or proof.computation == "open":
         return False

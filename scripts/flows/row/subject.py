@@ -115,5 +115,7 @@ def declare_records(args: Namespace, files: Files, flag: str, judged: Path) -> N
     files.subject = {"model": source.name, "source": Origin.of_model(model, args.root).id}
     files.flags_from_root[flag] = judged
     if args.prepare and "restored" in args:
-        send_restored(files, read_graph(judged), Weights.of(judged, {}, source.weight_files))
+        graph = read_graph(judged)
+        if graph.inferred_precision != "fp32":  # which alone needs no proof
+            send_restored(files, graph, Weights.of(judged, {}, source.weight_files))
     files.keys_from_root += ["tflite", "hidden_dir", "runtime_log", "reference"]
