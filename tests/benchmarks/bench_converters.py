@@ -8,6 +8,7 @@ import os
 import sys
 import sysconfig
 import venv
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -73,15 +74,28 @@ def quantized(tool, folder, twin, kept):
     return target
 
 
-def misreads_a_bias(graph):
-    """LiteRT's kernels scale a bias by the input's and the weight's scales, whatever it states. So
-    a graph that states another is faulty, though nothing was planted in it."""
+def has_a_fault_of_its_tool(graph):
+    """Though nothing was planted in it. LiteRT reads the file here, and no code of ours."""
     if graph.suffix != ".tflite":
         return False
     interpreter = Interpreter(str(graph))
     scales = [t["quantization_parameters"]["scales"] for t in interpreter.get_tensor_details()]
-    layers = (op["inputs"] for op in interpreter._get_ops_details() if op["op_name"] == "CONV_2D")
-    return any(not np.allclose(scales[x] * scales[w], scales[b], 0.01, 0) for x, w, b in layers)
+
+    def inputs_of(kind):
+        return (op["inputs"] for op in interpreter._get_ops_details() if op["op_name"] == kind)
+
+    def is_the_same_number(*places):
+        with suppress(ValueError):  # it is computed
+            first, second = (interpreter.get_tensor(n) * scales[n] for n in places)
+            return first.size == second.size == 1 and first == second
+        return False
+
+    # The kernels scale a bias by the input's and the weight's scales, whatever it states.
+    biases = (
+        np.allclose(scales[x] * scales[w], scales[b], 0.01, 0) for x, w, b in inputs_of("CONV_2D")
+    )
+    lost_masks = (is_the_same_number(kept, masked) for _, kept, masked in inputs_of("SELECT_V2"))
+    return not all(biases) or any(lost_masks)
 
 
 def judge_model(name, kept, root):
@@ -93,7 +107,7 @@ def judge_model(name, kept, root):
     for tool, twin in product(TOOLS, twins.TWINS):
         graph = quantized(tool, folder, twin, kept)
         report, got = check(graph, "int8", folder / "reference.npz", root)
-        is_sound = twin == "sound" and not misreads_a_bias(graph)
+        is_sound = twin == "sound" and not has_a_fault_of_its_tool(graph)
         finding, proof = report["edgeproof"]["finding"], report["proof"]
         say(f"{name} by {tool}, {twin}: {finding}; {proof}")
         polygraphy = polygraphy_passes(expected, got), least_tolerance(expected, got)

@@ -242,6 +242,7 @@ class Claims:
 
     def _what_it_passed(self) -> Iterator[str]:
         if self.head:
+            yield from self.proof.in_words() if self.proof else ()
             yield from self.head.in_words(self.cases)
             return
         yield f"{self.cases} cases against their reference{self._gates_in_words()}"

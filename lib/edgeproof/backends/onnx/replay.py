@@ -17,7 +17,7 @@ import numpy as np
 from edgeproof.backends.onnx.cuts import Cuts, name_each_node, quantizers_by_node
 from edgeproof.backends.onnx.editing import Node, OnnxFile, further_outputs, typed
 from edgeproof.backends.onnx.in_float import rounding_nodes
-from edgeproof.backends.onnx.lowering import Lowered
+from edgeproof.backends.onnx.lowering import MOVES, Lowered
 from edgeproof.backends.onnx.saturation import make_weights_unsigned
 from edgeproof.backends.onnx.session import OnnxSession, ort, session_options
 from edgeproof.backends.onnx.widening import widen
@@ -196,11 +196,12 @@ class OnnxReplay:
 
     def _compare(self, name: str, computed: np.ndarray, read: Arrays) -> Replayed:
         tensor, nodes = self._names[name], self._results[name]
-        names = tensor, f"{nodes[-1].operator} {nodes[-1].name}"
+        main = next((node for node in reversed(nodes) if node.operator not in MOVES), nodes[-1])
+        names = tensor, f"{main.operator} {main.name}"
         ours, grid = read[f"{tensor}/read"], self._ours.grids.get(tensor)
         rounds_inside = tensor in self._behind_hidden_rounding
         if grid:
-            kernel: Kernel = "product" if nodes[-1].operator in _PRODUCTS else "other"
+            kernel: Kernel = "product" if main.operator in _PRODUCTS else "other"
             if rounds_inside or self._ours.model.widened:
                 kernel = "rounds inside"
             return compare_levels(names, self._levels(name, computed), ours, grid.ends, kernel)
