@@ -52,6 +52,18 @@ def wide_range(activation):
     return layers
 
 
+class JoinedSilus(nn.Module):
+    """Three quantizers in a row start at 0, and none stands for a ReLU."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = (wide_range(nn.SiLU)()[:2] for _ in range(2))
+        self.last = nn.Conv2d(32, 8, 1)
+
+    def forward(self, x):
+        return self.last(torch.cat([self.first(x), self.second(x)], 1))
+
+
 ENDINGS = {
     "clamped output": [lambda: nn.Hardtanh(0, 1)],
     "clip at 4": [lambda: nn.Hardtanh(0, 4), lambda: nn.Conv2d(16, 8, 1)],
@@ -61,6 +73,7 @@ ENDINGS = {
     "padded": [nn.ReLU, lambda: nn.ConstantPad2d(1, 0.0), lambda: nn.Conv2d(16, 8, 1)],
     "two classes": [nn.ReLU, nn.Flatten, lambda: nn.Linear(1600, 2)],
     "one number": [nn.ReLU, nn.Flatten, lambda: nn.Linear(1600, 1)],
+    "joined silus": [JoinedSilus],
     "gelu": [wide_range(nn.GELU)],
     "silu": [wide_range(nn.SiLU)],
 }

@@ -25,6 +25,10 @@ class Setting:
         return Setting(self.name, none, [value for value in values if value != none])
 
 
+def is_a_bound(value: float) -> bool:
+    return abs(value) < _NO_BOUND
+
+
 def clamp_settings(tensor: str, step: float, low: float, high: float) -> tuple[Setting, Setting]:
     """A quantizer drops a ReLU or a Clip whose work a range can do. So the model may clamp this
     tensor anywhere at or beyond the ends of its range, but nowhere within."""

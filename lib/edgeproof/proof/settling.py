@@ -7,7 +7,7 @@ import numpy as np
 
 from edgeproof.compare.judge import Judge
 from edgeproof.errors import StepError
-from edgeproof.graphs.settings import Setting
+from edgeproof.graphs.settings import Setting, is_a_bound
 from edgeproof.running.controls import run_wrong
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.workers import Run
@@ -36,7 +36,10 @@ class Settler:
         for _ in range(_PASSES):
             before = self._error(chosen)
             chosen = self._fitted([s for s in settings if s.interval][:_MOST_FITTED], chosen)
-            chosen = self._swept([setting for setting in settings if setting.others], chosen)
+            # Apart, as one clamp that is lifted and another that is set may undo each other.
+            for is_set in (True, False):
+                alike = [s for s in settings if s.others and is_a_bound(chosen[s.name]) == is_set]
+                chosen = self._swept(alike, chosen)
             if not self._error(chosen) < _MUCH_BETTER * before:
                 break
         if not self._error(chosen) < _MUCH_BETTER * self._error(first):
