@@ -94,7 +94,7 @@ qualify: ## Take any model to verified bundles: MODEL= [RUNTIME=onnx|litert VARI
 	    $(--threads) $(--variant) $(--max-drop) $(--int8-recipe) $(--integer-only) $(--unseen) $(on_provider) $(--sign-key) $(--its-host) $(args) >/dev/null
 
 quantize: ## Quantize a graph of your own: GRAPH= MODEL= or REFERENCE= [PRECISION=int8 INPUTS= MAX_DROP= GOAL=]
-	$(install) $(if $(is_tflite),litert-export) onnx-tools $(records_a_model) $(provider_extra)
+	$(install) $(if $(is_tflite),litert-export,quantize) $(records_a_model) $(provider_extra)
 	$(here)/quantize_graph.py $(--graph) $(--model) $(--reference) $(--name) $(--inputs) $(--precision-if-given) \
 	    $(--goal) $(--max-drop) $(--int8-recipe) $(--integer-only) $(--unseen) $(--threads) $(processor) $(args)
 

@@ -32,6 +32,7 @@ def with_onnxruntime(source, feeds, target):
 
 
 def with_nncf(source, feeds, target):
+    sys.modules["openvino_telemetry"] = None  # NNCF then uses a stub
     import nncf
     import onnx
 

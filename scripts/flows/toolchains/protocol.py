@@ -3,7 +3,7 @@
 A toolchain imports its packages only in the methods that need them, so that --help needs none.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -27,6 +27,14 @@ class Calibration:
 
     cases: Sequence[str]
     feed: Callable[[str], Arrays]
+
+    def some_cases(self, most: int) -> Sequence[str]:
+        """Evenly spaced, as they may be sorted by class."""
+        count = min(most, len(self.cases))
+        return [self.cases[n * len(self.cases) // count] for n in range(count)]
+
+    def feeds(self, most: int) -> Iterator[Arrays]:
+        return map(self.feed, self.some_cases(most))
 
 
 class Quantizer(Protocol):

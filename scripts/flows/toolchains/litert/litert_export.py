@@ -56,3 +56,13 @@ def quantize(
     except (ValueError, RuntimeError, LookupError) as error:
         raise StepError(f"ai-edge-quantizer stopped on {source}: {first_line(error)}") from error
     write_bytes(target, content)
+
+
+def calibrate(recipe: str, source: Path, feeds: Mapping[str | None, Any]) -> Ranges:
+    """ai-edge-quantizer's own ranges. `feeds` are by signature."""
+    scheme = getattr(require("ai_edge_quantizer.recipe", EXTRA), recipe)()
+    try:
+        job = require("ai_edge_quantizer.quantizer", EXTRA).Quantizer(source.read_bytes(), scheme)
+        return dict(job.calibrate(feeds, num_threads=1))
+    except (ValueError, RuntimeError, LookupError) as error:
+        raise StepError(f"ai-edge-quantizer cannot calibrate it: {first_line(error)}") from error

@@ -1,18 +1,14 @@
 """litert-torch and ai-edge-quantizer, as the flows see them."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from edgeproof.console import chatter_to
 from edgeproof.graphs import Graph
 from edgeproof.steps.step import Step
-from edgeproof.storage.arrays import Arrays
 from flows.models.parts import Part
 from flows.toolchains.example_code import part_of
 from flows.toolchains.litert import litert_export
-from flows.toolchains.litert.layer_ranking import ranked_layers
-from flows.toolchains.litert.static import STATIC_RECIPES, Calibrator
 from flows.toolchains.protocol import Calibration, DecoderExporter, Quantizer, Toolchain
 
 _EXAMPLES = Path(__file__).with_name("examples")
@@ -49,38 +45,13 @@ class LiteRTToolchain(Toolchain):
         return part_of(_EXAMPLES / "generate.py", PACKAGE=graph, CONTEXT=context, CHATS=chats)
 
     def recipe_names(self, variant: str) -> list[str]:
+        from flows.toolchains.litert.static import STATIC_RECIPES
+
         return [*litert_export.RECIPES.get(variant, ()), *STATIC_RECIPES.get(variant, ())]
 
     def quantizer(
         self, step: Step, graph: Graph, variant: str, calibration: Calibration, threads: int
     ) -> Quantizer:
-        return _LiteRTQuantizer(graph, variant, step.log(), Calibrator(graph, calibration))
+        from flows.toolchains.litert.quantizer import LiteRTQuantizer
 
-
-@dataclass(frozen=True)
-class _LiteRTQuantizer(Quantizer):
-    graph: Graph
-    variant: str
-    log: Path
-    calibrator: Calibrator
-
-    def usual_recipes(self, goal: str, for_npu: bool) -> list[str]:
-        static = list(STATIC_RECIPES.get(self.variant, ()))
-        if static and (for_npu or self.variant == "a16w8"):
-            return static
-        return list(litert_export.RECIPES[self.variant])
-
-    def write(self, recipe: str, target: Path, float_layers: Sequence[str]) -> None:
-        static = STATIC_RECIPES.get(self.variant, {}).get(recipe)
-        ranges = self.calibrator.ranges(static) if static else None
-        scheme = static.scheme if static else recipe
-        litert_export.quantize(scheme, self.graph.path, target, float_layers, ranges)
-
-    def most_harmful_layers(
-        self, quantized: Callable[[], Path], feeds: Sequence[Arrays]
-    ) -> list[str]:
-        with chatter_to(self.log):
-            return ranked_layers(self.graph, feeds, "int4" if self.variant == "int4" else "int8")
-
-    def prepare_for_proof(self, quantized: Path, originals: Sequence[Path]) -> None:
-        """Its recipes only round."""
+        return LiteRTQuantizer(step, graph, variant, calibration, threads)

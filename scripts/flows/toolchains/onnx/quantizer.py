@@ -33,7 +33,7 @@ class OnnxQuantizer(Quantizer):
     ) -> None:
         self._step, self._graph, self._variant = step, graph, variant
         self._calibration, self._threads = calibration, threads
-        self._static = Static(calibration.cases, calibration.feed)
+        self._static = Static(calibration)
 
     def usual_recipes(self, goal: str, for_npu: bool) -> list[str]:
         variant, operators = self._variant, self._graph.operators

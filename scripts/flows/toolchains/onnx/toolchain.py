@@ -53,7 +53,7 @@ class OnnxToolchain(Toolchain):
         from flows.toolchains.onnx.quantizer import recipes_for
         from flows.toolchains.onnx.recipes.static import Static
 
-        return list(recipes_for(variant, Static([], lambda case: {})))
+        return list(recipes_for(variant, Static(Calibration([], lambda case: {}))))
 
     def quantizer(
         self, step: Step, graph: Graph, variant: str, calibration: Calibration, threads: int

@@ -3,7 +3,8 @@ tools write them. They speed convolutions up, and they are what an NPU takes."""
 
 import copy
 import tempfile
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,10 @@ from onnxruntime.quantization.onnx_model import ONNXModel
 from edgeproof.errors import first_line, require
 from edgeproof.storage.arrays import Arrays
 from flows.toolchains.onnx import files
-from flows.toolchains.onnx.recipes import layers
+from flows.toolchains.onnx.recipes import layers, with_nncf
 from flows.toolchains.onnx.recipes.by_size import Moments, Recipe, Unsuited
 from flows.toolchains.onnx.recipes.layers import Layer
+from flows.toolchains.protocol import Calibration
 from flows.toolchains.staging import staged
 
 _CALIBRATED_CASES = 32
@@ -31,8 +33,8 @@ _BOUNDED = ("Clip", "Softmax")  # a Clip is dropped, as its range does its work
 class _Reader:
     """One case at a time, as a histogram's calibrator keeps all tensors of those that it gets."""
 
-    def __init__(self, cases: Sequence[str], feed: Callable[[str], Arrays]) -> None:
-        self._cases, self._feed = cases[:: -(-len(cases) // _CALIBRATED_CASES)], feed
+    def __init__(self, calibration: Calibration) -> None:
+        self._cases, self._feed = calibration.some_cases(_CALIBRATED_CASES), calibration.feed
         self._left = iter(self._cases)
 
     def __len__(self) -> int:
@@ -46,8 +48,8 @@ class _Reader:
 
 
 class Static:
-    def __init__(self, cases: Sequence[str], feed: Callable[[str], Arrays]) -> None:
-        self._cases, self._feed = cases, feed
+    def __init__(self, calibration: Calibration) -> None:
+        self._calibration = calibration
         self._tools = require("onnxruntime.quantization", "onnx-tools")
 
     def for_cpu(self) -> dict[str, Recipe]:
@@ -71,6 +73,7 @@ class Static:
             "static": recipe("MinMax"),
             "static-average": recipe("MinMax", CalibMovingAverage=True),
             "static-percentile": recipe("Percentile", CalibTensorRangeSymmetric=False),
+            "nncf": partial(with_nncf.write, self._calibration),
         }
 
     def for_npu(self, variant: str) -> dict[str, Recipe]:
@@ -113,7 +116,7 @@ class Static:
             calibrator = self._tools.create_calibrator(
                 f"{folder}/in.onnx", None, f"{folder}/all.onnx", use_external_data_format=True
             )
-            calibrator.collect_data(_Reader(self._cases, self._feed))
+            calibrator.collect_data(_Reader(self._calibration))
             seen = calibrator.compute_data()
         bounded = {node.output[0] for node in model.graph.node if node.op_type in _BOUNDED}
         return {
@@ -126,10 +129,10 @@ class Static:
         def write(source: Path, target: Path, in_float: Collection[Layer], _: Moments) -> None:
             loaded = _with_small_masks(layers.load(source))
             model, excluded = ir.to_proto(loaded), _float_nodes(loaded, in_float)
-            with staged(target) as partial:
+            with staged(target) as staging:
                 try:
-                    config = configured(model, _Reader(self._cases, self._feed), excluded)
-                    self._tools.quantize(model, partial, config)
+                    config = configured(model, _Reader(self._calibration), excluded)
+                    self._tools.quantize(model, staging, config)
                 except OSError:
                     raise
                 except Exception as error:  # it raises anything from AssertionError up
