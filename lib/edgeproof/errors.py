@@ -40,7 +40,7 @@ def missing_extra(package: str, extra: str) -> StepError:
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional package, or name the extra that brings it."""
     try:
-        return importlib.import_module(module)
+        return sys.modules.get(module) or importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise missing_extra(error.name or module, extra) from error
 

@@ -75,7 +75,7 @@ def test_a_quiet_place_that_is_wrong_is_not_hidden_by_a_noisy_one_that_is_furthe
     scale, sizes = sizes_of(ROWS)
     power = changed(np.full(ROWS.shape, 1e-12), 0, 1e-4)
     got = ROWS + np.array([1e-2, 1e-3, 0, 0])[:, None]
-    noise = Noise(power, power[:, 0], power[:, 0], 1e-4, Rounding())
+    noise = Noise(power, power[:, 0], power[:, 0], np.array([1e-4]), Rounding())
     found = Comparison(outputs={"y": {}})
     values = Values(ROWS, got, ALL, sizes, scale, Meaning(), Limits.of("fp16"), "", (), noise)
     judge_values(values, "y", found)
@@ -113,6 +113,6 @@ def test_a_case_with_no_noise_run_gets_the_typical_noise_for_its_size():
     for power in (1e-8, 1e-8, 1e-2):
         model.learn(np.full(ROWS.shape, power), ALL, sizes)
     rest = np.zeros(ROWS.shape), np.zeros(4, int), Rounding()
-    assert model.noise(None, ALL, sizes, *rest).overall == pytest.approx(1e-8)
-    assert model.noise(None, ALL, quiet, *rest).overall < 2e-14
-    assert Rounding.typical([Rounding(n, n, n) for n in (1, 2, 900)]).overall == 2
+    assert model.noise(None, ALL, sizes, *rest).of_cases == pytest.approx(1e-8)
+    assert model.noise(None, ALL, quiet, *rest).of_cases < 2e-14
+    assert Rounding.typical([Rounding(n, n, n) for n in (1, 2, 900)]).of_cases == 2

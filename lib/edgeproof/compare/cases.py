@@ -76,6 +76,7 @@ class Cases(ABC):
     tail: Tail | None = None
     weight_files: Sequence[Path] = ()  # of its model, in place of those that it points to
     searched: frozenset[str] | None = None  # the keys of the samples that chose the graph, if known
+    may_be_grouped = False  # its outputs are cheap to read, and need no words of their own
     is_a_stream = False  # its cases depend on each other
 
     @abstractmethod
@@ -124,6 +125,9 @@ class Cases(ABC):
     def rounding(self, case: str, name: str) -> Rounding | None:
         """Known only for the cases that also ran in float64."""
         return None
+
+    def known_rounding(self, name: str) -> dict[str, Rounding]:
+        return {case: found for case in self.cases if (found := self.rounding(case, name))}
 
     def run_in_float64(self, case: str) -> bool:
         """For a case that is about to fail. Returns whether its rounding is newly known."""

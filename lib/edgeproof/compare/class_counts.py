@@ -9,6 +9,7 @@ import numpy as np
 
 _FEWEST_OF_A_LOST_CLASS = 2  # one changed answer is only a changed answer
 _MOST_LISTED = 100
+_FEW_LABELS = 64  # are counted faster than they are sorted
 _LEAST_LEARNED = 0.05  # of the way from chance to a perfect score
 
 
@@ -38,6 +39,9 @@ class ClassCounts:
     def _add(self, wanted: np.ndarray, given: np.ndarray, both: np.ndarray, choices: int) -> None:
         self._choices += choices
         for counter, labels in ((self.wanted, wanted), (self.given, given), (self.both, both)):
+            if labels.size <= _FEW_LABELS:
+                counter.update(labels.ravel().tolist())
+                continue
             classes, counts = np.unique(labels, return_counts=True)
             counter.update(dict(zip(classes.tolist(), counts.tolist(), strict=True)))
 

@@ -1,5 +1,6 @@
 """What the judge found in one case, or in all of them together."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,10 +16,12 @@ ROW_ALLOWANCE, VALUE_ALLOWANCE = 4, 10
 SLIGHT_DOUBT = 1.01  # of a gate that any further noise may open
 OF_THE_NOISE = ("excess", "worst_row_snr_db", "relative_error")  # how such gates' names end
 
-Measures = dict[str, Any]  # of one output, as the report holds them
+# Of one output, as the report holds them. Until `Comparison.of_each_case`, an array holds a figure
+# for each case.
+Measures = dict[str, Any]
 
 
-@dataclass
+@dataclass(slots=True)
 class Totals:
     """Sums over the values of one output of one case."""
 
@@ -29,13 +32,16 @@ class Totals:
     rounding_margin_db: float  # by which the noise, or the error, lies within the precision's
     rows: int
     peak_excess: float  # squared, of each row's largest value
-    channels: dict[tuple[int, int], np.ndarray]  # by axis and size: see `channel_sums`
-    tally: Any = None  # of its kind
-    may_be_quantities: bool = False  # though it is scored as logits, by its largest value alone
+    may_be_quantities: bool  # though it is scored as logits, by its largest value alone
+    # The first case of a group holds these two for all: see `channel_sums` and `Kind.tally`.
+    channels: dict[tuple[int, int], np.ndarray] | None = None
+    tally: Any = None
 
     @property
     def excess(self) -> float:
-        return excess_of(self.error, self.noise)
+        if not self.error:
+            return 0.0
+        return math.sqrt(self.error / self.noise) if self.noise else math.inf
 
 
 def place(index: Sequence[Any], shape: tuple[int, ...], samples: Sequence[str]) -> str:
@@ -63,15 +69,15 @@ def channel_sums(*parts: np.ndarray) -> dict[tuple[int, int], np.ndarray]:
     }
 
 
-@dataclass
+@dataclass(slots=True)
 class Comparison:
-    """Of one case, or of all. `outputs` holds the measures of each output, for the report."""
+    """Of a case, a group or all. `outputs` holds the measures of each output, for the report."""
 
     checks: list[Check] = field(default_factory=list)
     outputs: dict[str, Measures] = field(default_factory=dict)
     unexplained: list[Check] = field(default_factory=list)  # failures that are no rounding
     doubt: float = 0.0  # over 1, a gate fails that more noise would open: by this factor
-    totals: dict[str, Totals] = field(default_factory=dict)
+    totals: dict[str, list[Totals]] = field(default_factory=dict)  # one for each case
 
     @property
     def passed(self) -> bool:
@@ -80,7 +86,21 @@ class Comparison:
     @property
     def excess(self) -> float:
         """Of a case's worst output."""
-        return max((totals.excess for totals in self.totals.values()), default=0.0)
+        return max((one.excess for totals in self.totals.values() for one in totals), default=0.0)
+
+    def of_each_case(self, cases: int) -> list["Comparison"]:
+        """The gates are on the worst of them, and stay with the first."""
+        parts = [replace(self, outputs={}, totals={}), *(Comparison() for _ in range(cases - 1))]
+        for name, measures in self.outputs.items():
+            columns = [
+                x.tolist() if isinstance(x, np.ndarray) else [x] * cases for x in measures.values()
+            ]
+            for part, figures in zip(parts, zip(*columns, strict=True), strict=True):
+                part.outputs[name] = dict(zip(measures, figures, strict=True))
+        for name, totals in self.totals.items():
+            for part, own in zip(parts, totals, strict=True):
+                part.totals[name] = [own]
+        return parts
 
     def drop_gates_of_the_noise(self, limits: Limits) -> None:
         """With the figures that they measured. What still fails is then no bug."""

@@ -1,4 +1,4 @@
-"""The gates on one output of one case that allow no noise: its shape, type, masks and ids."""
+"""The gates on one output that allow no noise: its shape, type, masks and ids."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgeproof.compare.comparison import SLIGHT_DOUBT, Comparison, Measures, place
+from edgeproof.compare.groups import members_of
 from edgeproof.compare.limits import Limits
 from edgeproof.compare.meaning import CHOOSES_AN_INDEX, masks
 from edgeproof.compare.output import Output
@@ -30,13 +31,14 @@ class ExactComparison:
         return self.into.outputs[self.output.name]
 
     def _add(self, *checks: Check, bug: bool = True, doubt: float = 0.0) -> None:
-        where = self.output.reference.where(self.case, self.output.name)
-        self.into.add(where, *checks, bug=bug, doubt=doubt)
+        self.into.add(self.output.where(self.case), *checks, bug=bug, doubt=doubt)
 
     def floats_left(self, got: np.ndarray) -> Sides | None:
         """Apply the gates. Returns what remains to be judged against the noise, if anything."""
         expected = self.output.expected(self.case)
-        self.into.outputs[self.output.name] = {"shape": got.shape}
+        cases = len(members_of(self.case))
+        shape = (len(got) // cases, *got.shape[1:]) if got.ndim else ()
+        self.into.outputs[self.output.name] = {"shape": shape}
         if not self._has_the_form(expected, got):
             return None
         if not expected.size:
@@ -45,7 +47,7 @@ class ExactComparison:
         unpadded = self.output.unpadded(self.case, expected.shape)
         if expected.dtype.kind == "S":
             expected = np.char.decode(expected, errors="replace")
-        self._measures["exact"] = bool(np.all(expected == got, where=unpadded))
+        self._measures["exact"] = np.reshape((expected == got) | ~unpadded, (cases, -1)).all(1)
         if expected.dtype.kind != "f":
             self._compare_ids(expected, got, np.asarray(unpadded & (expected != got)))
             return None
@@ -126,7 +128,7 @@ class ExactComparison:
         detail, is_a_bug = "", False
         if count:
             first = np.unravel_index(wrong.argmax(), wrong.shape)
-            detail = place(first, wrong.shape, self.output.reference.samples(self.case))
+            detail = place(first, wrong.shape, self.output.samples(self.case))
             is_a_bug = count > self._changes_by_rounding(wrong.size)
         if is_a_bug or self.limits.max_drop is None:
             doubt = SLIGHT_DOUBT if is_a_bug and self.limits.precision != "fp32" else 0.0

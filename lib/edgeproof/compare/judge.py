@@ -5,17 +5,19 @@ is the difference small enough for the task? If not, the precision is too coarse
 """
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict, astuple
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
-from edgeproof.compare import metrics, samples
+from edgeproof.compare import groups, metrics, samples
 from edgeproof.compare.cases import Cases, OutputOptions
 from edgeproof.compare.comparison import Comparison
 from edgeproof.compare.exact_gates import ExactComparison, Sides
+from edgeproof.compare.groups import Group, members_of
 from edgeproof.compare.inference import infer, names_boxes, names_logits
 from edgeproof.compare.kinds.registry import KINDS, parse_meaning
 from edgeproof.compare.limits import Limits
@@ -33,6 +35,7 @@ from edgeproof.graphs.precision import PRECISIONS
 from edgeproof.steps.gates import Check
 from edgeproof.storage.arrays import Arrays
 
+OutputsOf = Callable[[str], Arrays]  # the graph's, for a case
 # The graph's outputs for a case, and those of each nudged copy that ran it.
 RunsOfACase = Callable[[str], tuple[Arrays, list[Arrays]]]
 # A reference that differs more from its float64 run is another computation, such as a random one.
@@ -61,6 +64,7 @@ class Judge:
                 f"there is no compared output {', '.join(sorted(unknown))} (found: "
                 f"{', '.join(names)}). Fix --logits or --meaning."
             )
+        self._alike = groups.in_groups(reference)
         self.inferred: list[str] = []  # the outputs whose kind nobody stated
         stated = {name: self._stated(name, options) for name in names}
         guess = not any(
@@ -71,10 +75,12 @@ class Judge:
             raise self._nothing_to_compare("each output")
         self.outputs = self._outputs()
         self._queries = self._query_outputs()
+        self._groups = self._alike if self._takes_groups() else reference.cases
         self.all_zero = set(names)
         self._scales = {name: self._learn_scale(output) for name, output in self.outputs.items()}
         self._noise: dict[str, NoiseModel] | None = None
         self._runs: RunsOfACase = lambda case: ({}, [])
+        self._with_own_noise: Collection[str] = ()  # the cases that are not judged in a group
         self._typical_rounding: dict[str, Rounding] = {}
 
     def _with_tail(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
@@ -94,9 +100,12 @@ class Judge:
         gives_labels = None if options.logits is None else name in options.logits
         if "kind" not in stated and not gives_labels:
             self.inferred.append(name)
+        output = Output(name, tensor, Meaning(), reference)
+        # Only a mask's values tell anything. Of other inputs, the shapes of a few do.
+        has_masks = any("mask" in key.lower() for key in reference.inputs(reference.cases[0]))
         cases = (
-            (dequantized(reference.output(case, name), tensor), reference.inputs(case))
-            for case in reference.cases
+            (output.expected(case), reference.inputs(members_of(case)[0]))
+            for case in (reference.cases if has_masks else self._alike)
         )
         names = name, reference.stored_name(name)
         return infer(names, tensor, cases, stated, gives_labels, may_guess_labels)
@@ -121,17 +130,24 @@ class Judge:
         named = (name for name in shapes if names_boxes(name) and shapes[name][2:] == (4,))
         return query_outputs(shapes, next(named, None))
 
+    def _takes_groups(self) -> bool:
+        readings = [one for own in self.meanings.values() for one in (own, *own.rivals)]
+        return not self._queries and all(
+            KINDS[meaning.kind].takes_groups(meaning) and not (meaning.valid or meaning.id_columns)
+            for meaning in readings
+        )
+
     def _learn_scale(self, output: Output) -> Scale:
         meaning, is_filled = output.meaning, False
         is_a_softmax = meaning.kind == "probabilities" and meaning.axis == -1
         scale = Scale(is_a_softmax, lone=0.1 if self.limits.precision == "fp32" else 1.0)
-        for case in self.reference.cases:
+        for case in self._groups:
             values, counted = output.signal(case)
             is_filled |= bool(counted.any())
             if counted.any() and (values.dtype.kind in "US" or values.any()):
                 self.all_zero.discard(output.name)
             if values.dtype.kind == "f" and values.size:
-                scale.learn(as_rows(values), as_rows(counted))
+                scale.learn(as_rows(values), as_rows(counted), len(members_of(case)))
         if not is_filled:
             raise self._nothing_to_compare(repr(output.name))
         return scale
@@ -169,7 +185,7 @@ class Judge:
         return sum(map(len, self.counted_rows.values()))
 
     def batch_size(self, case: str) -> int:
-        return len(samples.rows_of(self.reference.inputs(case)))
+        return samples.batch_size(self.reference.inputs(case))
 
     @property
     def logits(self) -> list[str]:
@@ -202,16 +218,43 @@ class Judge:
 
         `in_steps` says that the graph rounds activations to steps that many rows share.
         """
+        cases = list(cases)
+        self._with_own_noise = set(cases)
+        self._learn_noise(
+            cases, lambda case: ({}, []) if isinstance(case, Group) else runs(case), in_steps
+        )
+
+    def take_error_for_noise(self, cases: Collection[str], outputs_of: OutputsOf) -> None:
+        """From now on, each case's own error is its noise."""
+
+        def with_the_model_as_a_copy(case: str) -> tuple[Arrays, list[Arrays]]:
+            return groups.joined_arrays(case, outputs_of) or {}, [self.expected(case)]
+
+        self._with_own_noise = ()
+        self._learn_noise(self.in_groups(cases), lru_cache(1)(with_the_model_as_a_copy), False)
+
+    def _learn_noise(self, cases: Iterable[str], runs: RunsOfACase, in_steps: bool) -> None:
         self._runs, self._noise = runs, {name: NoiseModel(in_steps) for name in self.meanings}
         for case in cases:
             for name, model in self._noise.items():
                 values, counted = self.outputs[name].signal(case)
                 if values.dtype.kind == "f" and counted.any():
-                    sizes = self._scales[name].sizes(as_rows(values))
+                    sizes = self._scales[name].sizes(as_rows(values), len(members_of(case)))
                     model.learn(self._moved(case, name, counted), as_rows(counted), sizes)
         for name in self.meanings:
-            known = (self.reference.rounding(case, name) for case in self.reference.cases)
-            self._typical_rounding[name] = Rounding.typical(filter(None, known))
+            known = self.reference.known_rounding(name)
+            self._typical_rounding[name] = Rounding.typical(known.values())
+            self._with_own_noise = {*self._with_own_noise, *known}
+
+    def in_groups(self, cases: Collection[str]) -> Iterator[str]:
+        """Those cases, in the reference's order if any are grouped."""
+        if len(self._groups) == len(self.reference.cases):
+            yield from cases
+            return
+        for group in groups.only(self._groups, cases.__contains__):
+            for is_alone, run in groupby(members_of(group), self._with_own_noise.__contains__):
+                members = list(run)
+                yield from members if is_alone or len(members) == 1 else [Group(members)]
 
     def _nudged(self, case: str, name: str) -> tuple[np.ndarray, list[np.ndarray]]:
         own, copies = self._runs(case)
@@ -223,18 +266,22 @@ class Judge:
 
     def _moved(self, case: str, name: str, counted: np.ndarray) -> np.ndarray | None:
         own, copies = self._nudged(case, name)
-        return moved_power(own, copies, counted) if own.shape == counted.shape else None
+        if own.shape != counted.shape:
+            return None
+        return moved_power(own, copies, counted, len(members_of(case)))
 
     def _noise_of(self, case: str, name: str, values: Values) -> Noise | None:
         if self._noise is None:
             return None
         precision, sizes = PRECISIONS[self.limits.precision], values.sizes
-        recorded_bits = self.reference.mantissa_bits(case, name)
+        recorded_bits = self.reference.mantissa_bits(members_of(case)[0], name)
         bits = min(precision.mantissa_bits, recorded_bits)
         if precision.quantizes and self.tensors[name].dtype in ("float16", "bfloat16"):
             bits = min(bits, 10 if self.tensors[name].dtype == "float16" else 7)
         step = self.tensors[name].step if precision.quantizes else 0.0
-        unit = 1.0 if values.meaning.kind == "probabilities" else sizes.typical
+        unit = sizes.of_cases
+        if values.meaning.kind == "probabilities":
+            unit = np.ones_like(unit)
         # A value that is exactly right, such as a large constant, needs no allowance.
         floor = least_noise(sizes, bits, step, unit) * (values.error != 0)
         rounding = self._reference_rounding(case, name, sizes, recorded_bits)
@@ -243,8 +290,10 @@ class Judge:
         return self._noise[name].noise(moved, counted, sizes, floor, values.peaks, rounding)
 
     def _reference_rounding(self, case: str, name: str, sizes: Sizes, bits: int) -> Rounding:
-        rounding = self.reference.rounding(case, name) or self._typical_rounding[name]
-        most = _NOISIEST_REFERENCE[min(bits, 23)] * np.sqrt(np.square(sizes.of_rows).mean())
+        own = None if isinstance(case, Group) else self.reference.rounding(case, name)
+        rounding = own or self._typical_rounding[name]
+        smallest = np.sqrt(sizes.by_case(np.square(sizes.of_rows)).mean(1).min())
+        most = _NOISIEST_REFERENCE[min(bits, 23)] * smallest
         plausible = rounding.overall <= most and np.isfinite(astuple(rounding)).all()
         return rounding if plausible else Rounding()
 
@@ -253,18 +302,43 @@ class Judge:
         gates_noise = self._noise is not None and not self.limits.fixed_by_user
         return Pool(self.meanings, self.limits, gates_noise)
 
-    def screen(self, case: str, outputs: Arrays) -> Comparison:
-        """Only the gates that no noise can open, and how far off the values look."""
+    def compare(self, case: str, outputs: Arrays, only: Iterable[str] = ()) -> Comparison:
+        return self._compared(case, outputs, only).of_each_case(1)[0]
+
+    def compare_all(
+        self, cases: Collection[str], outputs_of: OutputsOf, screen: bool = False
+    ) -> Iterator[tuple[str, Comparison]]:
+        """A group that fails any gate is judged again in parts, until each such case stands alone.
+
+        To `screen` is to apply only the gates that no noise can open, and to see how far off the
+        values look.
+        """
+        compared = self._screened if screen else self._compared
+
+        def each_case_of(case: str) -> Iterator[tuple[str, Comparison]]:
+            members, outputs = members_of(case), groups.joined_arrays(case, outputs_of)
+            found = None if outputs is None else compared(case, outputs)
+            if isinstance(case, Group) and not (found and found.passed):
+                for part in groups.parts_of(case):
+                    yield from each_case_of(part)
+            elif found:
+                yield from zip(members, found.of_each_case(len(members)), strict=True)
+
+        for case in self.in_groups(cases):
+            yield from each_case_of(case)
+
+    def _screened(self, case: str, outputs: Arrays) -> Comparison:
         into = Comparison()
         with np.errstate(all="ignore"):
             outputs = self.as_compared(case, outputs)
             for name in self.outputs:
                 if sides := self._compare_exactly(into, case, name, outputs[name]):
                     snr = metrics.row_snr_db(as_rows(sides[0]), as_rows(sides[1]))
-                    into.outputs[name]["worst_row_snr_db"] = float(snr.min())
+                    by_case = snr.reshape(len(members_of(case)), -1)
+                    into.outputs[name]["worst_row_snr_db"] = by_case.min(1)
         return into
 
-    def compare(self, case: str, outputs: Arrays, only: Iterable[str] = ()) -> Comparison:
+    def _compared(self, case: str, outputs: Arrays, only: Iterable[str] = ()) -> Comparison:
         into = Comparison()
         with np.errstate(all="ignore"):
             outputs = self.as_compared(case, outputs)
@@ -283,15 +357,15 @@ class Judge:
         return exact.floats_left(got)
 
     def _values(self, case: str, name: str, sides: Sides) -> Values:
-        scale, reference = self._scales[name], self.reference
+        scale, output = self._scales[name], self.outputs[name]
         values = Values(
             *sides,
-            sizes=scale.sizes(as_rows(sides[0])),
+            sizes=scale.sizes(as_rows(sides[0]), len(members_of(case))),
             scale=scale,
             meaning=self.meanings[name],
             limits=self.limits,
-            where=reference.where(case, name),
-            samples=reference.samples(case),
+            where=output.where(case),
+            samples=output.samples(case),
         )
         values.noise = self._noise_of(case, name, values)
         return values
@@ -302,4 +376,4 @@ class Judge:
         if output.meaning.boxes:
             kind, sides = KINDS[output.meaning.kind], (self.expected(case), got)
             checks = kind.judge_with_other_outputs(output, sides, self.limits, into)
-            into.add(self.reference.where(case, output.name), *checks)
+            into.add(output.where(case), *checks)

@@ -66,7 +66,7 @@ def share_wrong(name: str, note: Callable[[Any, Any], Any]) -> SummedMetric:
 
 
 def _same_answers(truth: np.ndarray, answer: np.ndarray) -> tuple[int, int]:
-    return int(np.sum(truth == answer)), np.size(truth)
+    return int(np.count_nonzero(truth == answer)), np.size(truth)
 
 
 AGREEMENT = share_right("agreement", _same_answers)

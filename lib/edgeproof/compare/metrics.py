@@ -36,20 +36,27 @@ def agreement_db(first: np.ndarray, second: np.ndarray | None) -> float:
     """The SNR of two results of any type. Values that are the same on both sides are no error."""
     if second is None or first.shape != second.shape:
         return -math.inf
+    if np.array_equal(first, second):
+        return math.inf
     if first.dtype.kind != "f":
-        return math.inf if np.array_equal(first, second) else -math.inf
+        return -math.inf
     same = (first == second) | (np.isnan(first) & np.isnan(second))
     kept = ~same | np.isfinite(first)
     return snr_db(first[kept], second[kept])
 
 
-def max_abs_difference(reference: np.ndarray, output: np.ndarray) -> float:
-    """Places that hold -inf on both sides count as equal."""
+def row_max_abs_difference(reference: np.ndarray, output: np.ndarray) -> np.ndarray:
+    """Along the last axis. Places that hold -inf on both sides count as equal."""
     reference, output = _pair(reference, output)
-    differing = ~(np.isneginf(reference) & np.isneginf(output))
+    differing = ~((reference == -np.inf) & (output == -np.inf))
     with np.errstate(all="ignore"):
-        largest = float(np.abs(reference - output).max(initial=0.0, where=differing))
-    return math.inf if math.isnan(largest) else largest
+        largest = np.abs(reference - output).max(-1, initial=0.0, where=differing)
+    return np.where(np.isnan(largest), np.inf, largest)
+
+
+def max_abs_difference(reference: np.ndarray, output: np.ndarray) -> float:
+    reference, output = _pair(reference, output)
+    return float(row_max_abs_difference(reference.ravel(), output.ravel()))
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:

@@ -5,9 +5,10 @@ shows that, and never less than the step of the output's type. A case that no co
 typical noise of those that one did.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import astuple, dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -42,31 +43,33 @@ class Rounding:
 
 @dataclass(frozen=True)
 class Noise:
-    """Powers, for one output of one case."""
+    """Powers, for one output of one case or group."""
 
     of_values: np.ndarray
     of_rows: np.ndarray
     of_peaks: np.ndarray  # of each row's largest value, with nothing granted for its size
-    overall: float
+    of_cases: np.ndarray
     reference: Rounding  # its part of these
 
 
 def moved_power(
-    own: np.ndarray, copies: Iterable[np.ndarray], counted: np.ndarray
+    own: np.ndarray, copies: Iterable[np.ndarray], counted: np.ndarray, cases: int = 1
 ) -> np.ndarray | None:
-    """The square of each value's move, at the level of the copy that moved most.
+    """The square of each value's move, at the level of the copy that moved its case most.
 
     Few values, or one sensitive token, make one copy a poor measure: by chance it may hardly move.
     So an error must stand out against every copy.
     """
-    total, largest = np.zeros(counted.shape), 0.0
+    total, largest = np.zeros(counted.shape).reshape(cases, -1), np.zeros(cases)
     for copy in copies:
         if copy.shape == own.shape:
             with np.errstate(all="ignore"):
                 power = np.square(copy - own.astype(np.float64))
-            power = np.where(counted & np.isfinite(power), power, 0)
-            total, largest = total + power, max(largest, float(power.sum()))
-    return as_rows(np.asarray(total * (largest / total.sum()))) if largest else None
+            power = np.where(counted & np.isfinite(power), power, 0).reshape(cases, -1)
+            total, largest = total + power, np.maximum(largest, power.sum(1))
+    if not largest.any():
+        return None
+    return as_rows((total * _share(largest, total.sum(1))[:, None]).reshape(counted.shape))
 
 
 class NoiseModel:
@@ -77,14 +80,26 @@ class NoiseModel:
         self._rows_share_steps = rows_share_steps
         self._powers: list[float] = []
         self._shares: list[float] = []  # of the signal's power
-        self._columns: dict[int, list[np.ndarray]] = defaultdict(list)  # shares of a case's noise
+        # By width: each column's shares of its cases' noise, summed, and the number of those cases.
+        self._column_shares: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(1))
+        self._moved_cases: Counter[int] = Counter()
 
     def learn(self, moved: np.ndarray | None, counted: np.ndarray, sizes: Sizes) -> None:
-        power = 0.0 if moved is None else float(moved.sum() / counted.sum())
-        self._powers.append(power)
-        self._shares.append(power / (_signal_power(counted, sizes) or np.inf))
+        cases, width = len(sizes.of_cases), counted.shape[1]
+        powers = np.zeros(cases)
         if moved is not None:
-            self._columns[moved.shape[1]].append(mean_of(moved.sum(0), counted.sum(0)) / power)
+            powers = sizes.by_case(moved).sum(1) / sizes.by_case(counted).sum(1)
+            columns = mean_of(*(x.reshape(cases, -1, width).sum(1) for x in (moved, counted)))
+            shares = _share(columns, powers[:, None]).sum(0)
+            self._column_shares[width] = self._column_shares[width] + shares
+            self._moved_cases[width] += int(np.count_nonzero(powers))
+        self._powers += powers.tolist()
+        self._shares += _share(powers, _signal_power(counted, sizes)).tolist()
+
+    @cached_property
+    def _medians(self) -> tuple[float, float]:
+        """Of the cases' noise, and of its share of their signal. All cases are learned by then."""
+        return float(np.median(self._powers or 0)), float(np.median(self._shares or 0))
 
     def noise(
         self,
@@ -96,41 +111,48 @@ class NoiseModel:
         reference: Rounding,
     ) -> Noise:
         """`floor` is each value's least power, and `peaks` the column of each row's largest."""
-        typical = 0.0
-        if self._powers:  # a quiet case is not granted the noise of loud ones, nor the reverse
-            by_share = np.median(self._shares) * _signal_power(counted, sizes)
-            typical = float(min(np.median(self._powers), by_share))
+        (power, share), signal = self._medians, _signal_power(counted, sizes)
+        # A quiet case is not granted the noise of loud ones, nor the reverse.
+        typical = np.minimum(power, share * signal)
         moved = np.zeros((len(counted), 1)) if moved is None else moved
-        count = counted.sum(1)
-        granted = np.full(len(count), typical)
+        count, width = counted.sum(1), counted.shape[1]
+        granted = sizes.for_rows(typical)
         if not self._rows_share_steps:  # a row far smaller than the rest must show its own noise
-            share = np.square(sizes.of_rows) / (_signal_power(counted, sizes) or np.inf)
-            granted *= np.minimum(share / _SMALL_ROW**2, 1)
+            row_share = _share(np.square(sizes.of_rows), sizes.for_rows(signal))
+            granted = granted * np.minimum(row_share / _SMALL_ROW**2, 1)
         rows = np.maximum(mean_of(moved.sum(1), count), granted)
         # A value has its share of its row's noise: by its size, or as its column had elsewhere.
         by_size = np.square(sizes.of_values / np.maximum(sizes.of_rows, 1e-300)[:, None])
-        by_column = np.mean(self._columns.get(counted.shape[1]) or [np.zeros(counted.shape[1])], 0)
+        by_column = self._column_shares[width] / max(self._moved_cases[width], 1)
         known = np.maximum(np.maximum(moved, floor), rows[:, None] * by_column)
-        overall = max(float(mean_of(max(moved.sum(), floor.sum()), count.sum())), typical)
+        summed = np.maximum(sizes.by_case(moved).sum(1), sizes.by_case(floor).sum(1))
+        of_cases = np.maximum(mean_of(summed, sizes.by_case(count).sum(1)), typical)
         return Noise(
             np.maximum(known, rows[:, None] * by_size) + reference.worst_value**2,
             np.maximum(rows, mean_of(floor.sum(1), count)) + reference.worst_row**2,
             np.maximum(known[np.arange(len(rows)), peaks], rows) + reference.worst_value**2,
-            overall + reference.overall**2,
+            of_cases + reference.overall**2,
             reference,
         )
 
 
-def _signal_power(counted: np.ndarray, sizes: Sizes) -> float:
+def _share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    """0 where there is no whole."""
+    return np.asarray(part / np.where(whole > 0, whole, np.inf))
+
+
+def _signal_power(counted: np.ndarray, sizes: Sizes) -> np.ndarray:
+    """Of each case."""
     count = counted.sum(1)
-    return float(mean_of(np.square(sizes.of_rows) @ count, count.sum()))
+    return mean_of(*(sizes.by_case(x).sum(1) for x in (np.square(sizes.of_rows) * count, count)))
 
 
-def least_noise(sizes: Sizes, mantissa_bits: int, step: float, unit: float) -> np.ndarray:
+def least_noise(sizes: Sizes, mantissa_bits: int, step: float, unit: np.ndarray) -> np.ndarray:
     """The power of the rounding of an output's own type, or of its quantizer's `step`.
 
-    A small value that is a difference of larger ones has their error: that of the size `unit`.
+    A small value that is a difference of larger ones has their error: that of the size `unit`,
+    which is given for each case.
     """
     relative = max(2.0**-mantissa_bits / 4, _FLOAT32_ERROR)
-    absolute = max(step / np.sqrt(12), _FLOAT32_ERROR / 2 * unit)
+    absolute = sizes.for_rows(np.maximum(step / np.sqrt(12), _FLOAT32_ERROR / 2 * unit))[:, None]
     return np.square(np.maximum(relative * sizes.of_values, absolute))

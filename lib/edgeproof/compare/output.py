@@ -1,12 +1,14 @@
 """One compared output of a graph, with the reference's values for it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from edgeproof.compare.cases import Cases
+from edgeproof.compare.groups import Group, joined
 from edgeproof.compare.meaning import Meaning, masks
 from edgeproof.errors import StepError
 from edgeproof.graphs import Tensor
@@ -27,9 +29,23 @@ class Output:
     tensor: Tensor
     meaning: Meaning
     reference: Cases
+    _last_read: list[Any] = field(default_factory=lambda: [None, None], compare=False, repr=False)
 
     def expected(self, case: str) -> np.ndarray:
-        return dequantized(self.reference.output(case, self.name), self.tensor)
+        if case != self._last_read[0]:  # each gate asks for it
+            values = joined(case, lambda one: self.reference.output(one, self.name))
+            values = dequantized(values, self.tensor).view()
+            values.flags.writeable = False
+            self._last_read[:] = case, values
+        return np.asarray(self._last_read[1])
+
+    def where(self, case: str) -> str:
+        if isinstance(case, Group):
+            return f"{case}, output {self.name}"
+        return self.reference.where(case, self.name)
+
+    def samples(self, case: str) -> Sequence[str]:
+        return () if isinstance(case, Group) else self.reference.samples(case)
 
     def unpadded(self, case: str, shape: tuple[int, ...]) -> np.ndarray:
         """Where its values, which have that shape in this case, are no padding."""

@@ -30,14 +30,15 @@ class Pool:
 
     def add(self, comparison: Comparison) -> None:
         held = self._of_cases
-        held.checks = worst_of([*held.checks, *comparison.checks])
-        held.unexplained = worst_of([*held.unexplained, *comparison.unexplained])
-        for name, totals in comparison.totals.items():
-            for key, sums in totals.channels.items():
+        if comparison.checks:
+            held.checks = worst_of([*held.checks, *comparison.checks])
+            held.unexplained = worst_of([*held.unexplained, *comparison.unexplained])
+        for name, (totals,) in comparison.totals.items():
+            for key, sums in (totals.channels or {}).items():
                 self._channels[name][key] = self._channels[name].get(key, 0) + sums
             if totals.tally is not None:
                 self._add_tally(name, totals.tally)
-            totals.channels, totals.tally = {}, None
+            totals.channels, totals.tally = None, None
             self._totals[name].append(totals)
 
     def _add_tally(self, name: str, tally: Any) -> None:

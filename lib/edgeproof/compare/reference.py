@@ -46,6 +46,8 @@ class Reference(Cases):
     `unmatched` lists tensors that the graph lacks.
     """
 
+    may_be_grouped = True
+
     def __init__(
         self,
         arrays: NamedArrays,

@@ -11,13 +11,17 @@ from edgeproof.storage.keys import content_key
 CountedRows = dict[str, list[int]]  # for each case, the rows of its batch that count in a score
 
 
+def batch_size(feed: Arrays) -> int:
+    """The batch is the first axis of the largest input."""
+    largest = max(feed.values(), key=lambda values: values.size, default=None)
+    return len(largest) if largest is not None and largest.ndim else 0
+
+
 def rows_of(feed: Arrays) -> list[Arrays]:
-    """The batch is the first axis of the largest input. What lacks that axis is no sample."""
-    largest = max(feed.values(), key=np.size, default=np.zeros(()))
-    if not largest.ndim:
-        return []
-    batched = {name: x for name, x in feed.items() if x.shape[:1] == largest.shape[:1]}
-    return [{name: x[row, ...] for name, x in batched.items()} for row in range(len(largest))]
+    """An input that lacks the batch's axis is no part of a sample."""
+    size = batch_size(feed)
+    batched = {name: x for name, x in feed.items() if x.shape[:1] == (size,)}
+    return [{name: x[row, ...] for name, x in batched.items()} for row in range(size)]
 
 
 def key_of(sample: Arrays) -> str:

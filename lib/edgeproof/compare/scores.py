@@ -7,8 +7,10 @@ import numpy as np
 
 from edgeproof.compare import budget
 from edgeproof.compare.cases import is_unlabelled
+from edgeproof.compare.groups import joined_arrays, members_of
 from edgeproof.compare.judge import Judge
 from edgeproof.compare.kinds.registry import KINDS
+from edgeproof.compare.samples import CountedRows
 from edgeproof.compare.scorer import Scorer
 from edgeproof.errors import StepError
 from edgeproof.steps.gates import Check
@@ -34,9 +36,9 @@ def measure(judge: Judge, outputs_of: Callable[[str], Arrays]) -> budget.Scores 
     all_scorers = _scorers(judge, with_labels=True)
     if not all_scorers:
         return None
-    for case, rows in judge.counted_rows.items():
-        if rows:
-            _add_case(judge, all_scorers, case, outputs_of(case), rows)
+    counted = {case: rows for case, rows in judge.counted_rows.items() if rows}
+    for case in judge.in_groups(counted):
+        _add_cases(judge, all_scorers, case, joined_arrays(case, outputs_of) or {}, counted)
     with np.errstate(all="ignore"):
         results = list(filter(None, (scorer.scores(judge.limits) for scorer in all_scorers)))
     for scores in results:
@@ -54,7 +56,7 @@ def measure(judge: Judge, outputs_of: Callable[[str], Arrays]) -> budget.Scores 
 def drop_in_one_case(judge: Judge, case: str, outputs: Arrays) -> Iterator[Check]:
     """For a control: the measured drop against PyTorch's answers, beside the budget."""
     all_scorers = _scorers(judge, with_labels=False)
-    _add_case(judge, all_scorers, case, outputs, None)
+    _add_cases(judge, all_scorers, case, outputs, {})
     for scorer in all_scorers:
         theirs, ours = scorer.notes()
         if len(theirs):
@@ -82,24 +84,38 @@ def _labelled_scorer(judge: Judge) -> Scorer | None:
     return None
 
 
-def _add_case(
-    judge: Judge, all_scorers: Sequence[Scorer], case: str, got: Arrays, rows: list[int] | None
+def _add_cases(
+    judge: Judge, all_scorers: Sequence[Scorer], group: str, got: Arrays, counted: CountedRows
 ) -> None:
-    """`rows` are those of the batch that count; None stands for all."""
-    expected, got = judge.expected(case), judge.as_compared(case, got)
-    labels = judge.reference.labels(case)
+    """Of one case, or of a group. All rows count of a case that is not among the `counted`."""
+    expected, got, cases = judge.expected(group), judge.as_compared(group, got), members_of(group)
     for scorer in all_scorers:
         output = scorer.output
         if not expected[output.name].size:
             continue
         kind = KINDS[output.meaning.kind]
-        theirs, ours = kind.answers(output, case, expected), kind.answers(output, case, got)
-        if scorer.labelled:
-            for row in rows or ():
-                if not is_unlabelled(labels[row]):
-                    scorer.add(labels[row], theirs[row], ours[row])
-        elif rows is None or len(theirs) == judge.batch_size(case):
-            for row in range(len(theirs)) if rows is None else rows:
-                scorer.add(None, theirs[row], ours[row])
-        else:
-            scorer.add_as_one_sample(theirs, ours)
+        theirs, ours = kind.answers(output, group, expected), kind.answers(output, group, got)
+        length = len(theirs) // len(cases)
+        for place, case in enumerate(cases):
+            own = slice(place * length, (place + 1) * length)
+            _add_answers(judge, scorer, case, theirs[own], ours[own], counted.get(case))
+
+
+def _add_answers(
+    judge: Judge,
+    scorer: Scorer,
+    case: str,
+    theirs: Sequence[Any],
+    ours: Sequence[Any],
+    rows: list[int] | None,
+) -> None:
+    if scorer.labelled:
+        labels = judge.reference.labels(case)
+        for row in rows or ():
+            if not is_unlabelled(labels[row]):
+                scorer.add(labels[row], theirs[row], ours[row])
+    elif rows is None or len(theirs) == judge.batch_size(case):
+        for row in range(len(theirs)) if rows is None else rows:
+            scorer.add(None, theirs[row], ours[row])
+    else:
+        scorer.add_as_one_sample(theirs, ours)

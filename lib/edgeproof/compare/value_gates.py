@@ -1,4 +1,4 @@
-"""The gates on one float output of one case: against its noise, and then for its task."""
+"""The gates on one float output of a case or group: against its noise, and then for its task."""
 
 from dataclasses import replace
 
@@ -27,24 +27,27 @@ _BEYOND_REFERENCE_DB = 20  # how much noisier than its reference a graph may pla
 
 def judge_values(values: Values, name: str, into: Comparison) -> None:
     measures, limits = into.outputs[name], values.limits
+    sides = values.by_case(values.expected), values.by_case(values.got)
     measures.update(
-        snr_db=metrics.snr_db(values.expected, values.got),
-        max_abs_difference=metrics.max_abs_difference(values.expected, values.got),
+        snr_db=metrics.row_snr_db(*sides),
+        max_abs_difference=metrics.row_max_abs_difference(*sides),
     )
     into.totals[name] = totals = _totals(values)
+    excess = np.array([one.excess for one in totals])
     if values.noise:
-        noise_snr_db = float(metrics.decibels(np.array(totals.signal), np.array(totals.noise)))
-        measures.update(noise_snr_db=noise_snr_db, excess=totals.excess)
+        signal, noise = np.array([(one.signal, one.noise) for one in totals]).T
+        measures.update(noise_snr_db=metrics.decibels(signal, noise), excess=excess)
     _judge_rows(values, into, measures)
     _judge_single_values(values, into, measures)
     if values.noise and limits.gates_by_default:
         limit = limits.max_case_excess
         worst = values.row(values.row_error.argmax()) if len(values.samples) > 1 else ""
-        check = Check("case_excess", totals.excess, "<=", limit, worst)
-        into.add(values.where, check, bug=True, doubt=totals.excess / limit)
+        check = Check("case_excess", float(excess.max()), "<=", limit, worst)
+        into.add(values.where, check, bug=True, doubt=check.observed / limit)
     if limits.max_relative_l2 is not None:
-        error = measures["relative_l2"] = 10 ** (-measures["snr_db"] / 20)
-        into.add(values.where, Check("relative_l2", error, "<=", limits.max_relative_l2))
+        errors = measures["relative_l2"] = 10 ** (-measures["snr_db"] / 20)
+        check = Check("relative_l2", float(errors.max()), "<=", limits.max_relative_l2)
+        into.add(values.where, check)
 
     cost = _task_gates(values, measures)
     if not cost.passed and (beyond := _beyond_pytorchs_rounding(values)):
@@ -76,57 +79,54 @@ def _beyond_pytorchs_rounding(values: Values) -> Values | None:
     return replace(values, got=values.got - np.clip(values.got - values.expected, -own, own))
 
 
-def _totals(values: Values) -> Totals:
+def _totals(values: Values) -> list[Totals]:
+    """One for each case."""
     counted, meaning, noise = values.counted, values.meaning, values.noise
-    count = int(counted.sum())
     signal, error = np.square(values.expected), np.square(values.error).reshape(counted.shape)
-    noise_power = count * noise.overall if noise else 0.0
-    noise_of_values = noise.of_values.reshape(counted.shape) if noise else np.zeros(counted.shape)
-    peak_excess = _peak_excess(values)
+    has_several = as_rows(counted).sum(1) > 1 if noise else np.zeros(len(values.peaks), bool)
+    peak_excess = np.where(has_several, np.square(_peak_excess(values)), 0)
+    counts, signals, errors, rows, peaks = (
+        values.by_case(x).sum(1) for x in (counted, signal, error, has_several, peak_excess)
+    )
+    noises = counts * (noise.of_cases if noise else 0.0)
+    margins = _rounding_margins_db(values, counts, np.minimum(noises, errors))
 
     may_be_quantities = meaning.may_be_values and counted.shape[-1] <= MOST_QUANTITIES
+    columns = (x.tolist() for x in (counts, signals, errors, noises, margins, rows, peaks))
+    totals = [Totals(*sums, may_be_quantities) for sums in zip(*columns, strict=True)]  # type: ignore[call-arg]
     sizes_matter = meaning.kind == "values" or may_be_quantities
-    channels = channel_sums(
+    noise_of_values = noise.of_values.reshape(counted.shape) if noise else np.zeros(counted.shape)
+    totals[0].channels = channel_sums(
         counted, values.expected != 0, signal * sizes_matter, error, noise_of_values * counted
     )
-    return Totals(
-        count,
-        float(signal.sum()),
-        float(error.sum()),
-        noise_power,
-        _rounding_margin_db(values, min(noise_power, float(error.sum()))),
-        rows=len(peak_excess),
-        peak_excess=float(np.square(peak_excess).sum()),
-        channels=channels,
-        tally=KINDS[meaning.kind].tally(values),
-        may_be_quantities=may_be_quantities,
-    )
+    totals[0].tally = KINDS[meaning.kind].tally(values)
+    return totals
 
 
 def _peak_excess(values: Values) -> np.ndarray:
-    """At the largest value of each row that has several."""
+    """At the largest value of each row."""
     if not values.noise:
-        return np.zeros(0)
+        return np.zeros(len(values.peaks))
     at_peaks = np.square(values.error[np.arange(len(values.peaks)), values.peaks])
-    has_several = as_rows(values.counted).sum(1) > 1
-    return np.asarray(excess_of(at_peaks, values.noise.of_peaks)[has_several])
+    return np.asarray(excess_of(at_peaks, values.noise.of_peaks))
 
 
-def _rounding_margin_db(values: Values, rounding_power: float) -> float:
-    """By how much that rounding is finer than the coarsest that the precision explains."""
-    meaning, limits, count = values.meaning, values.limits, int(values.counted.sum())
+def _rounding_margins_db(values: Values, counts: np.ndarray, rounding: np.ndarray) -> np.ndarray:
+    """By how much each case's rounding is finer than the coarsest that the precision explains."""
+    meaning, limits = values.meaning, values.limits
     if meaning.kind == "intermediate":
-        return np.inf
+        return np.full(len(counts), np.inf)
     # By the sizes, as a few values may be small by chance.
-    power = np.square(values.sizes.of_rows) @ as_rows(values.counted).sum(1)
+    of_rows = np.square(values.sizes.of_rows) * as_rows(values.counted).sum(1)
+    power = values.by_case(of_rows).sum(1)
     in_steps_of_one = meaning.axis is None or PRECISIONS[limits.precision].quantizes
     if meaning.kind == "probabilities" and in_steps_of_one:
-        power = np.array(float(count))  # however small they are
-    least_db = limits.min_rounding_snr_db
+        power = counts.astype(float)  # however small they are
+    least_db = np.array(limits.min_rounding_snr_db)
     if values.noise:
-        own_db = metrics.decibels(power, np.array(count * values.noise.reference.overall**2))
-        least_db = min(least_db, float(own_db) - _BEYOND_REFERENCE_DB)
-    return float(metrics.decibels(power, np.array(rounding_power))) - least_db
+        own_db = metrics.decibels(power, counts * values.noise.reference.overall**2)
+        least_db = np.minimum(least_db, own_db - _BEYOND_REFERENCE_DB)
+    return np.asarray(metrics.decibels(power, rounding) - least_db)
 
 
 def _judge_rows(values: Values, into: Comparison, measures: Measures) -> None:
@@ -136,7 +136,8 @@ def _judge_rows(values: Values, into: Comparison, measures: Measures) -> None:
     allowed = _allowed_error(limits, flag, fixed, noise, ROW_ALLOWANCE)
     snr = metrics.decibels(np.square(sizes), values.row_error)
     times_over = excess_of(values.row_error, np.square(allowed))
-    measures.update(worst_row_snr_db=float(snr.min()), worst_row=int(snr.argmin()))
+    of_cases = values.by_case(snr)
+    measures.update(worst_row_snr_db=of_cases.min(1), worst_row=of_cases.argmin(1))
 
     row = int(times_over.argmax() if times_over.max() > 1 else snr.argmin())
     least = limits.min_row_snr_db
@@ -155,7 +156,7 @@ def _judge_single_values(values: Values, into: Comparison, measures: Measures) -
     allowed = _allowed_error(values.limits, flag, fixed, noise, VALUE_ALLOWANCE)
     relative = np.where(error == 0, 0.0, error / sizes)
     times_over = np.where(error == 0, 0.0, error / allowed)
-    measures["relative_error"] = float(relative.max())
+    measures["relative_error"] = values.by_case(relative).max(1)
 
     worst = (times_over if times_over.max() > 1 else relative).argmax()
     at = np.unravel_index(worst, error.shape)

@@ -1,4 +1,4 @@
-"""One float output of one case: both sides, the sizes that they are measured by, and the noise."""
+"""One float output of a case or group: both sides, the sizes that measure them, and the noise."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,6 +28,10 @@ class Values:
     where: str  # the case and the output, in words
     samples: Sequence[str]  # the user's own names for its rows
     noise: Noise | None = None
+
+    def by_case(self, values: np.ndarray) -> np.ndarray:
+        """With a row for each case."""
+        return self.sizes.by_case(values)
 
     def place(self, index: Sequence[Any]) -> str:
         return place(index, self.expected.shape, self.samples)

@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -125,20 +126,28 @@ class Recorder:
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
-        modes = [(part, part.training) for part in self._module.modules()]
+        modes = [(part, part.training) for part in self._parts if part.training]
         try:
-            self._module.eval()
+            if modes:
+                self._module.eval()
             with self._torch.no_grad():
                 yield
         finally:
             for part, training in modes:
                 part.training = training
 
+    @cached_property
+    def _parts(self) -> list[Any]:
+        return list(self._module.modules())
+
+    @cached_property
+    def _parameters(self) -> list[str]:
+        return list(inspect.signature(self._module.forward).parameters)
+
     def inputs(self, given: Any) -> Arrays:
         positional, keywords = _arguments(given)
-        parameters = list(inspect.signature(self._module.forward).parameters)
         values = [*positional, *keywords.values()]
-        return _named(values, self._input_names, list(keywords) or parameters)
+        return _named(values, self._input_names, list(keywords) or self._parameters)
 
     def run(self, given: Any) -> tuple[Arrays, Arrays]:
         """The inputs and the outputs, by name."""
@@ -222,10 +231,9 @@ def _named(values: list[Any], given: Sequence[str] | None, default: Sequence[str
 def _as_array(name: str, value: Any) -> np.ndarray:
     if isinstance(value, list | tuple):
         return stacked([_as_array(name, item) for item in value])
-    if str(getattr(value, "dtype", "")) == "torch.bfloat16":  # float32 holds it exactly
-        value = widened(value.detach().float().cpu().numpy())
-    elif hasattr(value, "detach"):
-        value = value.detach().cpu().numpy()
+    if hasattr(value, "detach"):
+        is_bfloat16 = str(value.dtype) == "torch.bfloat16"  # float32 holds it exactly
+        value = widened(value.float().numpy(force=True)) if is_bfloat16 else value.numpy(force=True)
     if not isinstance(value, np.ndarray | int | float):
         raise TypeError(f"{name} is a {type(value).__name__}: wrap the module to give tensors")
     return np.array(value)

@@ -54,8 +54,8 @@ class Examination:
         self.whole = pool.result()
         return self
 
-    def judge_all(self, judge: Judge, compare: Callable[[str, Arrays], Comparison]) -> None:
-        self.take(judge, ((case, compare(case, self.outputs_of(case))) for case in self.entries))
+    def judge_all(self, judge: Judge, screen: bool = False) -> None:
+        self.take(judge, judge.compare_all(self.entries, self.outputs_of, screen))
 
     def worst_case(self) -> str:
         """The one with the row that agrees least."""

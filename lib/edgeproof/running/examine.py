@@ -1,7 +1,6 @@
 """Run a workload, measure its rounding noise where that can change the verdict, and judge it."""
 
 from collections.abc import Callable
-from functools import lru_cache
 from itertools import islice
 
 from edgeproof.compare.judge import Judge
@@ -13,7 +12,6 @@ from edgeproof.running.loop import StoredCases
 from edgeproof.running.noise_runs import NoiseRuns
 from edgeproof.running.workload import Workload
 from edgeproof.steps.gates import Check
-from edgeproof.storage.arrays import Arrays
 
 
 def examine(
@@ -33,7 +31,7 @@ def examine(
     """
     noise = noise and judge.limits.max_excess is not None
     examined = _run_cases(loop, work, work.nudge(judge.limits.precision, 1) if noise else None)
-    examined.judge_all(judge, judge.screen)
+    examined.judge_all(judge, screen=True)
     certain_faults = _faults_that_need_no_noise(examined)
     try:
         if (done := len(examined.entries)) < len(work.keys):
@@ -47,7 +45,7 @@ def examine(
         if noise:
             NoiseRuns(loop, judge, work, examined).judge_against_noise(in_float)
         else:
-            examined.judge_all(judge, judge.compare)
+            examined.judge_all(judge)
         if with_controls and examined.whole.passed:
             examined.controls = controls(loop, judge, work)
     except Incomplete as stop:
@@ -61,19 +59,15 @@ def examine(
 
 def judge_as_cost(judge: Judge, examined: Examination) -> None:
     """Judge again, with each case's own error for its noise, so that the task's gates decide."""
-
-    def with_the_model_as_a_copy(case: str) -> tuple[Arrays, list[Arrays]]:
-        return examined.outputs_of(case), [judge.expected(case)]
-
-    judge.learn_noise(examined.entries, lru_cache(1)(with_the_model_as_a_copy))
-    examined.judge_all(judge, judge.compare)
+    judge.take_error_for_noise(examined.entries, examined.outputs_of)
+    examined.judge_all(judge)
     for comparison in (examined.whole, *examined.cases.values()):
         comparison.drop_gates_of_the_noise(judge.limits)
 
 
 def _with_figures_but_no_further_gates(examined: Examination, judge: Judge) -> Examination:
     screened = examined.whole.checks
-    examined.judge_all(judge, judge.compare)
+    examined.judge_all(judge)
     examined.whole.checks = screened
     return examined
 

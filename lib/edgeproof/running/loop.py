@@ -4,8 +4,9 @@ import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from datetime import UTC, datetime
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +25,9 @@ from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.files import HashedFile, exclusive
 from edgeproof.storage.keys import content_key
-from edgeproof.storage.store import CaseKey, Store
+from edgeproof.storage.store import CaseKey, Commit, Store
+
+_FEWEST_TO_PACK = 64  # runs
 
 
 def open_graph(step: Step, path: Path, signature: str | None = None) -> Graph:
@@ -55,8 +58,12 @@ class StoredCases:
     def __init__(self, graph: Graph, store: Store) -> None:
         self.graph, self.store = graph, store
 
+    @cached_property
+    def _stores_of_copies(self) -> Callable[[str], Store]:
+        return cache(lambda name: Store(self.store.folder / "noise" / name))
+
     def store_of(self, nudge: Copy | None) -> Store:
-        return Store(self.store.folder / "noise" / nudge.name) if nudge else self.store
+        return self._stores_of_copies(nudge.name) if nudge else self.store
 
     def missing(self, keys: Sequence[CaseKey], nudge: Copy | None = None) -> list[CaseKey]:
         store = self.store_of(nudge)
@@ -80,6 +87,7 @@ class CheckLoop(StoredCases):
 
     Without `keep`, every case is computed anew, and lasts only until the step ends. A graph that
     the step made for its own use comes with its files, as `aside`: the report is not about it.
+    Many small cases share a file, unless other programs need a `file_for_each_case`.
     """
 
     def __init__(
@@ -91,12 +99,13 @@ class CheckLoop(StoredCases):
         log_name: Callable[[int], str] | None = None,
         keep: bool = True,
         aside: Sequence[HashedFile] = (),
+        file_for_each_case: bool = False,
     ) -> None:
         self._started = time.monotonic()
         self.graph, self._step, self.options, self._keep = graph, step, options, keep
         self.schedule = schedule or Schedule()
         self._log_name = log_name or (lambda n: f"{step.name}_{self.key[:8]}_{n}.runtime.log")
-        self._is_aside = bool(aside)
+        self._is_aside, self._file_for_each_case = bool(aside), file_for_each_case
         self._files: list[HashedFile] = []  # the hashes of a graph whose cases are kept
         if keep:
             self._files = list(aside or map(step.input, graph.files))
@@ -166,7 +175,9 @@ class CheckLoop(StoredCases):
         self._load(loaded)
         store, sessions_written = self.store_of(nudge), set()
         outcomes = self._workers.compute(self._in_time(runs), lambda: self._begin_session(loaded))
-        with progress(label, len(runs)) as advance:
+        is_packed = len(runs) >= _FEWEST_TO_PACK and not self._file_for_each_case
+        committing = store.packing() if is_packed else nullcontext(store.commit)
+        with progress(label, len(runs)) as advance, committing as commit:
             for run, result, session in outcomes:
                 advance(1)
                 if isinstance(result, RunRefused) and not nudge:
@@ -178,7 +189,7 @@ class CheckLoop(StoredCases):
                     session.facts.setdefault("load_seconds", None)  # if its first run was refused
                     store.write_session(session.number, session.facts)
                     sessions_written.add(session.number)
-                _commit(store, run, result, session)
+                _commit(commit, run, result, session)
 
     def _load(self, copy: Copy | None) -> None:
         """One graph is in memory, and one copy on disk, at a time."""
@@ -256,7 +267,7 @@ class CheckLoop(StoredCases):
                     store.write_session(session.number, session.facts)
 
 
-def _commit(store: Store, run: Run, result: Result | RunRefused, session: Session) -> None:
+def _commit(commit: Commit, run: Run, result: Result | RunRefused, session: Session) -> None:
     """A case that a copy refuses is stored with no outputs, so that it is not tried again."""
     facts: dict[str, Any] = {"session": session.number, "rows_in_run": len(run.keys)}
     outputs: list[Arrays] = [{} for _ in run.keys]
@@ -265,7 +276,7 @@ def _commit(store: Store, run: Run, result: Result | RunRefused, session: Sessio
         facts.update(seconds=result.seconds, seconds_with_copies=result.seconds_with_copies)
         facts.update(run.measure(result.outputs))
     for key, arrays in zip(run.keys, outputs, strict=True):
-        store.commit(key, arrays, facts)
+        commit(key, arrays, facts)
 
 
 def describe_runtime(step: Step, store: Store) -> None:

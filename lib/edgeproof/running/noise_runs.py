@@ -51,7 +51,7 @@ class NoiseRuns:
             for copy in range(1, max(wanted.values(), default=0) + 1):
                 self._run_copy(copy, [case for case in wanted if wanted[case] >= copy])
             judge.learn_noise(examined.copies, lru_cache(1)(self._runs_of), rounds_in_steps)
-            examined.judge_all(judge, judge.compare)
+            examined.judge_all(judge)
             wanted, most_cases = self._still_in_doubt(most_cases), 2 * most_cases
             if not (wanted or self._try_float64() or self._try_dither()):
                 break

@@ -24,6 +24,7 @@ from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.temporary import temporary_folder
 
 DEFAULT_TIME_LIMIT_S = 1800.0
+_FITS_A_PIPE = 4096  # bytes, on every system
 _FATAL_LINE = re.compile(r"Assertion failed|Check failed|Fatal|FATAL|terminate called")
 
 
@@ -104,10 +105,10 @@ class Runner:
         self.close()
 
     # The pickles pass only between this process and the child that it started.
-    def _send(self, request: Any) -> None:
+    def _send(self, request: bytes) -> None:
         assert self._child.stdin
         with suppress(OSError, ValueError):  # `_ask` reports a child that has died
-            self._child.stdin.write(pickle.dumps(request, protocol=5))
+            self._child.stdin.write(request)
             self._child.stdin.flush()
 
     def _receive(self) -> None:
@@ -118,8 +119,11 @@ class Runner:
         self._replies.put(None)
 
     def _ask(self, action: str, *arguments: Any) -> Any:
-        # In a thread, as a child that hangs would block the write past the time limit.
-        threading.Thread(target=self._send, args=((action, arguments),), daemon=True).start()
+        request = pickle.dumps((action, arguments), protocol=5)
+        if len(request) <= _FITS_A_PIPE:
+            self._send(request)
+        else:  # a child that hangs would block the write past the time limit
+            threading.Thread(target=self._send, args=(request,), daemon=True).start()
         reply = self._await(action)
         if reply is None:
             code = self._child.wait()

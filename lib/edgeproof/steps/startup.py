@@ -34,6 +34,8 @@ def guard_a_script() -> None:
     script = os.path.realpath(next(iter(getattr(sys, "argv", ())), ""))
     if os.path.dirname(script) in [os.path.join(kit, "scripts") for kit in kits]:
         sys.excepthook = _explain
+        # On a busy machine, PyTorch's threads would spin as they wait, and take 40 times as long.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         # A third of the time that torch takes to load and unload goes to collecting no garbage.
         gc.set_threshold(50_000)
         atexit.register(gc.freeze)

@@ -26,6 +26,7 @@ from edgeproof.storage.temporary import sweep, temporary_folder
 
 T = TypeVar("T")
 AnyStep = TypeVar("AnyStep", bound="Step")
+_MOST_CASES_INDENTED = 1000  # indenting takes five times as long, and nobody reads so many
 _USERS_FILES = (".onnx", ".tflite", ".litertlm", ".npz", ".safetensors", ".data", ".jsonl")
 
 
@@ -271,8 +272,9 @@ class Step:
         if self.verdict == "incomplete" and not self.report_when_incomplete:
             self.report = None
         if self.report:
+            is_long = self.count and self.count.done > _MOST_CASES_INDENTED
             try:
-                strict_json.write(self.report, self.document())
+                strict_json.write(self.report, self.document(), indent=None if is_long else 2)
             except OSError as error:
                 self.verdict, self.message, self.report = "error", _explain_os_error(error), None
 

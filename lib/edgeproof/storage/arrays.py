@@ -1,11 +1,13 @@
 """Named arrays in an .npz, read one at a time and written as a stream."""
 
+import io
 import math
 import struct
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO, Any, Protocol
@@ -20,10 +22,11 @@ Arrays = dict[str, np.ndarray]
 
 MAX_ARRAY_BYTES = 4 << 30
 MAX_UNPACKED_BYTES = 256 << 30
+_MOST_HEADER_BYTES = 1 << 16
 _FACTS = 0x7065  # the id of our extra field in a zip member, which other readers step over
 _UNREADABLE = (
     zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, TokenError, SyntaxError,
-    OverflowError, OSError,
+    OverflowError, OSError, TypeError,
 )  # fmt: skip
 
 
@@ -79,13 +82,24 @@ def _reading(source: object) -> Iterator[None]:
         ) from error
 
 
+def _read_header(stream: IO[bytes]) -> bytes:
+    """Of an .npy, with its magic string."""
+    old = np.lib.format.read_magic(stream) == (1, 0)
+    length = stream.read(2 if old else 4)
+    return length + stream.read(min(int.from_bytes(length, "little"), _MOST_HEADER_BYTES))
+
+
+@lru_cache(256)
+def _parsed_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """The shape, whether it is in Fortran's order, and the type. Most cases share theirs."""
+    formats, is_old = np.lib.format, header[2:3] == b"{"
+    read = formats.read_array_header_1_0 if is_old else formats.read_array_header_2_0
+    return read(io.BytesIO(header))
+
+
 def _read_array(stream: IO[bytes], size: int, source: object) -> np.ndarray:
-    # The header is read first, because NumPy allocates whatever size it claims.
-    formats = np.lib.format
-    old = formats.read_magic(stream) == (1, 0)
-    shape, _, dtype = (formats.read_array_header_1_0 if old else formats.read_array_header_2_0)(
-        stream
-    )
+    """The header is judged first, as it may claim any size."""
+    shape, in_fortran_order, dtype = _parsed_header(_read_header(stream))
     needed = math.prod(shape) * dtype.itemsize
     if needed > MAX_ARRAY_BYTES:
         raise StepError(f"{source} is over {MAX_ARRAY_BYTES >> 30} GiB. Record smaller cases.")
@@ -96,8 +110,12 @@ def _read_array(stream: IO[bytes], size: int, source: object) -> np.ndarray:
             f"{source} has the type {dtype}, not plain numbers or text. Store it as such "
             "(bfloat16 as float32); pickled objects are never loaded."
         )
-    stream.seek(0)
-    array: np.ndarray = formats.read_array(stream, allow_pickle=False)
+    if needed > SmallArrays.LARGEST:
+        stream.seek(0)
+        array: np.ndarray = np.lib.format.read_array(stream, allow_pickle=False)
+    else:  # NumPy would parse the header again, which takes ten times as long as the rest
+        order: Any = "F" if in_fortran_order else "C"
+        array = np.ndarray(shape, dtype, bytearray(stream.read(needed)), order=order)
     return array.astype(dtype.newbyteorder("="), copy=False)
 
 
@@ -109,7 +127,7 @@ def read_npy(path: Path) -> np.ndarray:
 class SmallArrays:
     """Keeps those that were read, up to a fixed sum. Opening one costs far more than copying it."""
 
-    _LARGEST, _MOST_BYTES, _OVERHEAD = 1 << 14, 32 << 20, 200
+    LARGEST, _MOST_BYTES, _OVERHEAD = 1 << 14, 64 << 20, 200
 
     def __init__(self) -> None:
         self._kept: dict[str, np.ndarray] = {}
@@ -119,7 +137,7 @@ class SmallArrays:
         if key in self._kept:
             return self._kept[key].copy()
         values = read()
-        if values.nbytes <= self._LARGEST and self._bytes < self._MOST_BYTES:
+        if values.nbytes <= self.LARGEST and self._bytes < self._MOST_BYTES:
             self._kept[key] = values.copy()
             self._bytes += values.nbytes + self._OVERHEAD
         return values
@@ -171,6 +189,19 @@ class ArrayFile:
         self._zip.close()
 
 
+@lru_cache(256)
+def _header_for(shape: tuple[int, ...], dtype: np.dtype) -> bytes:
+    np.lib.format.write_array(stream := io.BytesIO(), np.zeros(shape, dtype), allow_pickle=False)
+    return stream.getvalue()[: stream.tell() - math.prod(shape) * dtype.itemsize]
+
+
+def _write_array(stream: IO[bytes], values: np.ndarray) -> None:
+    if values.nbytes <= SmallArrays.LARGEST and values.flags.c_contiguous:
+        stream.write(_header_for(values.shape, values.dtype) + values.tobytes())
+    else:
+        np.lib.format.write_array(stream, values, allow_pickle=False)
+
+
 def write_arrays(
     path: Path,
     arrays: Iterable[tuple[str, Any]],
@@ -190,7 +221,7 @@ def write_arrays(
             values = np.asarray(array)
             member.comment = dict(values.dtype.metadata or {}).get("widened_from", "").encode()
             with archive.open(member, "w", force_zip64=True) as target:
-                np.lib.format.write_array(target, values.view(values.dtype.str), allow_pickle=False)
+                _write_array(target, values.view(values.dtype.str))
         for name, stated in (facts or {}).items():
             text = strict_json.encode(stated, indent=None)
             archive.getinfo(f"{name}.npy").extra = struct.pack("<2H", _FACTS, len(text)) + text

@@ -11,22 +11,30 @@ from edgeproof.kit import LIBRARY, SCRIPTS
 from edgeproof.storage.files import HashedFile, sha256_file
 
 
+@cache
+def _name_of(dtype: Any) -> str:
+    """NumPy is slow to name a type."""
+    return str(dtype)
+
+
 def _content(value: Any) -> Any:
+    if hasattr(value, "tobytes"):
+        return [_name_of(value.dtype), value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
     if isinstance(value, HashedFile):
         return value.sha256
     if isinstance(value, Path):
         return sha256_file(value)
     if isinstance(value, bytes):
         return hashlib.sha256(value).hexdigest()
-    if hasattr(value, "tobytes"):
-        return [str(value.dtype), value.shape, _content(value.tobytes())]
     raise TypeError(f"a {type(value).__name__} cannot be part of a key")
+
+
+_ENCODER = json.JSONEncoder(sort_keys=True, default=_content)
 
 
 def content_key(**parts: Any) -> str:
     """A digest of plain data, arrays and files. A file counts by its bytes, never by its name."""
-    text = json.dumps(parts, sort_keys=True, default=_content)
-    return hashlib.sha256(text.encode()).hexdigest()
+    return hashlib.sha256(_ENCODER.encode(parts).encode()).hexdigest()
 
 
 def named(files: Iterable[HashedFile], folder: Path) -> dict[str, str]:

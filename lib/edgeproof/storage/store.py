@@ -4,6 +4,7 @@
     <key>/rows/<id>.npy     a case's first output; further ones are <id>@1.npy and so on
     <key>/controls/...      the same for runs that are wrong on purpose
     <key>/entries/...       per case: its input's key, its outputs' hashes, its session and times
+    <key>/packs/*.npz       in place of those three, many small cases in each file
     <key>/sessions/<n>.json per load of the graph: placement, time and memory
 
 An entry is written last, so it commits the case. Nothing here is a verdict.
@@ -12,8 +13,8 @@ An entry is written last, so it commits the case. Nothing here is a verdict.
 import hashlib
 import re
 import unicodedata
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -25,6 +26,7 @@ from edgeproof.errors import StepError
 from edgeproof.storage import strict_json
 from edgeproof.storage.arrays import Arrays, SmallArrays, read_npy
 from edgeproof.storage.files import atomic_file, sha256_file
+from edgeproof.storage.packs import MOST_BYTES_OF_A_CASE, Packs
 
 _UNSAFE = re.compile(
     r'[\x00-\x1f<>:"/\\|?*%@]|^\.|^(?=(?:con|prn|aux|nul|com\d|lpt\d)(?:\.|$))', re.I
@@ -62,11 +64,14 @@ class CaseKey:
     control: bool = False
 
 
+Commit = Callable[[CaseKey, Arrays, dict[str, Any]], None]  # with its outputs, and its facts
+
+
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.outputs_folder = folder / "rows"
-        self._small = SmallArrays()
+        self._small, self._packs = SmallArrays(), Packs(folder / "packs")
         self._sessions: dict[int, dict[str, Any]] = {}
 
     @classmethod
@@ -84,17 +89,23 @@ class Store:
     def entry(self, key: CaseKey) -> dict[str, Any] | None:
         """What was stored with a case; None unless it is whole, and its session's evidence too."""
         with suppress(*_UNUSABLE):
-            entry = strict_json.read_cached(self._entry_path(key), "seconds", "rows_in_run")
-            hashes = list(entry["outputs"].values())
-            if (
-                (entry["id"], entry["input_key"]) == (key.id, key.input_key)
-                and hashes == [sha256_file(self._output_path(key, n)) for n in range(len(hashes))]
-                and "load_seconds" in self.session(entry["session"])
-            ):
+            entry = self._packs.entry(key.id, key.input_key, key.control) or self._own_entry(key)
+            if entry and "load_seconds" in self.session(entry["session"]):
                 return entry
         return None
 
+    def _own_entry(self, key: CaseKey) -> dict[str, Any] | None:
+        if not (self.folder / "entries").is_dir():
+            return None
+        entry = strict_json.read_cached(self._entry_path(key), "seconds", "rows_in_run")
+        hashes = [sha256_file(self._output_path(key, n)) for n in range(len(entry["outputs"]))]
+        is_that_case = (entry["id"], entry["input_key"]) == (key.id, key.input_key)
+        return entry if is_that_case and hashes == list(entry["outputs"].values()) else None
+
     def outputs(self, key: CaseKey, entry: dict[str, Any]) -> Arrays:
+        if "pack" in entry:
+            return self._packs.outputs(entry)
+
         def read(index: int) -> np.ndarray:
             return read_npy(self._output_path(key, index))
 
@@ -114,6 +125,21 @@ class Store:
             hashes[name] = sha256_file(path)
         entry = {"id": key.id, "input_key": key.input_key, "outputs": hashes, **facts}
         strict_json.write_cached(self._entry_path(key), entry)
+
+    @contextmanager
+    def packing(self) -> Iterator[Commit]:
+        """Gives a `commit` that puts small cases into packs. A kill loses seconds of work."""
+
+        def commit(key: CaseKey, outputs: Arrays, facts: dict[str, Any]) -> None:
+            if sum(values.nbytes for values in outputs.values()) > MOST_BYTES_OF_A_CASE:
+                self.commit(key, outputs, facts)
+            else:
+                self._packs.add({**vars(key), **strict_json.plain(facts)}, outputs)
+
+        try:
+            yield commit
+        finally:
+            self._packs.write()
 
     def session_numbers(self) -> list[int]:
         names = [path.stem for path in (self.folder / "sessions").glob("[0-9]*.json")]

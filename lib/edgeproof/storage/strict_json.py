@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 def plain(value: Any) -> Any:
     """`value` in JSON's own types. A number that is not finite becomes null."""
+    if type(value) in (str, int, bool) or (type(value) is float and math.isfinite(value)):
+        return value
     if isinstance(value, dict):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -35,8 +37,8 @@ def encode(value: Any, *, sort_keys: bool = False, indent: int | None = 2) -> by
     return text.encode() + b"\n"
 
 
-def write(path: Path, value: Any, *, sort_keys: bool = False) -> None:
-    write_bytes(path, encode(value, sort_keys=sort_keys))
+def write(path: Path, value: Any, *, sort_keys: bool = False, indent: int | None = 2) -> None:
+    write_bytes(path, encode(value, sort_keys=sort_keys, indent=indent))
 
 
 def _checksum(document: Any) -> str:

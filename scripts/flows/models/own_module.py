@@ -36,7 +36,7 @@ from flows.models.parts import Case, Feed, Feeds, Part, Wanted, as_module
 from flows.sources.earlier import put_older_aside
 
 _SAMPLED_VALUES = 16
-_CASES_RUN_AGAIN = 8
+_CASES_RUN_AGAIN, _CASES_IN_THE_KEY = 8, 128
 _SAME_HALVES_DB = 25
 _SAME_ANSWERS_DB = 50  # another processor's sums round otherwise
 
@@ -185,9 +185,8 @@ class OwnModule:
         Its files count too, as an export also holds the branches that no case takes."""
         with self._running():
             recorder = Recorder(self.module)
-            outputs = [
-                content_key(of=recorder.run(_cloned(feed))[1]) for feed in self._feeds.values()
-            ]
+            feeds = list(self._feeds.values())[:: -(-len(self._feeds) // _CASES_IN_THE_KEY)]
+            outputs = [content_key(of=recorder.run(_cloned(feed))[1]) for feed in feeds]
         classes = {type(part).__module__ for part in self.model.modules()}
         files = {getattr(sys.modules.get(name), "__file__", None) for name in classes}
         return {

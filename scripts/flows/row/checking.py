@@ -39,7 +39,7 @@ def check_row(
             options.emulate or "", f"{parts.stem(length)}_part{part}.runtime.log"
         ).as_posix()
 
-    loop = CheckLoop(step, subject.graph, options, schedule, log_name)
+    loop = CheckLoop(step, subject.graph, options, schedule, log_name, file_for_each_case=True)
     store = None
     try:
         with loop:

@@ -11,6 +11,7 @@ from edgeproof.compare.comparison import Comparison, Measures
 from edgeproof.compare.kinds.kind import Kind, combined
 from edgeproof.compare.kinds.quantities import judge_variation
 from edgeproof.compare.limits import Limits
+from edgeproof.compare.meaning import Meaning
 from edgeproof.compare.measures import AGREEMENT, Notes, share_right
 from edgeproof.compare.output import Output
 from edgeproof.compare.scorer import Scorer
@@ -29,11 +30,14 @@ class Embeddings(Kind):
         "cosine {cosine:.4f} at worst",
     )
 
+    def takes_groups(self, meaning: Meaning) -> bool:
+        return True
+
     def judge_case(self, values: Values, into: Comparison, measures: Measures) -> None:
         of_rows = cosines(as_rows(values.expected), as_rows(values.got))
-        measures["cosine"] = worst = float(of_rows.min())
+        measures["cosine"] = values.by_case(of_rows).min(1)
         if values.limits.gates_values("min_cosine"):
-            place = values.row(of_rows.argmin())
+            worst, place = float(of_rows.min()), values.row(of_rows.argmin())
             into.add(values.where, Check("cosine", worst, ">=", values.limits.min_cosine, place))
         judge_variation(values, into, measures)
 

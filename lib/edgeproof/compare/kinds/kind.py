@@ -7,6 +7,7 @@ import numpy as np
 
 from edgeproof.compare.comparison import Comparison, Measures
 from edgeproof.compare.limits import Limits
+from edgeproof.compare.meaning import Meaning
 from edgeproof.compare.output import Output
 from edgeproof.compare.scorer import Scorer
 from edgeproof.compare.values import Values
@@ -20,6 +21,10 @@ class Kind:
     # For the table of variants. The first is used whose figures `worst_figures` gave.
     table_words: tuple[str, ...] = ()
     drawn_as: Literal["boxes", "classes", "levels"] | None = None  # on the results page
+
+    def takes_groups(self, meaning: Meaning) -> bool:
+        """Whether `judge_case` can take several cases, and gives the measures of each."""
+        return False
 
     def judge_case(self, values: Values, into: Comparison, measures: Measures) -> None:
         """Add the gates on one output of one case, and put what they measured into `measures`."""
@@ -69,6 +74,13 @@ class Kind:
         for case in output.some_cases:
             if (expected := output.expected(case)).size:
                 yield from self.answers(output, case, {output.name: expected})
+
+
+class Intermediate(Kind):
+    """What its rounding costs is judged in an output that is made from it."""
+
+    def takes_groups(self, meaning: Meaning) -> bool:
+        return True
 
 
 def counted_in(output: Output, case: str) -> np.ndarray:

@@ -11,7 +11,9 @@ from edgeproof.compare import metrics
 from edgeproof.compare.cases import Cases
 from edgeproof.compare.class_counts import ClassCounts
 from edgeproof.compare.comparison import SLIGHT_DOUBT, Comparison, Measures
+from edgeproof.compare.groups import joined_arrays
 from edgeproof.compare.kinds.kind import Kind, combined, counted_in, total
+from edgeproof.compare.meaning import Meaning
 from edgeproof.compare.measures import (
     AGREEMENT,
     SCORES_EXTRA,
@@ -39,24 +41,28 @@ class Labels(Kind):
         "probability off by {probability_difference:.2g}",
     )
 
+    def takes_groups(self, meaning: Meaning) -> bool:
+        return meaning.blank is None and meaning.axis in (None, -1, 1)
+
     def judge_case(self, values: Values, into: Comparison, measures: Measures) -> None:
-        rows, limits = _Rows(values), values.limits
-        difference = metrics.max_abs_difference(rows.expected_shares, rows.got_shares)
-        divergence = float(_kl_divergence(rows.expected_shares, rows.got_shares).mean())
+        rows, limits, by_case = _Rows(values), values.limits, values.by_case
+        differences = metrics.row_max_abs_difference(rows.expected_shares, rows.got_shares)
+        divergences = by_case(_kl_divergence(rows.expected_shares, rows.got_shares)).mean(1)
         gaps, margin = metrics.top_label_gap(rows.expected, rows.got), rows.tie_margin()
-        changed = int(np.count_nonzero(gaps > margin))
+        changes = by_case(gaps > margin).sum(1)
         measures.update(
-            probability_difference=difference,
-            kl_divergence=divergence,
-            samples=len(gaps),
-            argmax_disagreements=changed,
-            ties=int(np.count_nonzero(rows.expected.argmax(1) != rows.got.argmax(1))) - changed,
-            top_label_gap=float(gaps.max()),
+            probability_difference=by_case(differences).max(1),
+            kl_divergence=divergences,
+            samples=by_case(gaps).shape[1],
+            argmax_disagreements=changes,
+            ties=by_case(rows.expected.argmax(1) != rows.got.argmax(1)).sum(1) - changes,
+            top_label_gap=by_case(gaps).max(1),
         )
         if values.meaning.kind == "logits" and not rows.is_yes_or_no:
             measures["centered_snr_db"] = rows.centred_snr_db()
 
-        most_moved = rows.worst(np.abs(rows.expected_shares - rows.got_shares).max(1))
+        difference, divergence = float(differences.max()), float(divergences.max())
+        changed, most_moved = int(changes.max()), rows.worst(differences)
         limit = limits.max_probability_difference
         into.add(values.where, Check("probability_difference", difference, "<=", limit, most_moved))
         first_changed = rows.worst(gaps - margin) if changed else ""
@@ -157,11 +163,11 @@ class _Rows:
         of_both = reach[rows, self.expected.argmax(1)] + reach[rows, self.got.argmax(1)]
         return np.asarray(np.maximum(of_both, limits.tie_margin))
 
-    def centred_snr_db(self) -> float:
+    def centred_snr_db(self) -> np.ndarray:
         """A softmax ignores the logits' common offset, which a plain SNR counts as signal."""
         counted, sides = self._counted, (self.expected, self.got)
         centred = (np.where(counted, x - x.mean(1, where=counted, keepdims=True), 0) for x in sides)
-        return metrics.snr_db(*centred)
+        return metrics.row_snr_db(*map(self._values.by_case, centred))
 
     def worst(self, harm: np.ndarray) -> str:
         """The place, in the output, of the row with the most harm."""
@@ -202,7 +208,7 @@ def _masked_words(reference: Cases, case: str, asked: np.ndarray) -> np.ndarray:
     mask_token = reference.about_labels.get("mask_token")
     if mask_token is None:
         return asked
-    for ids in reference.inputs(case).values():
+    for ids in (joined_arrays(case, reference.inputs) or {}).values():
         are_tokens = ids.shape == asked.shape and ids.max() > 1  # an attention mask is not
         if are_tokens and (is_masked := ids == mask_token).any():
             return np.asarray(is_masked | ~is_masked.any(-1, keepdims=True))

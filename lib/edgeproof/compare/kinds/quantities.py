@@ -8,7 +8,7 @@ import numpy as np
 from edgeproof.compare import metrics
 from edgeproof.compare.comparison import SLIGHT_DOUBT, Comparison, Measures
 from edgeproof.compare.kinds.kind import Kind, total
-from edgeproof.compare.meaning import MOST_QUANTITIES
+from edgeproof.compare.meaning import MOST_QUANTITIES, Meaning
 from edgeproof.compare.measures import Extremes, SummedMetric, summed_metric
 from edgeproof.compare.metrics import classes_last
 from edgeproof.compare.output import Output
@@ -19,6 +19,9 @@ from edgeproof.steps.gates import Check
 
 
 class Quantities(Kind):
+    def takes_groups(self, meaning: Meaning) -> bool:
+        return True
+
     def judge_case(self, values: Values, into: Comparison, measures: Measures) -> None:
         judge_variation(values, into, measures)
 
@@ -41,6 +44,9 @@ class Quantities(Kind):
 class Ranking(Quantities):
     table_words = ("{order_changes} changes of order",)
 
+    def takes_groups(self, meaning: Meaning) -> bool:
+        return False  # the samples of one case may be the list that is ranked
+
     def judge_case(self, values: Values, into: Comparison, measures: Measures) -> None:
         margin, reach = values.limits.tie_margin, values.reach_of_noise
         if reach is not None and "tie_margin" not in values.limits.given:
@@ -61,10 +67,10 @@ def judge_variation(values: Values, into: Comparison, measures: Measures) -> Non
     variation = values.scale.variation(as_rows(values.expected), as_rows(values.counted))
     variation = np.where(variation > 0, variation, np.square(values.sizes.of_rows))
     snr = metrics.decibels(variation, values.row_error)
-    measures["variation_snr_db"] = worst = float(snr.min())
+    measures["variation_snr_db"] = values.by_case(snr).min(1)
     least = values.limits.min_variation_snr_db
     if least is not None and values.limits.gates_values("min_variation_snr_db"):
-        check = Check("variation_snr_db", worst, ">=", least, values.row(snr.argmin()))
+        check = Check("variation_snr_db", float(snr.min()), ">=", least, values.row(snr.argmin()))
         into.add(values.where, check)
 
 

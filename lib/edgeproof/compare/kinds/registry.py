@@ -7,7 +7,7 @@ from edgeproof.compare.kinds.depth import Depth
 from edgeproof.compare.kinds.detections import Detections
 from edgeproof.compare.kinds.embeddings import Embeddings
 from edgeproof.compare.kinds.ids import Ids
-from edgeproof.compare.kinds.kind import Kind
+from edgeproof.compare.kinds.kind import Intermediate, Kind
 from edgeproof.compare.kinds.labels import Labels
 from edgeproof.compare.kinds.quantities import Quantities, Ranking
 from edgeproof.compare.kinds.segmentation import Segmentation
@@ -23,8 +23,7 @@ KINDS: dict[str, Kind] = {
     "probabilities": Labels(),
     "values": Quantities(),
     "ids": Ids(),
-    # What its rounding costs is judged in an output that is made from it.
-    "intermediate": Kind(),
+    "intermediate": Intermediate(),
 }
 
 
