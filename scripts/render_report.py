@@ -35,8 +35,10 @@ def main() -> int:
             require("jinja2", "report")
             require("matplotlib", "report")
             from flows.page import formats
+            from flows.page.shipping import shipments
 
-            texts = formats.html(runs, table), formats.junit(runs), formats.markdown(table)
+            page = formats.html(runs, table, shipments(results))
+            texts = page, formats.junit(runs), formats.markdown(table)
         for path, text in zip(paths, texts, strict=True):
             write_bytes(path, text.encode())
         step.checks.append(Check("reports_shown", len(runs), ">", 0))

@@ -13,7 +13,7 @@ import numpy as np
 from edgeproof.compare.meaning import masks
 from edgeproof.storage.arrays import Arrays
 
-SAMPLE = 256
+_SAMPLED_IN_ALL, FEWEST_SAMPLED = 4096, 256  # values: of all outputs, and of each
 _CASES_SEEN, _VALUES_SEEN = 8, 65536
 Ranges = dict[str, dict[str, Any]]  # of each input: shape, dtype, low, high and whether it is whole
 
@@ -91,14 +91,15 @@ def describe_example(
     outputs: Arrays, min_snr_db: float, session_config: Mapping[str, str]
 ) -> dict[str, Any]:
     numbers = {name: values for name, values in outputs.items() if values.dtype.kind in "biuf"}
+    most = max(_SAMPLED_IN_ALL // max(len(numbers), 1), FEWEST_SAMPLED)
     described = {
-        name: {"shape": v.shape, "sample": sample_of(v), "nonfinite": broken_values(v)}
+        name: {"shape": v.shape, "sample": sample_of(v, most), "nonfinite": broken_values(v)}
         for name, v in numbers.items()
     }
     return {"session_config": session_config, "min_snr_db": min_snr_db, "outputs": described}
 
 
-def sample_of(values: np.ndarray, most: int = SAMPLE) -> np.ndarray:
+def sample_of(values: np.ndarray, most: int) -> np.ndarray:
     count = min(values.size, most)
     return values.ravel()[np.arange(count) * values.size // max(count, 1)].astype(np.float64)
 

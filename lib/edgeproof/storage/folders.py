@@ -17,7 +17,7 @@ from edgeproof.storage.files import exclusive, relative
 from edgeproof.storage.keys import content_key
 
 MARK = ".source.json"
-_RESERVED = ("earlier", "frontier")
+_RESERVED = ("earlier", "frontier", "verified")
 
 
 @dataclass(frozen=True)

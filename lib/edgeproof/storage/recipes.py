@@ -6,6 +6,7 @@ It is no part of the graph, as the keys of the user's samples must not ship with
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from edgeproof.errors import StepError
 from edgeproof.storage import strict_json
@@ -17,6 +18,7 @@ class RecipeRecord:
     recipe: str
     float_layers: list[str] | None  # None leaves them to be read from the graph
     searched: list[str] | None = None  # the keys of the samples that chose and tuned it
+    beside_fp32: dict[str, Any] | None = None  # its cost and the float graph's, for a bundle
 
     @staticmethod
     def path(root: Path, graph_hashes: Sequence[str]) -> Path:

@@ -20,11 +20,16 @@ from edgeproof.steps.step import Step
 from edgeproof.storage import strict_json
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.files import HashedFile, exclusive
+from edgeproof.storage.recipes import RecipeRecord
 from edgeproof.storage.strict_json import encode
 from flows.bundle import card, claims, private, signatures
 from flows.bundle import folder as bundle
 from flows.bundle.evidence import Evidence, read_evidence, slug, weight_files, whole_check
 from flows.bundle.metadata import interface, making, of_the_whole, validation
+from flows.bundle.plain_example import plain_files
+from flows.figures.cost import BesideFp32
+from flows.figures.table import as_text
+from flows.figures.variants import Variant
 from flows.head.activations import Activations, HeadWork
 from flows.references.fixtures import open_cases
 
@@ -66,6 +71,19 @@ class _Checked:
         self.evidence = replace(self.evidence, document=document)
         return {**files, report_name: encode(document)}
 
+    def beside_fp32(self, root: Path) -> dict[str, Any]:
+        """For the manifest, if we made that graph and measured it."""
+        hashes = [file.sha256 for file in (self.file, *self.external.values())]
+        record = RecipeRecord.read(root, hashes)
+        return {"beside_fp32": record.beside_fp32} if record and record.beside_fp32 else {}
+
+    def plain_example(self, graph_name: str) -> dict[str, bytes]:
+        """A decoder's example is a list of calls, which no single run repeats."""
+        stored = self.evidence.document.get("example") or {}
+        if self.evidence.is_decoder or not (stored.get("inputs") and stored.get("outputs")):
+            return {}
+        return plain_files(graph_name, self.graph, example.made_up(stored["inputs"]), stored)
+
 
 def make_bundle(step: Step, request: Request) -> bundle.Manifest | None:
     """None if a gate failed, and then nothing was written."""
@@ -99,7 +117,8 @@ def make_bundle(step: Step, request: Request) -> bundle.Manifest | None:
     else:
         copies |= first.files(metadata["graph_file"], bundle.REPORT)
         metadata |= validation(first.evidence, graph) | interface(graph)
-        metadata |= making(first.evidence, graph)
+        metadata |= making(first.evidence, graph) | first.beside_fp32(step.root)
+        copies |= first.plain_example(metadata["graph_file"])
         copies = card.with_app(step, request.app, copies, metadata, first.evidence)
     manifest = bundle.write_bundle(request.folder, copies, component, metadata, feed)
     step.output(request.folder / bundle.MANIFEST)
@@ -110,6 +129,9 @@ def make_bundle(step: Step, request: Request) -> bundle.Manifest | None:
     step.fields.update(component=component, target=evidence.target, files=manifest.files)
     where = claims.qualified_for(evidence.target, evidence.unreal)
     step.notes.append(f"{component} is qualified for {where}.")
+    if evidence.head_rows is None:
+        variant = Variant.of_bundle(request.folder, metadata, first.evidence.document)
+        step.told += as_text(variant.with_fp32(BesideFp32.read(metadata.get("beside_fp32"))))
     step.message_on_pass = f"{request.folder} is written"
     return manifest
 
@@ -166,7 +188,8 @@ def _with_second(
     metadata["graph_file"], own = names.values()
     copies = second.files(own, bundle.SECOND_REPORT)
     facts = validation(second.evidence, second.graph) | interface(second.graph)
-    facts |= making(second.evidence, second.graph)
+    facts |= making(second.evidence, second.graph) | second.beside_fp32(step.root)
+    copies |= second.plain_example(own)
     metadata.update(second={"graph_file": own, **facts}, whole=of_the_whole(whole))
     return {**copies, bundle.WHOLE_REPORT: encode(private.shipped(whole, names))}
 

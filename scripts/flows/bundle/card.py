@@ -14,11 +14,25 @@ from flows.bundle import app as app_files
 from flows.bundle import folder as bundle
 from flows.bundle.claims import ScoreClaims
 from flows.bundle.evidence import Evidence
+from flows.bundle.plain_example import index_of
+from flows.figures.cost import BesideFp32
 from flows.toolchains.example_code import joined
 from flows.toolchains.registry import toolchain_of
 
 Copies = dict[str, HashedFile | bytes]
 _SHOWN_TENSORS = 8
+_TESTING_IT = """
+## Testing it from any language
+
+{index} lists a made-up example: its `inputs`, and the `outputs` that the checked run gave. Each has
+a `name`, a `dtype`, a `shape` and a `file` of `count` raw values, little-endian and with the last
+axis running fastest.
+
+1. Feed the inputs as they are. Those of an integer graph are quantized already.
+2. Compare each output with its file. If the output has `size` values, value `i` of the file belongs
+   at place `floor(i * size / count)`. Skip a place whose expected value is NaN.
+3. The output is right if its shape is the listed one, and `10 * log10(sum(expected^2) /
+   sum((expected - got)^2))` is at least `min_snr_db`."""
 
 
 def with_app(
@@ -36,7 +50,10 @@ def with_app(
     if bundle.README in copies:
         raise StepError(f"a bundle has its own {bundle.README}. Rename the graph's weight file.")
     files: Copies = {**given, **copies}
-    text = "\n".join(_lines(metadata, _code(card, metadata, evidence, files)))
+    lines = list(_lines(metadata, _code(card, metadata, evidence, files)))
+    if (index := index_of(metadata["graph_file"])) in files:
+        lines.append(_TESTING_IT.format(index=_text(index)))
+    text = "\n".join(lines)
     return {**files, bundle.README: f"{text}\n".encode()}
 
 
@@ -110,6 +127,8 @@ def _of_a_graph(graph: Mapping[str, Any]) -> Iterator[str]:
         yield f"- It ran as a stream, on its own state: {_text(', '.join(state))}."
     if graph["recipe"]:
         yield f"- Recipe: {_text(graph['recipe'])}."
+    if beside := BesideFp32.read(graph.get("beside_fp32")):
+        yield from (f"- {_text(sentence)}" for sentence in beside.in_words())
     if layers := graph["float_layers"]:
         others = f" and {len(layers) - _SHOWN_TENSORS} more" if layers[_SHOWN_TENSORS:] else ""
         yield f"- Left in float: {_text(', '.join(layers[:_SHOWN_TENSORS]))}{others}."

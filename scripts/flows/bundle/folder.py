@@ -18,6 +18,7 @@ from flows.bundle.signatures import signature_of
 from flows.sources.earlier import MANIFEST, free_place, is_bundle
 
 INPUTS, REPORT, README = "inputs.npz", "validation_report.json", "README.md"
+EXAMPLE = "example"  # the folder of its plain files
 SECOND_REPORT, WHOLE_REPORT = "second_validation_report.json", "whole_report.json"
 SCHEMA_VERSION = 1
 MAX_FILES = 10_000
@@ -147,7 +148,8 @@ def _place_for_older(
         same = source.get("weights_sha256") == weights
     else:
         held = {file.sha256 for file in copies.values() if isinstance(file, HashedFile)}
-        same = all(h in held for n, h in old.files.items() if n not in (INPUTS, REPORT, README))
+        made_here = INPUTS, REPORT, README, EXAMPLE
+        same = all(h in held for n, h in old.files.items() if n.partition("/")[0] not in made_here)
     return None if same else free_place(folder.resolve().parent) / folder.resolve().name
 
 

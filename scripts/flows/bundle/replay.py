@@ -12,7 +12,7 @@ from edgeproof.compare import metrics
 from edgeproof.compare.reference import ONLY_CASE, Reference
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
-from edgeproof.running.example import SAMPLE, broken_values, made_up, sample_of
+from edgeproof.running.example import FEWEST_SAMPLED, broken_values, made_up, sample_of
 from edgeproof.running.feeds import feed_for
 from edgeproof.running.runner import Runner
 from edgeproof.steps.gates import Check
@@ -67,7 +67,8 @@ def _compared(outputs: Arrays, example: Any, source: Path) -> list[Check]:
         shape = list(outputs[name].shape) if name in outputs else None
         checks.append(Check("replay_shape", shape, "==", field(recorded, "shape", list, source)))
         if checks[-1].passed:
-            expected, got = _recorded_sample(recorded, source), sample_of(outputs[name])
+            expected = _recorded_sample(recorded, source)
+            got = sample_of(outputs[name], len(expected))
             masked = np.isnan(expected) & ~np.isfinite(got)  # JSON holds these as null
             snr = metrics.snr_db(expected[~masked], got[~masked])
             limit = field(example, "min_snr_db", float, source)
@@ -84,7 +85,8 @@ def _feed(graph: Graph, arrays: ArrayFile) -> Arrays:
 
 def _recorded_sample(recorded: dict[str, Any], source: Path) -> np.ndarray:
     values = field(recorded, "sample", list, source)
-    count = min(int(np.prod(recorded["shape"])), SAMPLE)
-    if len(values) != count or not all(v is None or type(v) is float for v in values):
+    size = int(np.prod(recorded["shape"]))
+    is_complete = min(size, FEWEST_SAMPLED) <= len(values) <= size
+    if not is_complete or not all(v is None or type(v) is float for v in values):
         raise StepError(f"{source}: the example's sample is damaged. Run the probe again.")
     return np.array(values, np.float64)

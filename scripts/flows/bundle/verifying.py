@@ -32,6 +32,9 @@ def verify(
     """With `run`, the example is also replayed so. The bundle must hold `own_graph`, and be of
     `model` as that is now."""
     manifest = bundle.Manifest.read(folder)
+    stated = manifest.metadata.get("source")
+    step.subject["model"] = stated.get("model") if isinstance(stated, dict) else manifest.component
+    step.subject["precision"] = manifest.metadata.get("precision")
     present = [name for name in manifest.files if (folder / name).is_file()]
     hashes = {name: step.input(folder / name).sha256 for name in present}
     step.checks += bundle.file_checks(folder, manifest, hashes)
@@ -152,6 +155,7 @@ def _replay(
     report: Path,
     options: RunOptions,
 ) -> None:
+    from edgeproof.running.identity import runtime_identity
     from flows.bundle.replay import replay  # numpy, which the rest does without
 
     example = evidence.document.get("example") if evidence.block else None
@@ -175,6 +179,9 @@ def _replay(
         ):
             step.notes.append(f"It was validated with other {key} options: {stated}.")
     replay(step, graph, inputs, example, report, log, options)
+    identity = runtime_identity(backend_of(graph), options)
+    step.env.update(cpu=identity["cpu"], packages={identity["runtime"]: identity["version"]})
+    step.fields["provider"] = options.provider
     compared = (
         ""
         if example and example["outputs"]

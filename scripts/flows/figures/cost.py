@@ -1,14 +1,17 @@
 """What a graph costs to ship and to run: its size, its peak memory and its latency."""
 
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from edgeproof.backends.options import RunOptions
+from edgeproof.backends.processors import CPU, short_name
 from edgeproof.backends.registry import backend_of
 from edgeproof.compare.cases import Cases
+from edgeproof.flags import GOALS
 from edgeproof.graphs import Graph
 from edgeproof.running.feeds import feed_for
 from edgeproof.running.identity import runtime_identity
@@ -17,6 +20,8 @@ from edgeproof.steps import unreal
 from edgeproof.steps.report import number
 
 _SECONDS, _FEWEST_RUNS, _CASES_SEEN = 0.7, 5, 64
+_GAINS_AT, _SLOWER_AT = 0.8, 0.9  # of the fp32 graph's figure, and of its speed
+_UNITS = (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("bytes", 1))
 
 
 @dataclass(frozen=True)
@@ -33,16 +38,80 @@ class Cost:
         values = {key.name: stored.get(key.name) for key in fields(cls)}
         return cls(**{key: value for key, value in values.items() if number(value) is not None})
 
+    def figure(self, goal: str) -> float | None:
+        return {"speed": self.latency_ms, "memory": self.peak_memory_bytes, "size": self.bytes}[
+            goal
+        ]
+
     def beats(self, other: "Cost", goal: str) -> bool | None:
         """None if either lacks the figure of that goal."""
-        key = {"speed": "latency_ms", "memory": "peak_memory_bytes", "size": "bytes"}[goal]
-        own, others = getattr(self, key), getattr(other, key)
+        own, others = self.figure(goal), other.figure(goal)
         return own < others if own and others else None
+
+    def gains_on(self, fp32: "Cost") -> bool:
+        """Whether it is smaller, faster or leaner by enough to matter."""
+        pairs = zip(astuple(self), astuple(fp32), strict=True)
+        return any(own and others and own <= _GAINS_AT * others for own, others in pairs)
+
+    def is_slower_than(self, fp32: "Cost") -> bool:
+        """By more than timings drift."""
+        return (self.speed_up(fp32) or 1) < _SLOWER_AT
 
     def speed_up(self, baseline: "Cost") -> float | None:
         if not (self.latency_ms and baseline.latency_ms):
             return None
         return baseline.latency_ms / self.latency_ms
+
+
+@dataclass(frozen=True)
+class BesideFp32:
+    """The cost of a graph that we made, and that of its float graph on the same processor."""
+
+    own: Cost
+    fp32: Cost
+    processor: str
+    goal: str  # for which it was made
+
+    @classmethod
+    def read(cls, stored: Any) -> "BesideFp32 | None":
+        with suppress(LookupError, TypeError, AttributeError):
+            own, fp32 = Cost.read(stored["own"]), Cost.read(stored["fp32"])
+            if own.bytes and fp32.bytes and stored["goal"] in GOALS:
+                return cls(own, fp32, str(stored["processor"]), stored["goal"])
+        return None
+
+    def size_in_words(self) -> str:
+        share = (self.own.bytes or 0) / (self.fp32.bytes or 1)
+        return f"{in_bytes(self.own.bytes)}, {share:.0%} of the fp32 graph"
+
+    def speed_in_words(self) -> str:
+        """Empty where no time was measured."""
+        if not (speed_up := self.own.speed_up(self.fp32)):
+            return ""
+        words = f"{self.own.latency_ms:.3g} ms on {self.processor}, {speed_up:.2f} times as fast"
+        return f"{words} as fp32{', which is slower' * self.own.is_slower_than(self.fp32)}"
+
+    def in_words(self) -> Iterator[str]:
+        yield f"Size: {self.size_in_words()}."
+        if speed := self.speed_in_words():
+            yield f"Speed: {speed}."
+        if not self.own.gains_on(self.fp32):
+            yield "It is neither smaller nor faster than fp32 by enough to matter."
+
+
+def processor_of(block: Mapping[str, Any]) -> str:
+    """On which the step of that report's block ran its graph."""
+    target = short_name(str((block["placement"] or {}).get("target") or CPU))
+    return str(block["env"]["cpu"]) if target == CPU else f"the {target} provider"
+
+
+def in_bytes(count: float | None) -> str:
+    """With three digits, in the unit that suits them."""
+    if count is None:
+        return "-"
+    rounded = float(f"{count:.3g}")
+    unit, size = next((unit, size) for unit, size in _UNITS if rounded >= size or size == 1)
+    return f"{rounded / size:g} {unit}"
 
 
 def typical_case(reference: Cases) -> str:

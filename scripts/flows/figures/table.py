@@ -7,6 +7,7 @@ from typing import Any
 from edgeproof.compare.kinds.registry import KINDS
 from edgeproof.steps.findings import Finding
 from edgeproof.steps.report import number
+from flows.figures.cost import Cost, in_bytes
 from flows.figures.variants import Variant
 
 HEADINGS = ("Variant", "Verdict", "Size", "Peak memory", "Latency", "Speed", "SNR", "Task")
@@ -23,26 +24,26 @@ _SCORE = "{metric} {score:.2f}, " + _DROP
 
 
 def rows(variants: Sequence[Variant]) -> list[list[str]]:
-    return [_row(variant, variant.baseline(variants)) for variant in variants]
+    return [_row(variant, variant.cost_in_fp32(variants)) for variant in variants]
 
 
-def _row(variant: Variant, baseline: Variant) -> list[str]:
+def _row(variant: Variant, baseline: Cost) -> list[str]:
     cost = variant.cost
     return [
         f"{variant.label} ({variant.recipe})" if variant.recipe else variant.label,
         _verdict(variant),
-        _figure(cost.bytes, "{:.1f} MB", unit=1e6),
-        _figure(cost.peak_memory_bytes, "{:.0f} MB", unit=1e6),
+        in_bytes(cost.bytes),
+        in_bytes(cost.peak_memory_bytes),
         _figure(cost.latency_ms, "{:.4g} ms"),
-        _figure(cost.speed_up(baseline.cost), "{:.2f}x"),
+        _figure(cost.speed_up(baseline), "{:.2f}x") + " (slower)" * cost.is_slower_than(baseline),
         _figure(variant.figures.get("snr_db"), "{:.0f} dB"),
-        _task(variant.figures),
+        task_in_words(variant.figures),
     ]
 
 
-def _figure(value: Any, form: str, unit: float = 1) -> str:
+def _figure(value: Any, form: str) -> str:
     measured = number(value)
-    return "-" if measured is None else form.format(measured / unit)
+    return "-" if measured is None else form.format(measured)
 
 
 def _verdict(variant: Variant) -> str:
@@ -51,7 +52,7 @@ def _verdict(variant: Variant) -> str:
     return variant.verdict
 
 
-def _task(figures: Mapping[str, Any]) -> str:
+def task_in_words(figures: Mapping[str, Any]) -> str:
     score = _SCORE_ON_LABELS if figures.get("labelled") else _SCORE
     for words in (score, *_TASK_WORDS):
         with suppress(LookupError, TypeError, ValueError):

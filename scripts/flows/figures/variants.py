@@ -2,12 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
+from edgeproof.backends.registry import SUFFIXES
 from edgeproof.compare import budget
 from edgeproof.compare.kinds.kind import combined
 from edgeproof.compare.kinds.registry import KINDS
-from flows.figures.cost import Cost
+from flows.figures.cost import BesideFp32, Cost
+
+_OF_A_GRAPH = (*SUFFIXES, ".data")
 
 
 def precision_of(variant: str) -> str:
@@ -51,6 +55,20 @@ class Variant:
         )
 
     @classmethod
+    def of_bundle(
+        cls, folder: Path, metadata: Mapping[str, Any], report: Mapping[str, Any]
+    ) -> "Variant":
+        variant = cls.of_report("", metadata["precision"], report)
+        variant.recipe = metadata.get("recipe")
+        variant.figures |= metadata.get("whole") or {}
+        if beside := BesideFp32.read(metadata.get("beside_fp32")):
+            variant.cost = beside.own
+        elif not variant.cost.bytes:
+            graph_files = (path for path in folder.iterdir() if path.suffix in _OF_A_GRAPH)
+            variant.cost = Cost(bytes=sum(path.stat().st_size for path in graph_files))
+        return variant
+
+    @classmethod
     def read(cls, entry: Mapping[str, Any]) -> "Variant":
         """From an entry of a stored report, whatever that holds."""
         words = ("part", "finding", "message", "graph", "bundle", "recipe")
@@ -73,9 +91,18 @@ class Variant:
     def fail(self, message: str) -> None:
         self.verdict, self.message = "fail", message
 
-    def baseline(self, variants: Sequence["Variant"]) -> "Variant":
-        """The first graph of its own part, which is the fp32 one."""
-        return next(variant for variant in variants if variant.part == self.part)
+    def cost_in_fp32(self, variants: Sequence["Variant"]) -> Cost:
+        """Of its own part. It has no figures if that graph is not among the variants."""
+        in_fp32 = (v.cost for v in variants if (v.part, v.precision) == (self.part, "fp32"))
+        return next(in_fp32, Cost())
+
+    def with_fp32(self, beside: BesideFp32 | None) -> list["Variant"]:
+        """For the table of a command that judged only this graph."""
+        return [Variant("fp32", "-", cost=beside.fp32), self] if beside else [self]
+
+
+def recipe_in_words(recipe: str, float_layers: Sequence[str]) -> str:
+    return f"{recipe}, {len(float_layers)} in float" if float_layers else recipe
 
 
 def label_of(part: str | None, precision: str) -> str:

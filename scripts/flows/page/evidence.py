@@ -89,7 +89,7 @@ def _variants(run: Run) -> list[Variant]:
 def _by_variant(run: Run) -> Iterator[Plot]:
     variants, points = _variants(run), []
     for variant in variants:
-        speed_up = variant.cost.speed_up(variant.baseline(variants).cost)
+        speed_up = variant.cost.speed_up(variant.cost_in_fp32(variants))
         if speed_up and (agreement := number(variant.figures.get("snr_db"))):
             points.append((variant.label, speed_up, agreement, not variant.passed))
     if points:

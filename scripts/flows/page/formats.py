@@ -13,6 +13,7 @@ from markupsafe import Markup
 from edgeproof.steps.gates import Check
 from flows.page import evidence
 from flows.page.run import Run, printable
+from flows.page.shipping import Shipment
 from flows.page.table import WORDS, Cell, Table
 
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]<>|~&!#$@:]|(?<=www)\.")
@@ -28,7 +29,7 @@ def _margin(check: Check) -> str:
     return "" if check.comparison == "==" or math.isnan(check.margin) else f"{check.margin:+.4g}"
 
 
-def html(runs: Sequence[Run], table: Table) -> str:
+def html(runs: Sequence[Run], table: Table, shipments: Sequence[Shipment]) -> str:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
         autoescape=True,
@@ -47,6 +48,7 @@ def html(runs: Sequence[Run], table: Table) -> str:
     return templates.get_template("page.html").render(
         runs=runs,
         table=table,
+        shipments=shipments,
         words=WORDS,
         anchors={run.name: f"run-{number}" for number, run in enumerate(runs)},
         made=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
@@ -55,7 +57,8 @@ def html(runs: Sequence[Run], table: Table) -> str:
 
 def junit(runs: Sequence[Run]) -> str:
     """CI shows a skipped test as harmless, so a stale or incomplete run is an error here."""
-    runs = [run for run in runs if run.counts]  # an export or a bundling that went well is no test
+    # An export or a bundling that went well is no test. A check that was refused must not pass CI.
+    runs = [run for run in runs if run.counts or (run.was_refused and not run.superseded)]
     suite = ElementTree.Element("testsuite", name="edgeproof", tests=str(len(runs)))
     for run in runs:
         subject = printable(f"{run.model} {run.precision} {run.host}")

@@ -54,9 +54,15 @@ class Run:
         return self.step in JUDGING_STEPS
 
     @property
+    def was_refused(self) -> bool:
+        """Whether its command ended with an error before any graph ran."""
+        has_run = self.keys or self.checks or listing(self.document.get("variants"))
+        return self.block.get("verdict") == "error" and not has_run
+
+    @property
     def counts(self) -> bool:
         """Whether it bears on a verdict. An export or a search, done or outdated, does not."""
-        if self.superseded:
+        if self.superseded or self.was_refused:
             return False
         return self.judges or self.step == PART or self.state not in ("done", "stale")
 

@@ -29,7 +29,7 @@ class Table:
 
     @classmethod
     def of(cls, runs: Sequence[Run]) -> "Table":
-        current = [run for run in runs if not run.superseded]
+        current = [run for run in runs if not (run.superseded or run.was_refused)]
         shown = [run for run in current if run.counts]
         places: dict[tuple[str, str, str], list[Run]] = defaultdict(list)
         for run in shown:

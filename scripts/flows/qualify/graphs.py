@@ -1,6 +1,6 @@
 """The variants of any model but a language model: make, check and bundle each of its graphs."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,13 @@ from edgeproof.compare import budget
 from edgeproof.compare.cases import OutputOptions
 from edgeproof.compare.limits import Limits
 from edgeproof.graphs.precision import PRECISIONS
+from edgeproof.steps.findings import Finding
 from edgeproof.storage.files import relative
 from edgeproof.storage.keys import content_key
 from edgeproof.storage.recipes import RecipeRecord
-from flows.figures.cost import Cost
-from flows.figures.variants import Variant, label_of, precision_of, scores_of
+from flows.figures.cost import BesideFp32, Cost, processor_of
+from flows.figures.variants import Variant, label_of, precision_of, recipe_in_words, scores_of
+from flows.qualify.options import named_variants
 from flows.qualify.place import Place
 from flows.qualify.run import Run
 from flows.toolchains.registry import TOOLCHAINS, toolchain_of
@@ -22,6 +24,7 @@ from flows.toolchains.registry import TOOLCHAINS, toolchain_of
 _OF_THE_WHOLE = (
     "transcripts", "same_transcripts", "word_error_rate", "utterance_ms", "picks", "same_picks",
 )  # fmt: skip
+_NO_GAIN = "it is neither smaller nor faster than fp32 by enough to matter"
 
 
 @dataclass
@@ -29,6 +32,7 @@ class _Graph:
     variant: Variant
     path: Path
     report: Path
+    processor: str = ""  # that checked it
     later_recipes: tuple[str, ...] = ()  # to go on with, if it fails
 
     @property
@@ -81,6 +85,8 @@ class GraphRun(Run):
         for variant in variants:  # only now, as an earlier try's graph is written over
             if variant.graph:
                 self.step.input(self.folder.model / variant.graph)
+        if name != "fp32":
+            self._weigh_against_fp32(name, graphs)
         first, *others = shipped
         words = [f"--graph={first.path}", f"--validation-report={first.report}"]
         if whole_report:
@@ -88,6 +94,39 @@ class GraphRun(Run):
             words.append(f"--whole-report={whole_report}")
         self.bundle(variants, self._place_of(name), *words)
         return variants
+
+    def _weigh_against_fp32(self, name: str, graphs: dict[str, _Graph]) -> None:
+        """A variant that gains nothing is bundled only for a user who asked for it."""
+        costs = {
+            part: BesideFp32(
+                graph.variant.cost,
+                self._fp32_cost_on(self.place, part),
+                graph.processor,
+                self.flags.goal,
+            )
+            for part, graph in graphs.items()
+            if graph.passed
+        }
+        is_wanted = name in named_variants(self.flags) or self.place.is_npu
+        gains = any(beside.own.gains_on(beside.fp32) for beside in costs.values())
+        for part, beside in costs.items():
+            variant = graphs[part].variant
+            self._record_cost(graphs[part].path, beside)
+            if not (gains or is_wanted):
+                variant.finding = Finding.NO_GAIN
+                variant.fail(f"{_NO_GAIN}. VARIANT={name} bundles it anyway.")
+            elif not gains:
+                self.step.notes.append(f"{variant.label} is bundled as asked, but {_NO_GAIN}.")
+
+    def _fp32_cost_on(self, place: Place, part: str) -> Cost:
+        """Only its size, if it was timed on another processor."""
+        cost = self._in_fp32[part].variant.cost
+        return cost if self._place_of("fp32") == place else Cost(bytes=cost.bytes)
+
+    def _record_cost(self, graph: Path, beside: BesideFp32) -> None:
+        hashes = [self.step.input(file).sha256 for file in read_graph(graph).files]
+        if record := RecipeRecord.read(self.step.root, hashes):
+            replace(record, beside_fp32=asdict(beside)).write(self.step.root, hashes)
 
     @property
     def _is_encoder_decoder(self) -> bool:
@@ -137,7 +176,8 @@ class GraphRun(Run):
         document = self.steps.run(doing, "check_graph", report, *words, place=place)
         checked = Variant.of_report(part, variant, document)
         checked.graph = relative(path, folder.model)
-        return _Graph(checked, path, place.home_of(report, self.step.root)), document
+        home = place.home_of(report, self.step.root)
+        return _Graph(checked, path, home, processor_of(document["edgeproof"])), document
 
     def _quantized(self, part: str, variant: str, recipes: tuple[str, ...], tried: int) -> _Graph:
         search = self._search(part, variant, recipes, candidate=tried + 1)
@@ -152,9 +192,9 @@ class GraphRun(Run):
             places = self.folder.graph(part, variant), self.folder.report(part, variant)
             graph = _Graph(Variant.of_report(part, variant, search), *places)
 
-        graph.variant.tried, graph.variant.recipe = tried, search.get("recipe")
-        if in_float := len(search.get("float_layers", ())):
-            graph.variant.recipe = f"{search['recipe']}, {in_float} in float"
+        graph.variant.tried = tried
+        if "recipe" in search:
+            graph.variant.recipe = recipe_in_words(search["recipe"], search["float_layers"])
         if search_timed_it:
             graph.variant.cost = Cost.read(search)
         return graph

@@ -33,3 +33,11 @@ def add_model_flags(to: argparse.ArgumentParser) -> None:
 def folder_of(args: argparse.Namespace, place: str) -> Folder:
     model = Origin.of_model(args.model, args.root).folder(args.root, args.name)
     return Folder(model, args.runtime, place)
+
+
+def named_variants(flags: argparse.Namespace) -> set[str]:
+    """Those that the user asked for, and that must therefore be bundled."""
+    named = set(flags.variant or ())
+    if flags.int8_recipe or (flags.integer_only and "a16w8" not in named):
+        named.add("int8")
+    return named

@@ -17,6 +17,7 @@ from flows.qualify import tables
 from flows.qualify.decoders import DecoderRun
 from flows.qualify.folder import Folder
 from flows.qualify.graphs import GraphRun
+from flows.qualify.options import named_variants
 from flows.qualify.place import Place
 from flows.qualify.run import Run
 from flows.sources import checkpoints
@@ -40,7 +41,7 @@ def qualify(step: Step, flags: Namespace, folder: Folder) -> None:
     variants = _make_variants(run)
     if run.place.unreal:
         step.env[run.place.unreal] = flags.emulate or run.place.target
-    step.checks += _gates(variants, _named_variants(flags), flags.max_drop)
+    step.checks += _gates(variants, named_variants(flags), flags.max_drop)
     _summarize(run, variants)
 
 
@@ -73,18 +74,10 @@ def _refuse_unread_flags(flags: Namespace, place: Place, task: tasks.Task) -> No
         raise StepError(f"--{given[0].replace('_', '-')} is for language models. Leave it out.")
 
 
-def _named_variants(flags: Namespace) -> set[str]:
-    """Those that the user asked for, and that must therefore be bundled."""
-    named = set(flags.variant or ())
-    if flags.int8_recipe or (flags.integer_only and "a16w8" not in named):
-        named.add("int8")
-    return named
-
-
 def _make_variants(run: Run) -> list[Variant]:
     """From fp32 down. If that fails, the export is at fault, and no other is made."""
     usual = ("a16w8", "int8") if run.place.is_npu else ("fp16", "int8")
-    wanted = {"fp32", *_named_variants(run.flags)}
+    wanted = {"fp32", *named_variants(run.flags)}
     if not run.flags.variant:
         wanted.update(usual)
     variants: list[Variant] = []
@@ -153,7 +146,7 @@ def _none_beats_fp32(variants: list[Variant], goal: str) -> bool:
     """False where no other variant was measured."""
     was_measured = False
     for variant in variants:
-        beats_fp32 = variant.cost.beats(variant.baseline(variants).cost, goal)
+        beats_fp32 = variant.cost.beats(variant.cost_in_fp32(variants), goal)
         if variant.precision == "fp32" or beats_fp32 is None:
             continue
         if variant.passed and beats_fp32:

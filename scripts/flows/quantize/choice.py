@@ -16,7 +16,9 @@ from edgeproof.steps.findings import Finding
 from edgeproof.steps.step import Step
 from edgeproof.storage.recipes import RecipeRecord
 from edgeproof.storage.sealed import seal
-from flows.figures.variants import what_to_try
+from flows.figures.cost import BesideFp32, processor_of
+from flows.figures.table import as_text
+from flows.figures.variants import Variant, recipe_in_words, what_to_try, worst_figures
 from flows.quantize.job import Job
 from flows.quantize.search import Search
 from flows.quantize.trial import Trial
@@ -44,9 +46,10 @@ class Choice:
             raise self._no_candidate()
 
         graph = self._checked[self._trials.graph_of(last)]
-        self._describe(last, graph)
+        beside = self._beside_fp32(last, graph)
+        self._describe(last, beside)
         if self._step.judge()[0] == "pass":
-            self._publish(last, graph)
+            self._publish(last, graph, beside)
         else:
             self._step.notes.append(f"Nothing is published. {self._way_out()}.")
 
@@ -109,23 +112,25 @@ class Choice:
             )
         return what_to_try(self._job.limits.max_drop)
 
-    def _describe(self, chosen: Trial, graph: Graph) -> None:
-        step, fp32_cost, goal = self._step, self._trials.fp32_cost, self._job.goal
-        size = self._size_of(graph)
-        cost, size_ratio = replace(chosen.cost, bytes=size), size / self._size_of(self._float_graph)
-        step.fields.update(asdict(cost), recipe=chosen.recipe, float_layers=chosen.float_layers)
-        step.fields.update(size_ratio=size_ratio, tried=self._tried)
-        step.fields["later_recipes"] = self._recipes_after(chosen)
+    def _beside_fp32(self, chosen: Trial, graph: Graph) -> BesideFp32:
+        own = replace(chosen.cost, bytes=self._size_of(graph))
+        fp32 = replace(self._trials.fp32_cost, bytes=self._size_of(self._float_graph))
+        return BesideFp32(own, fp32, processor_of(self._step.block()), self._job.goal)
 
-        gains = f"{size / 1e6:.1f} MB, {size_ratio:.1%} of the float graph"
-        if speed_up := cost.speed_up(fp32_cost):
-            gains += f", and {speed_up:.2f} times as fast"
-        step.notes.append(
-            f"Recipe {chosen.recipe}, {len(chosen.float_layers)} layers kept in float: {gains}. "
-            f"Candidates judged on the held-out cases: {self._tried}."
-        )
-        if cost.beats(fp32_cost, goal) is False:
-            step.notes.append(f"It does not beat the float graph in {goal}.")
+    def _describe(self, chosen: Trial, beside: BesideFp32) -> None:
+        step, cost = self._step, beside.own
+        step.fields.update(asdict(cost), recipe=chosen.recipe, float_layers=chosen.float_layers)
+        step.fields.update(size_ratio=(cost.bytes or 0) / (beside.fp32.bytes or 1))
+        step.fields.update(tried=self._tried, later_recipes=self._recipes_after(chosen))
+
+        variant = Variant(self._job.variant, step.judge()[0], finding=step.finding, cost=cost)
+        variant.figures = worst_figures(step.fields)
+        variant.recipe = recipe_in_words(chosen.recipe, chosen.float_layers)
+        step.fields["variants"] = [one.as_json() for one in variant.with_fp32(beside)]
+        step.told += as_text(variant.with_fp32(beside))
+        step.notes.append(f"Candidates judged on the held-out cases: {self._tried}.")
+        if cost.beats(beside.fp32, beside.goal) is False:
+            step.notes.append(f"It does not beat the float graph in {beside.goal}.")
 
     def _recipes_after(self, chosen: Trial) -> list[str]:
         """Those that `qualify` may go on with, if this one fails on a host."""
@@ -137,12 +142,13 @@ class Choice:
     def _size_of(self, graph: Graph) -> int:
         return sum(self._step.input(file).bytes for file in graph.files)
 
-    def _publish(self, chosen: Trial, graph: Graph) -> None:
+    def _publish(self, chosen: Trial, graph: Graph, beside: BesideFp32) -> None:
         step, output = self._step, self._job.output
         with staged(output) as partial:
             for file in graph.files:
                 shutil.copyfile(file, partial.with_name(file.name))
         hashes = [step.output(output.with_name(file.name)).sha256 for file in graph.files]
         searched = sorted(self._held_out.searched or ())
-        RecipeRecord(chosen.recipe, chosen.float_layers, searched).write(step.root, hashes)
+        record = RecipeRecord(chosen.recipe, chosen.float_layers, searched, asdict(beside))
+        record.write(step.root, hashes)
         step.message_on_pass = f"{output} is written"

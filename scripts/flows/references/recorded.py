@@ -36,6 +36,11 @@ from flows.sources.checkpoints import Source
 
 
 def record_for(step: Step, graph: Graph, flags: Namespace) -> Path:
+    return _recorded(step, graph, flags)[0]
+
+
+def _recorded(step: Step, graph: Graph, flags: Namespace) -> tuple[Path, list[Path]]:
+    """With the files of the model's weights, so that it need not be built again for those."""
     if not flags.model:
         raise StepError(
             f"nothing says what {graph.path} should compute. Give its model, as MODEL=, "
@@ -65,7 +70,7 @@ def record_for(step: Step, graph: Graph, flags: Namespace) -> Path:
 
     step.hold(exclusive(path))
     step.cached(content_key(of=key, to=str(path)), build, quietly=True)
-    return path
+    return path, model.source.weight_files
 
 
 def weight_files(step: Step, model: str | None, beside: Cases | None = None) -> list[Path]:
@@ -118,17 +123,17 @@ def send_recipe(step: Step, declared: Files, graph: Graph) -> None:
 def open_for(
     step: Step, graph: Graph, flags: Namespace, options: OutputOptions
 ) -> tuple[Reference, OutputOptions]:
-    reference, options = _open(step, graph, flags, options)
-    reference.weight_files = weight_files(step, flags.model, reference if flags.reference else None)
+    if flags.reference and flags.inputs:
+        raise StepError("a reference holds its own inputs. Give REFERENCE= or INPUTS=, not both.")
+    path, weights = (flags.reference, []) if flags.reference else _recorded(step, graph, flags)
+    reference, options = _open(step, graph, path, flags.model, options)
+    reference.weight_files = weights or weight_files(step, flags.model, reference)
     return reference, options
 
 
 def _open(
-    step: Step, graph: Graph, flags: Namespace, options: OutputOptions
+    step: Step, graph: Graph, path: Path, model: str | None, options: OutputOptions
 ) -> tuple[Reference, OutputOptions]:
-    if flags.reference and flags.inputs:
-        raise StepError("a reference holds its own inputs. Give REFERENCE= or INPUTS=, not both.")
-    path = flags.reference or record_for(step, graph, flags)
     fitted = about_file(path).get("fitted")
     if not isinstance(fitted, dict):
         return open_reference(step, path, graph, options), options
@@ -137,10 +142,10 @@ def _open(
     step.notes += map(str, fitted.get("notes", ()))
     if not (tail := fitted.get("tail")):
         return reference, options
-    if not flags.model or Path(flags.model).is_file():
+    if not model or Path(model).is_file():
         step.notes.append("The model's pooling is not at hand here, so each token is judged.")
         return reference, options
-    reference.add_tail(_pooling(step, flags.model, reference, **tail))
+    reference.add_tail(_pooling(step, model, reference, **tail))
     step.notes.append("The graph ends before the model's pooling, so its cost is judged after it.")
     return reference, replace(
         options, meanings={tail["tokens"]: "intermediate", **options.meanings}
