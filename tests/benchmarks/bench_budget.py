@@ -1,32 +1,23 @@
-"""int8 under a budget: a text classifier on labelled sentences, ResNet-50, and a trained U-Net."""
+"""int8 under a budget: DistilBERT on SST-2, ResNet-50 on ImageNet's pictures, and a trained U-Net.
+
+`SST2` names the file of SST-2's development set, with a sentence, a tab and its label on each line.
+`IMAGENET` names a folder with one picture for each class.
+"""
 
 import csv
 import itertools
 import json
+import shutil
 
 import numpy as np
 import onnxruntime
 import transformers
-from matplotlib.cbook import get_sample_data
-from measure import Result, cost
-from PIL import Image
-from sklearn.datasets import load_sample_images
+from measure import Result, cost, public_file, qualified, speed_up
 
-from flows.figures.table import as_text
-from flows.figures.variants import Variant
-from support.steps import REPO, make_command, read_report
+from flows.models.feeds import SENTENCES
+from support.steps import REPO, make_command
 
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-_PARTS = "The acting|The plot|The score|The ending|The script|The pacing|The cast|The camera work"
-_OPINIONS = {
-    "positive": "is a delight|is better than I feared|never lets you down|has a rough charm"
-    "|grows on you|is not bad at all|rewards a patient viewer|is hard to fault",
-    "negative": "is a mess|is worse than I hoped|never comes alive|wears thin"
-    "|tries too hard|is not much good|tests a patient viewer|is hard to love",
-}
-_FRAMES = (
-    "{}.|{}, for the most part.|{}, whatever the critics say.|{}, and that is that.|{}, I think."
-)
 UNET = f"""
 import sys
 
@@ -71,29 +62,8 @@ def build():
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(pixels)["logits"], masks).backward()
         optimizer.step()
-    return model.eval(), [batch(1, 64)[0] for _ in range(450)]
+    return model.eval(), *zip(*(batch(1, 64) for _ in range(450)))
 """
-
-
-def labelled_sentences():
-    """Each is made for its label."""
-    for label, opinions in _OPINIONS.items():
-        parts = (text.split("|") for text in (_FRAMES, _PARTS, opinions))
-        for frame, part, opinion in itertools.product(*parts):
-            yield frame.format(f"{part} {opinion}"), label
-
-
-def qualified(folder, name, *words):
-    words = f"NAME={name}", "VARIANT=int8", "THREADS=1", *words
-    spent = cost(make_command("qualify", *words), folder)
-    found = read_report(folder / "results" / name / "qualify.json")["variants"]
-    print(name, *as_text(list(map(Variant.read, found))), "", sep="\n")
-    return *found, spent
-
-
-def speed_up(name, floats, int8, target):
-    times = int8["latency_ms"], floats["latency_ms"]
-    return Result(f"{name} in int8, speed-up on fp32", *times, "ms", ">=", target)
 
 
 def own_accuracy(results, graph, labels):
@@ -106,16 +76,18 @@ def own_accuracy(results, graph, labels):
             ids, mask = arrays[name], arrays[name.replace("input_ids", "attention_mask")]
             (logits,) = session.run(None, {"input_ids": ids, "attention_mask": mask})
             for row, real, scores in zip(ids, mask, logits, strict=True):
-                right.append((by_ids[tuple(row[real > 0])] == "positive") == scores.argmax())
+                right.append(int(by_ids[tuple(row[real > 0])]) == scores.argmax())
     return 100 * np.mean(right)
 
 
 def classifier(folder):
-    labels = dict(labelled_sentences())
+    if not (sentences := public_file("SST2")):
+        return
+    labels = dict(line.split("\t") for line in sentences.read_text("utf-8").splitlines())
     with (folder / "reviews.csv").open("w", newline="") as stream:
         csv.writer(stream).writerows([("text", "label"), *labels.items()])
     words = f"MODEL={CLASSIFIER}", "INPUTS=reviews.csv", "MAX_DROP=1"
-    floats, int8, _ = qualified(folder, "reviews", *words)
+    floats, int8 = qualified(folder, "reviews", "THREADS=1", *words)
     assert np.isclose(
         int8["score"], own_accuracy(folder / "results/reviews", int8["graph"], labels)
     )
@@ -125,36 +97,32 @@ def classifier(folder):
 
 
 def growth(folder):
-    peaks, texts = [], [text for text, _ in labelled_sentences()]
+    peaks, texts = [], SENTENCES.read_text("utf-8").splitlines()
     for count in (1_000, 10_000):
-        pairs = itertools.islice(itertools.combinations(texts[::4], 2), count)
+        pairs = itertools.islice(itertools.combinations(texts[:160], 2), count)
         (folder / f"{count}.json").write_text(json.dumps(list(map(" ".join, pairs))))
         words = "qualify", f"NAME=of_{count}", f"INPUTS={count}.json", "VARIANT=fp32"
         peaks.append(cost(make_command(*words), folder).peak_mb)
     yield Result("`make qualify`, memory at 10,000 texts / 1,000", *peaks[::-1], "MB", "<=", 1.1)
 
 
-def save_photographs(folder, count=60):
-    """Large crops of the three that come with scikit-learn and matplotlib."""
-    photographs = [*load_sample_images().filenames, get_sample_data("grace_hopper.jpg", False)]
-    random = np.random.default_rng(0)
-    folder.mkdir()
-    for number, path in zip(range(count), itertools.cycle(photographs)):
-        picture = Image.open(path)
-        margins = random.uniform(0, 0.15, (2, 2)) * picture.size
-        picture.crop((*margins[0], *(picture.size - margins[1]))).save(folder / f"{number}.png")
-
-
-def convolutions(folder):
+def unet(folder):
     (folder / "unet.py").write_text(UNET)
-    floats, int8, _ = qualified(folder, "unet", "MODEL=unet.py:build", "MAX_DROP=1")
+    floats, int8 = qualified(folder, "unet", "MODEL=unet.py:build", "MAX_DROP=1", "THREADS=1")
     yield speed_up("A U-Net", floats, int8, 1.5)
-    save_photographs(folder / "pictures")
-    words = "MODEL=microsoft/resnet-50", "INPUTS=pictures", "MAX_DROP=25"
-    floats, int8, _ = qualified(folder, "resnet", *words)
-    yield speed_up("ResNet-50", floats, int8, 1.5)
+
+
+def resnet(folder):
+    """Every other picture, each in a folder that is named for its class's number."""
+    if not (pictures := public_file("IMAGENET")):
+        return
+    for label, picture in list(enumerate(sorted(pictures.glob("*.JPEG"))))[::2]:
+        (own := folder / "pictures" / str(label)).mkdir(parents=True)
+        shutil.copy(picture, own)
+    words = "MODEL=microsoft/resnet-50", "INPUTS=pictures", "MAX_DROP=2", "THREADS=1"
+    yield speed_up("ResNet-50", *qualified(folder, "resnet", *words), 1.5)
 
 
 def run(folder):
-    for part in (classifier, convolutions, growth):
+    for part in (classifier, unet, resnet, growth):
         yield from part(folder)

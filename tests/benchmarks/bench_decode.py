@@ -87,7 +87,8 @@ def run(root):
     with ArrayFile(Plan.of(flags, decoder).path) as arrays:
         calls = calls_of(read_report(root / "r.json"), decoder, DecodeReference(arrays))
     bare = cost([sys.executable, "-c", BARE_LOOP, *calls], root)
-    yield Result("decode-check, time / bare loop", ours.wall_s, bare.wall_s, "s", "<=", 1.25)
+    yield Result("decode-check, time / bare loop", ours.wall_s, bare.wall_s, "s", "<=", 1.1)
+    yield Result("decode-check, memory / 1.2 GB", ours.peak_mb, 1200, "MB", "<=", 1)
 
     chats = [json.loads(line)["messages"] for line in CHATS.read_text("utf-8").splitlines()]
     (root / "many.json").write_text(json.dumps(chats * 10))

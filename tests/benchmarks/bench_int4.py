@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import torch
 import transformers
-from measure import LAST_RELEASE, Result, cost, released_make
+from measure import EARLIER_RELEASE, Result, cost, released_make
 
 from edgeproof.backends import tokens
 from edgeproof.backends.options import RunOptions
@@ -78,7 +78,7 @@ def run(folder):
     for runtime, most_kl in MOST_KL.items():
         words = f"RUNTIME={runtime}", "PRECISION=int4"
         cost(make_command("decode-check", *words), folder)
-        cost(released_make(folder, "decode-export", *words), earlier)
+        cost(released_make(folder, "decode-export", *words, release=EARLIER_RELEASE), earlier)
         report = read_report(folder / f"results/{NAME}/decode_{runtime}_int4.json")
         assert report["proof"]["proven"]
         ours, plain = (decoder_in(root, runtime) for root in (folder, earlier))
@@ -87,7 +87,7 @@ def run(folder):
         yield Result(f"{name}, mean KL / its target", kl, most_kl, "", "<=", 1)
         yield Result(f"{name}, size / its target", size, 105, "MB", "<=", 1)
         times = (ms_a_token(decoder, folder) for decoder in (ours, plain))
-        yield Result(f"{name}, speed-up on {LAST_RELEASE}", *times, "ms", ">=", 0.8)
+        yield Result(f"{name}, speed-up on {EARLIER_RELEASE}", *times, "ms", ">=", 0.8)
         if runtime == "onnx":
             yield from beside_llama_cpp(folder, kl, size)
 

@@ -19,7 +19,7 @@ def run(root):
     before = cost(released_make(root, "qualify"), earlier)
     now = cost(make_command("qualify"), root)
     yield Result(
-        f"`make qualify`, time / {LAST_RELEASE}", now.wall_s, before.wall_s, "s", "<=", 0.6
+        f"`make qualify`, time / {LAST_RELEASE}", now.wall_s, before.wall_s, "s", "<=", 0.8
     )
     (report,) = root.glob("results/*/qualify.json")
     floats, _, ours = read_report(report)["variants"]

@@ -7,7 +7,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from measure import Result, cost
+from measure import LAST_RELEASE, Result, cost, released_kit
 
 from edgeproof import machine
 from flows.models import DEFAULT_MODEL
@@ -85,6 +85,14 @@ def check(folder, graph, *flags):
     return cost(command("check_row.py", "--tflite", graph, *flags), folder)
 
 
+def released_check(folder):
+    """Of the same graph and reference, which the release reads too."""
+    graph = read_report(folder / f"results/cpu_check_L{LENGTH}.json")["tflite"]
+    shutil.rmtree(folder / "cache" / "rows")
+    script = released_kit(folder) / "scripts" / "check_row.py"
+    return cost([sys.executable, script, "--tflite", graph], folder)
+
+
 def run(folder):
     model = checkpoints.resolve(DEFAULT_MODEL).folder  # a download is no part of the first run
     target = make_command("cpu-check", f"L={LENGTH}")
@@ -103,6 +111,9 @@ def run(folder):
     bare_loop = [sys.executable, "-c", BARE_LOOP, graph, model, machine.default_threads(8)]
     packed, bare = check(folder, graph), cost(bare_loop, folder, env=paths)
     yield Result("Prefill check, speed-up on a bare loop", packed.wall_s, bare.wall_s, "s", ">=", 5)
+    before = released_check(folder)
+    name = f"Prefill check, time / {LAST_RELEASE}"
+    yield Result(name, packed.wall_s, before.wall_s, "s", "<=", 1)
     single = check(folder, graph, "--pack=0")
     yield Result(
         "Prefill check with PACK=0, time / bare loop", single.wall_s, bare.wall_s, "s", "<=", 1.25

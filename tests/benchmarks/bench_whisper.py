@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime
 import soundfile
 import transformers
-from measure import LAST_RELEASE, Result, cost, released_make
+from measure import EARLIER_RELEASE, Result, cost, released_make
 
 from flows.figures.table import as_text
 from flows.figures.variants import Variant
@@ -56,7 +56,10 @@ def run(folder):
     assert all(entry["bundle"] for entry in found)
 
     (earlier := folder / "earlier").mkdir()
-    cost(released_make(folder, "qualify", f"MODEL={MODEL}", "VARIANT=fp32"), earlier)
+    cost(
+        released_make(folder, "qualify", f"MODEL={MODEL}", "VARIANT=fp32", release=EARLIER_RELEASE),
+        earlier,
+    )
     sound, rate = soundfile.read(SPEECH / CLIP)
     heard = transformers.AutoProcessor.from_pretrained(MODEL)(
         sound, sampling_rate=rate, return_tensors="pt"
@@ -69,4 +72,4 @@ def run(folder):
         started = time.perf_counter()
         assert decode(*given, ids).argmax() == last
         times.append(time.perf_counter() - started)
-    yield Result(f"Whisper's decoder on 7 s, speed-up on {LAST_RELEASE}", *times, "s", ">=", 3)
+    yield Result(f"Whisper's decoder on 7 s, speed-up on {EARLIER_RELEASE}", *times, "s", ">=", 3)

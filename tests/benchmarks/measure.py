@@ -7,13 +7,18 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
+from edgeproof.console import say
 from edgeproof.steps.gates import Check
-from support.steps import REPO, make_command
+from flows.figures.table import as_text
+from flows.figures.variants import Variant
+from support.steps import REPO, make_command, read_report
 
-LAST_RELEASE = "dc56f86"
+LAST_RELEASE = "71285d9"
+EARLIER_RELEASE = "dc56f86"  # its int4 was plain, and its speech decoders had no cache
 # With compiled modules cached, as they are from a user's second run on.
 AS_FOR_A_USER = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
 
@@ -69,14 +74,38 @@ def cost(command, cwd=None, expect=0, env=None):
     return Cost(wall, sum(after[2:4]) - sum(before[2:4]), peak / 1e6)
 
 
-def released_make(folder, *arguments):
-    """The command of the last release's Makefile, whose code is unpacked into `folder`."""
-    if not (kit := folder / LAST_RELEASE).is_dir():
+def released_kit(folder, release=LAST_RELEASE):
+    """The code of that release, unpacked into `folder`."""
+    if not (kit := folder / release).is_dir():
         kit.mkdir()
-        archive = subprocess.check_output(["git", "archive", LAST_RELEASE], cwd=REPO)
+        archive = subprocess.check_output(["git", "archive", release], cwd=REPO)
         subprocess.run(["tar", "-x"], input=archive, cwd=kit, check=True)
         subprocess.run([sys.executable, "-m", "compileall", "-q", "lib", "scripts"], cwd=kit)
-    return [
-        word.replace(str(REPO / "Makefile"), str(kit / "Makefile"))
-        for word in make_command(*arguments)
-    ]
+    return kit
+
+
+def released_make(folder, *arguments, release=LAST_RELEASE):
+    """The command of that release's Makefile."""
+    makefile = str(released_kit(folder, release) / "Makefile")
+    return [word.replace(str(REPO / "Makefile"), makefile) for word in make_command(*arguments)]
+
+
+def qualified(folder, name, *words):
+    """The fp32 and the int8 variant, as `make qualify` reports them. Prints their table."""
+    cost(make_command("qualify", f"NAME={name}", "VARIANT=int8", *words), folder)
+    variants = read_report(folder / "results" / name / "qualify.json")["variants"]
+    print(name, *as_text(list(map(Variant.read, variants))), "", sep="\n", flush=True)
+    return variants
+
+
+def speed_up(name, floats, int8, target):
+    times = int8["latency_ms"], floats["latency_ms"]
+    return Result(f"{name} in int8, speed-up on fp32", *times, "ms", ">=", target)
+
+
+def public_file(variable):
+    """The file or folder that this variable names; or None, with a word on what is skipped."""
+    if os.path.exists(path := os.environ.get(variable, "")):
+        return Path(path).resolve()
+    say(f"skipped: a benchmark needs {variable}, as docs/benchmarks.md says")
+    return None

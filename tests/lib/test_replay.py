@@ -1,8 +1,5 @@
 """The runtime must compute each quantized operator as the proof reads it."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -11,8 +8,7 @@ from torch import nn
 
 from edgeproof import machine
 from edgeproof.graphs.replayed import compare_floats, compare_levels
-from support.proving import after_a_convolution, check, convert, locate, static
-from support.steps import REPO
+from support.proving import after_a_convolution, check, check_with, convert, locate, static
 
 NAMES = "tensor", "operator"
 # It forgets a LeakyRelu's slope, so that a graph with a wrong one reads as the model.
@@ -22,6 +18,17 @@ integer_operators._without_layout = lambda node: {
     name: value for name, value in node.attributes.items() if name != "alpha"
 }
 """
+NOTHING_FOUND = """
+from edgeproof.graphs import replayed
+as_output = replayed.as_output
+replayed.as_output = lambda found: as_output([])
+"""
+
+
+def test_a_replay_that_finds_no_operator_proves_nothing():
+    convert("qdq")
+    code, finding, report = check_with(NOTHING_FOUND)
+    assert (code, finding, report["proof"]["operators"]) == (0, "close", "open")
 
 
 def test_an_operator_that_we_read_wrongly_is_named_and_proves_nothing():
@@ -31,13 +38,7 @@ def test_an_operator_that_we_read_wrongly_is_named_and_proves_nothing():
     convert("operators", steeper, after_a_convolution(nn.LeakyReLU, lambda: nn.Conv2d(16, 8, 1)))
     assert check("int8")[1] == "bug"
 
-    Path("broken").mkdir()
-    Path("broken/sitecustomize.py").write_text(BROKEN_READING)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(
-            "PYTHONPATH", os.pathsep.join(map(str, [Path("broken").resolve(), REPO / "lib"]))
-        )
-        code, finding, report = check("int8", "--root=broken")
+    code, finding, report = check_with(BROKEN_READING)
     assert (code, finding) == (1, "operator_differs")
     assert (report["proof"]["computation"], report["proof"]["operators"]) == ("same", "differs")
     assert "QLinearLeakyRelu" in report["edgeproof"]["conclusion"] and not report["proof"]["proven"]

@@ -1,5 +1,6 @@
 """A graph is also compared at sizes, and from states, that the user's samples do not hold."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from edgeproof.graphs.state import state_by_names
 from edgeproof.recording.other_sizes import OtherSizes
 from support.bundles import readme_answer
 from support.proving import edited
-from support.steps import read_report, run_make, run_script
+from support.steps import REPO, read_report, run_make, run_script
 
 MODELS = """
 import torch
@@ -142,6 +143,27 @@ def test_a_size_at_which_only_the_graph_raises_is_named_and_fails_only_within_si
     assert check("--reference=ref.npz", "--sizes=batch=1..2")[1]["finding"] == "bug"
 
 
+CRASHES_ON_ONE_ROW = """
+import os
+from edgeproof.backends.onnx.session import OnnxSession
+run = OnnxSession.run
+OnnxSession.run = lambda self, feed: os.abort() if len(feed["x"]) == 1 else run(self, feed)
+"""
+
+
+def test_a_size_at_which_the_runtime_crashes_is_named_too(monkeypatch):
+    record_reference(*export_tagger("short_tagger"), "ref.npz")
+    Path("sitecustomize.py").write_text(CRASHES_ON_ONE_ROW)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([os.getcwd(), str(REPO / "lib")]))
+    code, _, report = check("--reference=ref.npz")
+    assert (code, report["sizes"]["batch"]) == (
+        0,
+        {**report["sizes"]["batch"], "refused_by_graph": [1]},
+    )
+    assert 3 in report["sizes"]["batch"]["compared"]
+    assert check("--reference=ref.npz", "--sizes=batch=1..2")[1]["finding"] == "bug"
+
+
 def test_tied_axes_stay_in_step_and_a_mask_gets_no_holes():
     def sample(length):
         mask = (torch.arange(length) < torch.tensor([[length], [2]])).long()
@@ -224,6 +246,16 @@ def with_a_coarse_state():
     """Its steps become larger than what one frame adds to it."""
     with edited("g.onnx") as (_, stored):
         stored["floor_out_scale"] *= 16
+
+
+def test_a_static_recipe_keeps_the_state_in_sixteen_bits():
+    export_tracker()
+    flags = "--model=models.py:tracker", "--max-drop=10", "--recipe=static", "--output=q.onnx"
+    code, block, _ = check(*flags, script="quantize_graph.py")
+    assert (code, block["finding"]) == (0, "same")
+    with edited("q.onnx") as (_, stored):
+        assert stored["floor_out_zero_point"].dtype == "uint16"
+        assert stored["frame_zero_point"].dtype == "uint8"
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from edgeproof.proof.numbers import likeliest_number
-from support.proving import check, convert, edited
+from support.proving import after_a_convolution, check, convert, edited
 from support.steps import read_report, run_make
 
 
@@ -83,6 +83,21 @@ def test_a_bias_may_move_by_about_its_layers_rounding_error(size, finding):
     _, found, report = check(convert("qdq", move, separable()))
     assert found == finding
     assert finding == "bug" or "1 biases were corrected" in report["proof"]["explained"][0]
+
+
+def test_a_bias_that_only_larger_inputs_could_excuse_is_a_bug():
+    def with_small_inputs():
+        model, cases = after_a_convolution()()
+        for case in cases:
+            case /= 40
+            case[0, 0, 0, 0] = 16  # which makes the range wide
+        return model, cases
+
+    def move(model):
+        model[0].bias += 0.07 * torch.randn(16)
+
+    _, finding, report = check(convert("qdq", move, with_small_inputs))
+    assert finding == "bug" and "times its layer's rounding error" in str(report["edgeproof"])
 
 
 def test_a_bias_that_is_a_little_too_small_is_no_correction():

@@ -58,7 +58,7 @@ def pooled(*cases):
     pool = Pool({"y": Meaning()}, Limits.of("fp32"), gates_noise=True)
     for error, noise, margin, peaks in cases:
         pool.add(
-            Comparison(totals={"y": Totals(9, 1e9, error, noise, margin, 4, 4 * peaks**2, {})})
+            Comparison(totals={"y": [Totals(9, 1e9, error, noise, margin, 4, 4 * peaks**2, False)]})
         )
     return failed(pool.result())
 
@@ -115,4 +115,4 @@ def test_a_case_with_no_noise_run_gets_the_typical_noise_for_its_size():
     rest = np.zeros(ROWS.shape), np.zeros(4, int), Rounding()
     assert model.noise(None, ALL, sizes, *rest).of_cases == pytest.approx(1e-8)
     assert model.noise(None, ALL, quiet, *rest).of_cases < 2e-14
-    assert Rounding.typical([Rounding(n, n, n) for n in (1, 2, 900)]).of_cases == 2
+    assert Rounding.typical([Rounding(n, n, n) for n in (1, 2, 900)]).overall == 2

@@ -1,17 +1,20 @@
 """Tiny models, their quantized graphs, and the check that proves them."""
 
 import copy
+import os
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 import torch
 from onnxruntime import quantization
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from torch import nn
 
 from edgeproof import record_reference
-from support.steps import read_report, run_script
+from support.steps import REPO, read_report, run_script
 
 NAMES = {"input_names": ["x"], "output_names": ["y"]}
 
@@ -99,6 +102,17 @@ def check(precision, *flags, graph="q.onnx", script="check_graph.py"):
     given = f"--graph={graph}", "--reference=ref.npz", f"--precision={precision}"
     code = run_script(script, *given, "--report=r.json", "--threads=1", *flags).returncode
     return code, (report := read_report("r.json"))["edgeproof"]["finding"], report
+
+
+def check_with(patch_code, *flags, **options):
+    """In every process of the check."""
+    Path("broken").mkdir()
+    Path("broken/sitecustomize.py").write_text(patch_code)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(
+            "PYTHONPATH", os.pathsep.join(map(str, [Path("broken").resolve(), REPO / "lib"]))
+        )
+        return check("int8", "--root=broken", *flags, **options)
 
 
 def locate(precision, **options):

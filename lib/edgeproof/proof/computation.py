@@ -21,6 +21,7 @@ from edgeproof.proof.settling import Chosen, Settler
 from edgeproof.running.examination import Examination
 from edgeproof.running.examine import examine
 from edgeproof.running.loop import CheckLoop
+from edgeproof.running.runner import RuntimeDied
 from edgeproof.running.workers import Schedule
 from edgeproof.running.workload import Workload
 from edgeproof.steps.gates import Check
@@ -167,8 +168,13 @@ class Computation:
 
 
 def _without_refused_cases(loop: CheckLoop, work: Workload) -> Workload:
-    missing = [case for case in work.cases if loop.missing([work.keys[case]])]
-    loop.run(work.runs(missing), "other sizes", skip_refused=True)
+    """One at which the runtime crashes or hangs counts as refused too."""
+    for case in [case for case in work.cases if loop.missing([work.keys[case]])]:
+        try:
+            loop.run(work.runs([case]), "", skip_refused=True)
+        except RuntimeDied as error:
+            say(f"note: at the sizes of the case {case}, {first_line(error, 400)}")
+            loop.unload()
     if loop.stopped_at_deadline:
         raise Incomplete("the cases of other sizes are still being checked.")
     taken = [case for case in work.cases if not loop.missing([work.keys[case]])]

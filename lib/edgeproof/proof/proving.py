@@ -317,6 +317,10 @@ class Prover:
             cause = "its operators could not be replayed; to close that, check it on a CPU"
             proof.open = proof.open or cause
             return
+        if self._work.graph.quantizes_activations and not replay.tensors:
+            cause = "none of its quantized operators was found in the graph that the runtime runs"
+            proof.open = proof.open or f"{cause}; to close that, quantize it to plain QDQ"
+            return
         proof.operators = "differs" if replay.differing else "same"
         named = ", ".join(tensor.operator for tensor in replay.differing[:_NAMED])
         proof.checks.append(Check("operators_that_differ", len(replay.differing), "==", 0, named))

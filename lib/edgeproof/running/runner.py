@@ -32,6 +32,10 @@ class RunRefused(StepError):
     """The runtime raised an error for one feed. The child lives on."""
 
 
+class RuntimeDied(StepError):
+    """It crashed, or was stopped at the time limit."""
+
+
 @dataclass(frozen=True)
 class Result:
     outputs: Arrays
@@ -126,12 +130,13 @@ class Runner:
             threading.Thread(target=self._send, args=(request,), daemon=True).start()
         reply = self._await(action)
         if reply is None:
+            self._replies.put(None)  # for any later request, which would wait for the time limit
             code = self._child.wait()
             how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
             fix = "check the file and the free memory"
             if not self._options.on_cpu:
                 fix = "if the graph passes with no PROVIDER, suspect the provider or its memory"
-            raise StepError(
+            raise RuntimeDied(
                 f"the runtime crashed ({how}) as it tried to {action} {self._graph.path}"
                 f"{self._last_words()}. See {self._log}; {fix}."
             )
@@ -147,7 +152,7 @@ class Runner:
             with suppress(queue.Empty):  # short waits, as Windows cannot interrupt a long one
                 return self._replies.get(timeout=0.2)
         self._child.kill()
-        raise StepError(
+        raise RuntimeDied(
             f"the runtime did not {action} {self._graph.path} within {self._time_limit_s:g} s"
             f"{self._last_words()}. See {self._log}, or raise --time-limit-s."
         )

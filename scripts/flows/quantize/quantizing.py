@@ -42,7 +42,7 @@ from flows.toolchains.registry import NO_INTEGER_ONLY, toolchain_of, unknown_rec
 # The worst of many unseen samples lies well past the worst of a few seen ones.
 HEADROOM = 2.0
 _CASES_IN_FLOAT = 4
-_QUANTIZERS = ("onnx", "ai-edge-quantizer")
+_QUANTIZERS = ("onnx", "ai-edge-quantizer", "nncf")
 
 
 def place_of(flags: Namespace, name: str) -> Path:
@@ -88,6 +88,7 @@ def _start_search(step: Step, graph: Graph, judge: Judge, job: Job) -> Search:
     key = content_key(
         files=[step.input(path) for path in (*graph.files, judge.reference.path)],
         gates=[asdict(judge.limits), job.outputs.meanings, dict(job.outputs.rename)],
+        state=dict(job.outputs.state),
         compared=list(judge.meanings),
         runtime=[runtime_identity(backend_of(graph), job.options), job.options.describe()],
         wanted=[job.output.name, job.variant, *map(machine.package_version, _QUANTIZERS)],

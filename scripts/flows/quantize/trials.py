@@ -14,6 +14,7 @@ from edgeproof.compare.judge import Judge
 from edgeproof.console import chatter_to, say
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
+from edgeproof.graphs.state import state_of
 from edgeproof.running.examination import Examination
 from edgeproof.running.examine import examine
 from edgeproof.running.feeds import feed_for
@@ -46,7 +47,8 @@ class Trials:
 
     def __init__(self, step: Step, graph: Graph, judge: Judge, job: Job, key: str) -> None:
         self._step, self._graph, self._judge, self._job, self._key = step, graph, judge, job, key
-        calibration = Calibration(judge.reference.cases, self._feed)
+        state = state_of(graph, job.outputs.state)
+        calibration = Calibration(judge.reference.cases, self._feed, state)
         self.quantizer = toolchain_of(graph).quantizer(
             step, graph, job.variant, calibration, job.options.threads
         )

@@ -4,12 +4,13 @@ A toolchain imports its packages only in the methods that need them, so that --h
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
+from edgeproof.graphs.state import State
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
 from flows.inputs.texts import Text
@@ -27,6 +28,7 @@ class Calibration:
 
     cases: Sequence[str]
     feed: Callable[[str], Arrays]
+    state: State = field(default_factory=dict)  # if they are a stream
 
     def some_cases(self, most: int) -> Sequence[str]:
         """Evenly spaced, as they may be sorted by class."""

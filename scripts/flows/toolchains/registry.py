@@ -15,8 +15,8 @@ from flows.toolchains.protocol import Toolchain
 
 TOOLCHAINS: dict[str, Toolchain] = {"onnx": OnnxToolchain(), "litert": LiteRTToolchain()}
 NO_INTEGER_ONLY = (
-    "onnxruntime's quantizer leaves a graph's inputs and outputs in float. For INTEGER_ONLY=1, use "
-    "RUNTIME=litert or a .tflite."
+    "an .onnx file has no place for the scale of an integer input or output, so ours stay in "
+    "float. For INTEGER_ONLY=1, use RUNTIME=litert or a .tflite."
 )
 
 

@@ -22,6 +22,8 @@ from flows.toolchains.rounding.ranges import Range, Seen
 
 _HARD_SWISH_FLOOR = -3.0  # it gives zero for all below this
 _CASES_FOR_SUBGRAPHS = 32
+_CHANNEL_AXES = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 0}  # of their weights
+_BIAS_STEPS, _NARROWEST = 2**29, 1e-4
 
 
 def _extremes(seen: Seen) -> Range:
@@ -35,10 +37,15 @@ def _doubled_extremes(seen: Seen) -> Range:
 
 @dataclass(frozen=True)
 class StaticRecipe:
-    scheme: str  # ai-edge-quantizer's recipe
+    bits: int  # of its activations
     inner_range: Callable[[Seen], Range]
     output_range: Callable[[Seen], Range] = _extremes  # the largest logit is the one that counts
     with_second_ranges: bool = False
+
+    @property
+    def scheme(self) -> str:
+        """ai-edge-quantizer's recipe."""
+        return f"static_wi8_ai{self.bits}"
 
     def write(
         self,
@@ -60,6 +67,7 @@ class StaticRecipe:
                 feeds = {graph.signature: list(calibration.feeds(_CASES_FOR_SUBGRAPHS))}
                 ranges = litert_export.calibrate(self.scheme, source, feeds)
             ranges |= self._ranges(editor, seen)
+            ranges |= _weight_ranges_that_leave_room_for_biases(editor, ranges, self.bits)
             litert_export.quantize(self.scheme, source, target, in_float, ranges)
 
     def _ranges(self, editor: TfliteEditor, seen: Mapping[int, Seen]) -> Ranges:
@@ -82,13 +90,37 @@ class StaticRecipe:
         return ranges
 
 
+def _weight_ranges_that_leave_room_for_biases(
+    editor: TfliteEditor, ranges: Ranges, bits: int
+) -> Ranges:
+    """A bias is stored in steps of its weight's times its input's. In a channel whose weights have
+    died, it would overflow 32 bits, and be lost."""
+    tensors, widened = editor.subgraph.tensors, Ranges()
+    for operator in editor.subgraph.operators:
+        axis = _CHANNEL_AXES.get(editor.name_of(operator))
+        if axis is None or len(operator.inputs) < 3 or operator.inputs[2] < 0:
+            continue
+        given, weight, bias = (tensors[number] for number in operator.inputs)
+        weights, biases = editor.data_of(weight), editor.data_of(bias)
+        if weights is None or biases is None or not (ends := ranges.get(given.name.decode())):
+            continue
+        others = tuple(other for other in range(len(weight.shape)) if other != axis)
+        peaks = np.abs(weights.view(np.float32).reshape(weight.shape)).max(others, keepdims=True)
+        input_step = max(float((ends["max"] - ends["min"]).max()), _NARROWEST) / 2**bits
+        least = (
+            np.abs(biases.view(np.float32)).reshape(peaks.shape) * 127 / input_step / _BIAS_STEPS
+        )
+        if (least > peaks).any():
+            wide = np.maximum(peaks, least).astype(np.float32)
+            widened[weight.name.decode()] = {"min": -wide, "max": wide}
+    return widened
+
+
 STATIC_RECIPES = {
     "int8": {
-        "static": StaticRecipe("static_wi8_ai8", Seen.least_error_range),
-        "static-two-ranges": StaticRecipe(
-            "static_wi8_ai8", Seen.least_error_range, with_second_ranges=True
-        ),
-        "static-extremes": StaticRecipe("static_wi8_ai8", _extremes),
+        "static": StaticRecipe(8, Seen.least_error_range),
+        "static-two-ranges": StaticRecipe(8, Seen.least_error_range, with_second_ranges=True),
+        "static-extremes": StaticRecipe(8, _extremes),
     },
-    "a16w8": {"a16w8": StaticRecipe("static_wi8_ai16", _doubled_extremes, _doubled_extremes)},
+    "a16w8": {"a16w8": StaticRecipe(16, _doubled_extremes, _doubled_extremes)},
 }

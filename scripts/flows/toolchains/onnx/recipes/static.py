@@ -14,6 +14,7 @@ import onnx_ir as ir
 from onnxruntime.quantization.onnx_model import ONNXModel
 
 from edgeproof.errors import first_line, require
+from edgeproof.graphs.state import State
 from edgeproof.storage.arrays import Arrays
 from flows.toolchains.onnx import files
 from flows.toolchains.onnx.recipes import layers, with_nncf
@@ -27,6 +28,7 @@ _CALIBRATED_CASES = 32
 # still takes all weight from a softmax.
 _MASK, _MASKS_FROM = -100.0, -1e4
 _FOR_NPU = {"int8": ("qdq8", "QUInt8"), "a16w8": ("a16w8", "QUInt16")}
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _BOUNDED = ("Clip", "Softmax")  # a Clip is dropped, as its range does its work
 
 
@@ -65,7 +67,11 @@ class Static:
                     per_channel=True,
                     reduce_range=True,
                     use_external_data_format=files.needs_weight_file(model),
-                    extra_options={"CalibStridedMinMax": 1, **more},
+                    extra_options={
+                        "CalibStridedMinMax": 1,
+                        **self._with_a_finer_state(model),
+                        **more,
+                    },
                 )
             )
 
@@ -75,6 +81,17 @@ class Static:
             "static-percentile": recipe("Percentile", CalibTensorRangeSymmetric=False),
             "nncf": partial(with_nncf.write, self._calibration),
         }
+
+    def _with_a_finer_state(self, model: Any) -> dict[str, Any]:
+        """In 8 bits, a state that moves by less than a step in each frame would never move."""
+        if not (carried := _carrying_the_state(model, self._calibration.state)):
+            return {}
+        finer = {
+            name: [own | {"quant_type": self._tools.QuantType.QUInt16}]
+            for name, (own,) in self._doubled_ranges(model).items()
+            if name in carried
+        }
+        return {"TensorQuantOverrides": finer, "UseQDQContribOps": True}
 
     def for_npu(self, variant: str) -> dict[str, Recipe]:
         """With the limits of QNN's operators, which other NPUs' compilers take too."""
@@ -154,6 +171,17 @@ def _with_small_masks(model: ir.Model) -> ir.Model:
                 small = np.where(masked, np.float32(_MASK), values)
                 stored.const_value = ir.tensor(np.asarray(small), name=stored.name)
     return model
+
+
+def _carrying_the_state(model: Any, state: State) -> set[str]:
+    """The tensors by which a state reaches the next one, with no layer between."""
+    nodes = [node for node in model.graph.node if node.op_type not in _LAYERS]
+    after, before = set(state.values()), set(state)
+    for node in nodes:
+        after.update(() if after.isdisjoint(node.input) else node.output)
+    for node in reversed(nodes):
+        before.update(() if before.isdisjoint(node.output) else node.input)
+    return after & before
 
 
 def _float_nodes(model: ir.Model, in_float: Collection[Layer]) -> list[str]:
