@@ -28,6 +28,7 @@ class Cost:
     wall_s: float
     cpu_s: float  # of the command and its children
     peak_mb: float  # the largest sum of their resident memory, sampled every 20 ms
+    anonymous_mb: float  # the same without mapped files, which the system can drop and read again
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Result:
 
 
 def cost(command, cwd=None, expect=0, env=None):
-    before, started, peak = os.times(), time.perf_counter(), 0
+    before, started, peak, anonymous = os.times(), time.perf_counter(), 0, 0
     with tempfile.TemporaryFile() as output:
         process = psutil.Popen(
             [str(word) for word in command],
@@ -64,14 +65,16 @@ def cost(command, cwd=None, expect=0, env=None):
                 if time.perf_counter() - listed > 0.2:  # listing children costs a few ms
                     family = [process, *process.children(recursive=True)]
                     listed = time.perf_counter()
-                peak = max(peak, sum(member.memory_info().rss for member in family))
+                held = [member.memory_info() for member in family]
+                peak = max(peak, sum(own.rss for own in held))
+                anonymous = max(anonymous, sum(own.rss - getattr(own, "shared", 0) for own in held))
             time.sleep(0.02)
         wall, after = time.perf_counter() - started, os.times()
         if expect is not None and process.returncode != expect:
             output.seek(0)
             tail = output.read().decode(errors="replace")[-3000:]
             raise RuntimeError(f"{command} exited with {process.returncode}:\n{tail}")
-    return Cost(wall, sum(after[2:4]) - sum(before[2:4]), peak / 1e6)
+    return Cost(wall, sum(after[2:4]) - sum(before[2:4]), peak / 1e6, anonymous / 1e6)
 
 
 def released_kit(folder, release=LAST_RELEASE):

@@ -33,7 +33,7 @@ def judge_cost(step: Step, loop: CheckLoop, work: Workload, result: CheckResult)
             examined.unfinished = str(stop)
         examined.add_scores(result.judge)
         result.costs_more_than_noise = True
-        loop.unload()
+        loop.make_room()
     if proof.proven and not options.decoder:
         result.costliest = costliest(
             step, result.judge, work, examined.worst_case(), options.threads, proof

@@ -129,7 +129,7 @@ def run_and_judge(
     examined.add_scores(judge)
     target = backend_of(loop.graph).target(options.provider)
     result = CheckResult(loop.graph, judge, examined, target)
-    loop.unload()
+    loop.make_room()
     result.proof = prove(step, judge, work, examined, options, loop.schedule)
     judge_cost(step, loop, work, result)
     if isinstance(work.reference, Reference) and not examined.unfinished:

@@ -115,7 +115,7 @@ class Computation:
         work, settings = self._work.on(graph), restored.settings if restored else []
 
         def loop_with(chosen: dict[str, float]) -> CheckLoop:
-            options = replace(self.options, settings=chosen)
+            options = replace(self.options, settings=chosen, weights_in_place=graph.is_large)
             return CheckLoop(self._step, graph, options, self._schedule, aside=files)
 
         cases: list[str] = []

@@ -208,6 +208,11 @@ class CheckLoop(StoredCases):
         with suppress(StepError):  # the cases are safe; only the footprint is missed
             self._workers.finish()
 
+    def make_room(self) -> None:
+        """For another loop's graph, so that one is in memory at a time."""
+        self.unload()
+        self._workers.free_memory()
+
     def prepare(self, nudge: Copy) -> None:
         if self._on_disk and self._on_disk.copy == nudge:
             return

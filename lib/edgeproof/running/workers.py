@@ -79,6 +79,9 @@ class Workers(Protocol):
     def finish(self) -> None:
         """Unload the graph, and add to each session's facts what is known only at its end."""
 
+    def free_memory(self) -> None:
+        """After `finish`: give back all of this machine's that the graph took."""
+
     def switch_to(self, graph: Graph) -> None:
         """After `finish`: compute further runs on this one."""
 
@@ -117,6 +120,9 @@ class LocalWorker:
             except StepError:
                 self.close()
                 raise
+
+    def free_memory(self) -> None:
+        self.close()  # a runtime keeps much of what it has freed
 
     def switch_to(self, graph: Graph) -> None:
         self._graph = graph

@@ -41,13 +41,13 @@ _OPTIMIZERS_LEFT_OUT = [
     "TransposeOptimizer",
     "TransposeOptimizer_CPUExecutionProvider",
 ]
-_IN_PLACE = {"session.disable_prepacking": "1"}  # so that the weights stay in their files
 _ANY = Tensor("", None)
 
 
 class OnnxReplay:
     def __init__(self, graph: Graph, options: RunOptions, log: Path) -> None:
         self._graph, self._options, self._log = graph, replace(options, replays=""), log
+        self._in_place = replace(self._options, weights_in_place=True)
         self._folder = Path(tempfile.mkdtemp())
         model = OnnxFile(graph.path)
         was_renamed = name_each_node(model)
@@ -63,14 +63,13 @@ class OnnxReplay:
         self.facts: dict[str, Any] = {}
 
     def _optimize(self, path: Path) -> Path:
-        settings, saved = session_options(self._options), self._folder / "optimized.onnx"
+        settings, saved = session_options(self._in_place), self._folder / "optimized.onnx"
         extended = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED  # the next only changes layouts
         if int(settings.graph_optimization_level) > int(extended):
             settings.graph_optimization_level = extended
         settings.optimized_model_filepath = str(saved)
         file_name = "session.optimized_model_external_initializers_file_name"
-        for name, value in {file_name: f"{saved.name}.data", **_IN_PLACE}.items():
-            settings.add_session_config_entry(name, value)
+        settings.add_session_config_entry(file_name, f"{saved.name}.data")
         ort.InferenceSession(str(path), settings, disabled_optimizers=_OPTIMIZERS_LEFT_OUT)
         return saved
 
@@ -97,7 +96,7 @@ class OnnxReplay:
             given[self._names[name]] = self._as_we_read_it(name, tensors[name])
         self._pieces = pieces = self._pieces or self._write_pieces(given)
         own_feed = {name: self._fed(name, given[name]) for name in pieces.inputs}
-        read = self._run_plainly(pieces, own_feed, **_IN_PLACE)
+        read = self._run_plainly(pieces, own_feed, self._in_place)
         return outputs, [self._compare(name, tensors[name], read) for name in self._results]
 
     def _run_exposed(self, optimized: Path, feed: Arrays) -> Arrays:
@@ -107,12 +106,13 @@ class OnnxReplay:
         with path.open("ab") as stream:
             stream.write(further_outputs(exposed))
         outputs = {**self._graph.outputs, **dict.fromkeys(exposed, _ANY)}
-        return self._run_plainly(replace(self._graph, path=path, outputs=outputs), feed)
+        graph = replace(self._graph, path=path, outputs=outputs)
+        return self._run_plainly(graph, feed, self._options)
 
-    def _run_plainly(self, graph: Graph, feed: Arrays, **config: str) -> Arrays:
-        own = {**self._options.session_config, **config}
+    def _run_plainly(self, graph: Graph, feed: Arrays, options: RunOptions) -> Arrays:
+        own = dict(options.session_config)
         own.pop("graph_optimization_level", None)
-        options = replace(self._options, optimize=False, session_config=own)
+        options = replace(options, optimize=False, session_config=own)
         return OnnxSession(graph, options, self._log).run(feed)[0]
 
     def _levels(self, name: str, integers: np.ndarray) -> np.ndarray:

@@ -125,6 +125,8 @@ def session_options(options: RunOptions) -> Any:
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     for name, value in options.session_config.items():
         _set(settings, name, value)
+    if options.weights_in_place:
+        settings.add_session_config_entry("session.disable_prepacking", "1")
     if not options.optimize:
         settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     return settings

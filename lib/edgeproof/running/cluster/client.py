@@ -78,6 +78,9 @@ class ClusterWorkers:
         say(f"{self._failed[reply['worker']]}; it gets no further run")
         return {}
 
+    def free_memory(self) -> None:
+        """The workers hold none of this machine's."""
+
     def switch_to(self, graph: Graph) -> None:
         original, files = self._original
         self._copy = "" if graph.path == original.path else uuid.uuid4().hex  # its folder there

@@ -47,7 +47,7 @@ def survey(
     saved = save_untyped(builder, work / "survey.onnx", [builder.values[name] for name in names])
     sketches: dict[str, Sketch] = {}
     # Packing the weights costs more than it saves in so few runs.
-    options = replace(options, optimize=False, session_config={"session.disable_prepacking": "1"})
+    options = replace(options, optimize=False, session_config={}, weights_in_place=True)
     with Runner(saved, options, log) as runner:
 
         def note(feed: Arrays) -> bool:
