@@ -135,7 +135,7 @@ def test_a_full_disk_leaves_no_report(sound):
 
 
 def test_no_row_is_stored_once_the_graph_has_changed_under_the_runtime(sound):
-    many = random_values(400, 2, 20)
+    many = random_values(400, 2, 4200)  # too large to be packed, so each is a file
     table_graph("model.onnx", y=many)
     table_reference("reference.npz", y=many)
     with subprocess.Popen(command("check_graph.py", *FLAGS), stderr=subprocess.PIPE) as run:

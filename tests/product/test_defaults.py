@@ -59,7 +59,7 @@ def test_a_bundle_holds_no_value_or_name_of_the_users():
     np.savez("patient files.npz", secret_x=x, secret_y=x @ weight)
     assert not run_make("bundle", "GRAPH=g.onnx", "REFERENCE=patient files.npz").returncode
     bundle = Path("results/g/bundle")
-    shipped = b"".join(path.read_bytes() for path in bundle.iterdir())
+    shipped = b"".join(path.read_bytes() for path in bundle.rglob("*.*"))
     assert b"secret" not in shipped and b"patient" not in shipped
     assert not np.isin(np.load(bundle / "inputs.npz")["x"], x).any()
     assert "secret" in Path("results/g/validation.json").read_text("utf-8")

@@ -102,7 +102,9 @@ class BesideFp32:
 def processor_of(block: Mapping[str, Any]) -> str:
     """On which the step of that report's block ran its graph."""
     target = short_name(str((block["placement"] or {}).get("target") or CPU))
-    return str(block["env"]["cpu"]) if target == CPU else f"the {target} provider"
+    if target != CPU:
+        return f"the {target} provider"
+    return f"the {block['env']['cpu']['machine']} CPU that checked it"
 
 
 def in_bytes(count: float | None) -> str:

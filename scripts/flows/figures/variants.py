@@ -48,8 +48,8 @@ class Variant:
             precision,
             block["verdict"],
             part or None,
-            block["finding"],
-            message=block["conclusion"] or block["message"],
+            block.get("finding"),
+            message=block.get("conclusion") or block["message"],
             cost=Cost.read(report.get("cost", {})),
             figures=worst_figures(report),
         )

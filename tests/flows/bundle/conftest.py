@@ -52,7 +52,7 @@ class Lab:
         return step
 
     def contents(self):
-        return {path.name: path.read_bytes() for path in self.folder.iterdir()}
+        return {path.name: path.read_bytes() for path in self.folder.rglob("*.*")}
 
 
 @pytest.fixture

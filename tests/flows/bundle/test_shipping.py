@@ -95,9 +95,9 @@ def test_quantize_and_bundle_give_the_table_and_the_page_opens_with_what_to_ship
 
     first = shipped(SECOND)
     assert "net_int8/bundle" in first and "before" not in first
-    assert re.search(r"relative error \d.*% of the fp32 graph.*times as fast as fp32", first, re.S)
+    assert re.search(r"agreement \d.*% of the fp32 graph.*times as fast as fp32", first, re.S)
     assert "of the fp32 graph" in Path("results/net_int8/bundle/README.md").read_text("utf-8")
-    assert re.search(r"bundle before.*relative error from \d.* to \d", shipped(SECOND[::-1]), re.S)
+    assert re.search(r"bundle before.*agreement from \d.* to \d", shipped(SECOND[::-1]), re.S)
 
     assert run_make("check", "GRAPH=net.onnx", "REFERENCE=absent.npz").returncode
     Path("results/net_int8/bundle/graph.onnx").write_bytes(b"damaged")

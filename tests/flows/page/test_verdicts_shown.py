@@ -40,7 +40,7 @@ def shown_as_a_pass():
     runs = read_runs(Path("results"))
     table = Table.of(runs)
     cases = ElementTree.fromstring(formats.junit(runs)).iter("testcase")
-    page = formats.html(runs, table)
+    page = formats.html(runs, table, [])
     return (
         any(sign in page for sign in ('"badge pass"', '"cell pass"')),
         any(len(case) == 0 for case in cases),
@@ -108,7 +108,7 @@ def test_anything_else_is_not(name):
 def test_the_conclusion_is_shown_only_while_its_verdict_stands():
     def page():
         runs = read_runs(Path("results"))
-        return formats.html(runs, Table.of(runs))
+        return formats.html(runs, Table.of(runs), [])
 
     assert "The same model" in page() and "Error against noise" in page()
     flip_a_byte()

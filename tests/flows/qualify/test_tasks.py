@@ -57,7 +57,7 @@ def test_a_trained_detector_gets_its_map_and_its_bundle_holds_no_picture_of_the_
     assert (result.returncode, report["task"], int8["metric"]) == (0, "object detection", "mAP")
     assert floats["score"] == pytest.approx(floats["reference_score"]) and floats["score"] > 30
     assert floats["detections"] >= 20 and int8["drop_interval"][1] > int8["drop"]
-    for file in (OWN / "bundle_int8").iterdir():
+    for file in (OWN / "bundle_int8").rglob("*.*"):
         assert b"secret" not in file.read_bytes() and b"worst_picture" not in file.read_bytes()
 
     model, processor = library("AutoImageProcessor")
