@@ -26,7 +26,7 @@ TEN_MINUTES = 600
 
 class Pictures:
     def __init__(self):
-        pixels, labels = runpy.run_path(twins.NETS)["labelled"]()
+        pixels, labels = runpy.run_path(str(twins.NETS))["labelled"]()
         feeds = [{"pixels": picture.numpy()} for picture in pixels]
         self.search = feeds[1::3][:PEERS_CALIBRATE_ON]
         self.held_out = [

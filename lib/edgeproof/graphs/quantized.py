@@ -62,8 +62,8 @@ class Rounded:
         low, high = self.values.min(initial=0), self.values.max(initial=0)
         if bits >= 32 or (low and high) or ((self.values != low) & (self.values != high)).any():
             return self
-        step = float(self.steps.max(initial=0))
-        if self.values.size == 1 and is_power_of_two(step) and low + high:
+        number, step = float(low + high), float(self.steps.max(initial=0))
+        if self.values.size == 1 and number and not _sets_its_step(number, step, bits):
             return self
         exact = np.zeros_like(self.values)
         return Rounded(self.values, exact, exact.astype(np.int8))
@@ -79,6 +79,15 @@ class Rounded:
 
     def change(self, how: Callable[[np.ndarray], np.ndarray]) -> "Rounded":
         return Rounded(how(self.values), how(self.steps), how(self.outward), self.slack)
+
+
+def _sets_its_step(number: float, step: float, bits: int) -> bool:
+    """It lies at the end of the levels: of all, of one sign's, or of those of a reduced range.
+    The bound of a MINIMUM does not, as it has the step of the activation beside it."""
+    if not step or is_power_of_two(step):
+        return not step
+    levels = round(abs(number) / step)
+    return any(0 <= (1 << used) - levels <= 2 for used in (bits, bits - 1, bits - 2))
 
 
 def overflows(levels: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from edgeproof.backends.options import RunOptions
-from edgeproof.backends.registry import read_graph
+from edgeproof.backends.registry import backend_of, read_graph
 from edgeproof.compare.budget import DROP_BOUND
 from edgeproof.compare.judge import Judge
 from edgeproof.console import chatter_to, say
@@ -121,6 +121,7 @@ class Trials:
     def _try(self, recipe: str, float_layers: list[str]) -> TrialOutcome:
         try:
             graph = read_graph(self._build(recipe, float_layers))
+            self._refuse_unwanted_floats(graph)
             examined = self._examine(graph, self._job.options, self._judge)
         except StepError as error:
             return TrialOutcome(passed=False, error=str(error))
@@ -138,6 +139,13 @@ class Trials:
             snr_db=min(min(snrs_db), _EXACT_DB) if snrs_db else None,
             worst_cases=_worst_first(examined)[:_WORST_CASES_KEPT],
         )
+
+    def _refuse_unwanted_floats(self, graph: Graph) -> None:
+        if self._job.limits.integer_only and (left := backend_of(graph).left_in_float(graph)):
+            raise StepError(
+                f"these operators stay in float: {', '.join(left)}. "
+                "Replace them in the model, or leave INTEGER_ONLY out."
+            )
 
     def _examine(self, graph: Graph, options: RunOptions, judge: Judge) -> Examination:
         """The task's gates come first. The noise is measured only if they hold."""

@@ -118,12 +118,15 @@ class TfliteEditor:
         like = self.schema.TensorT(shape=[], type=kind)
         return self.add_tensor(subgraph, like, buffer=self.add_buffer(stored))
 
+    def operator_code(self, name: str) -> Any:
+        code = getattr(self.schema.BuiltinOperator, name)
+        return self.schema.OperatorCodeT(min(code, _LAST_OLD_CODE), builtinCode=code)
+
     def new_operator(self, name: str, inputs: Sequence[int], outputs: Sequence[int]) -> Any:
         schema, codes = self.schema, self.model.operatorCodes
-        code = getattr(schema.BuiltinOperator, name)
         if name not in self._added_codes:
             self._added_codes[name] = len(codes)
-            codes.append(schema.OperatorCodeT(min(code, _LAST_OLD_CODE), builtinCode=code))
+            codes.append(self.operator_code(name))
         made = schema.OperatorT(self._added_codes[name], list(inputs), list(outputs))
         if name in ("ADD", "GATHER", "MUL"):
             options = f"{name.title()}Options"

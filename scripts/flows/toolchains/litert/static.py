@@ -14,7 +14,7 @@ from edgeproof.backends.litert.editing import TfliteEditor
 from edgeproof.errors import StepError
 from edgeproof.graphs import Graph
 from edgeproof.storage.temporary import temporary_folder
-from flows.toolchains.litert import litert_export
+from flows.toolchains.litert import litert_export, stand_ins
 from flows.toolchains.litert.litert_export import Ranges
 from flows.toolchains.litert.two_ranges import add_second_ranges
 from flows.toolchains.protocol import Calibration
@@ -61,27 +61,30 @@ class StaticRecipe:
                 raise StepError("no depthwise convolution of the graph gains by a second range")
             seen = {**seen, **added}
         with temporary_folder(target.parent) as folder:
-            source, _ = editor.save(folder, {})
             ranges: Ranges = {}
             if len(editor.model.subgraphs) > 1:  # we see only the tensors of the first
                 feeds = {graph.signature: list(calibration.feeds(_CASES_FOR_SUBGRAPHS))}
-                ranges = litert_export.calibrate(self.scheme, source, feeds)
+                ranges = litert_export.calibrate(self.scheme, editor.save(folder, {})[0], feeds)
             ranges |= self._ranges(editor, seen)
             ranges |= _weight_ranges_that_leave_room_for_biases(editor, ranges, self.bits)
+            replaced = stand_ins.put_in(editor, self.bits)
+            source, _ = editor.save(folder, {})
             litert_export.quantize(self.scheme, source, target, in_float, ranges)
+            stand_ins.take_out(target, replaced)
 
     def _ranges(self, editor: TfliteEditor, seen: Mapping[int, Seen]) -> Ranges:
         subgraph, ranges = editor.subgraph, Ranges()
-        read_whole = set(subgraph.outputs)
+        read_whole, fixed = set(subgraph.outputs), dict[int, Range]()
         for operator in subgraph.operators:
-            if editor.name_of(operator) != "HARD_SWISH":
+            if (name := editor.name_of(operator)) != "HARD_SWISH":
                 read_whole.update(operator.inputs)
+            if name in stand_ins.FIXED_RANGES and self.bits == 8:
+                fixed[operator.outputs[0]] = stand_ins.FIXED_RANGES[name]
         for number, held in seen.items():
             tensor = subgraph.tensors[number]
             held = held if number in read_whole else held.no_lower_than(_HARD_SWISH_FLOOR)
-            low, high = (self.output_range if number in subgraph.outputs else self.inner_range)(
-                held
-            )
+            calibrated = self.output_range if number in subgraph.outputs else self.inner_range
+            low, high = fixed.get(number) or calibrated(held)
             shape = (1,) * len(tensor.shape)
             ranges[tensor.name.decode()] = {
                 "min": np.full(shape, low, np.float32),
