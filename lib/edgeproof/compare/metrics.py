@@ -40,6 +40,8 @@ def agreement_db(first: np.ndarray, second: np.ndarray | None) -> float:
         return math.inf
     if first.dtype.kind != "f":
         return -math.inf
+    if (of_finite_values := snr_db(first, second)) > -math.inf:
+        return of_finite_values
     same = (first == second) | (np.isnan(first) & np.isnan(second))
     kept = ~same | np.isfinite(first)
     return snr_db(first[kept], second[kept])

@@ -23,6 +23,8 @@ _SAMPLES_READ = 32
 _OWN_DRIFT_DB = {"fp32": 80, "lower": 50}
 _SAME_STATE_DB = 100
 
+Stream = dict[str, tuple[Feed, Arrays]]  # each step's feed and outputs
+
 
 @dataclass(frozen=True)
 class Unseen:
@@ -39,15 +41,10 @@ class Unseen:
         path.unlink(missing_ok=True)
         cases, refused = self._of_other_sizes(recorder) if self.has_free_axes else ({}, [])
         facts: dict[str, Any] = {"refused": refused}
-        if self.state and (stream := self._stream(recorder, nudged=False)):
-            nudged = self._stream(recorder, nudged=True)
-            drift = [
-                min(agreement_db(own[name], other[name]) for name in self.state)
-                for (_, own), (_, other) in zip(stream.values(), nudged.values(), strict=False)
-            ]
+        if self.state and (nudged := self._stream(recorder, nudged=True)):
+            stream, drift = self._own_stream(recorder, nudged)
             facts["steps"] = {key: _steps_above(db, drift) for key, db in _OWN_DRIFT_DB.items()}
-            if not self._is_that_of_the_samples(stream):
-                cases |= {f"{STREAM}{name}": feed for name, (feed, _) in stream.items()}
+            cases |= {f"{STREAM}{name}": feed for name, (feed, _) in stream.items()}
         if cases:
             recorder.write(
                 {name: self.as_case(feed) for name, feed in cases.items()}, path, float64=0
@@ -86,8 +83,19 @@ class Unseen:
         has_nan = any(x.dtype.kind == "f" and np.isnan(x).any() for x in outputs.values())
         return {} if has_nan else outputs
 
-    def _stream(self, recorder: Recorder, nudged: bool) -> dict[str, tuple[Feed, Arrays]]:
-        """Each step's feed and outputs, for as long as the state fits the next sample's."""
+    def _own_stream(self, recorder: Recorder, nudged: Stream) -> tuple[Stream, list[float]]:
+        """Empty where the samples are that stream. With its agreement with `nudged`, in dB."""
+        if self._is_that_of_the_samples(nudged):
+            return {}, [_SAME_STATE_DB] * len(nudged)
+        stream = self._stream(recorder, nudged=False)
+        drift = [
+            min(agreement_db(own[name], other[name]) for name in self.state)
+            for (_, own), (_, other) in zip(stream.values(), nudged.values(), strict=False)
+        ]
+        return {} if self._is_that_of_the_samples(stream) else stream, drift
+
+    def _stream(self, recorder: Recorder, nudged: bool) -> Stream:
+        """For as long as the state fits the next sample's."""
         torch, stream, state = require("torch", "torch"), {}, dict[Any, Any]()
         random = torch.Generator().manual_seed(0)
         for name, sample in self.feeds.items():
@@ -103,16 +111,16 @@ class Unseen:
                 values *= 1 + 2.0**-23 * torch.randn(values.shape, generator=random)
         return stream if len(stream) > 1 else {}
 
-    def _is_that_of_the_samples(self, stream: Mapping[str, tuple[Feed, Arrays]]) -> bool:
+    def _is_that_of_the_samples(self, stream: Stream) -> bool:
         return len(stream) == len(self.feeds) and all(
-            agreement_db(
-                self.feeds[name][key].detach().float().cpu().numpy(),
-                feed[key].detach().float().cpu().numpy(),
-            )
-            >= _SAME_STATE_DB
+            agreement_db(_floats(self.feeds[name][key]), _floats(feed[key])) >= _SAME_STATE_DB
             for name, (feed, _) in stream.items()
             for key in self.state.values()
         )
+
+
+def _floats(tensor: Any) -> np.ndarray:
+    return np.asarray(tensor.float().numpy(force=True))
 
 
 def _steps_above(least_db: float, drift_db: Sequence[float]) -> int:

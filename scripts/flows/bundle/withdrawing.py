@@ -21,22 +21,24 @@ _REPORT_OF_MAKE_BUNDLE = "validation.json"
 def withdraw_disproved(root: Path, report: Path | None, asked_for: Path | None = None) -> None:
     """`asked_for` is the place that the step was given for its report, if a host's lies elsewhere.
     Call it once the step has ended."""
+    bundles = [bundle for folder in root.glob("results/[!.]*/") for bundle in bundles_in(folder)]
+    if not (report and bundles):
+        return
     try:
-        document = strict_json.read(report) if report else None
+        document = strict_json.read(report)
         failed = Report(document, report)
     except (StepError, OSError):
         return
-    if not report or failed.block["verdict"] != "fail":
+    if failed.block["verdict"] != "fail":
         return
     asked_for = asked_for or report
     own_folder = marked_folder_of(asked_for)
-    for folder in root.glob("results/[!.]*/"):
-        for bundle in bundles_in(folder):
-            is_its_own = bool(own_folder) and bundle.absolute().parent == own_folder
-            if is_its_own and asked_for.name == _REPORT_OF_MAKE_BUNDLE:
-                _withdraw(bundle, "the check for a new bundle has failed")
-            elif _is_disproved(bundle, document, failed):
-                _withdraw(bundle, "its graph has now failed a check")
+    for bundle in bundles:
+        is_its_own = bool(own_folder) and bundle.absolute().parent == own_folder
+        if is_its_own and asked_for.name == _REPORT_OF_MAKE_BUNDLE:
+            _withdraw(bundle, "the check for a new bundle has failed")
+        elif _is_disproved(bundle, document, failed):
+            _withdraw(bundle, "its graph has now failed a check")
 
 
 def _withdraw(bundle: Path, why: str) -> None:
