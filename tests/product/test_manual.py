@@ -50,7 +50,9 @@ def test_the_readme_lists_every_page():
 @pytest.mark.slow
 @pytest.mark.usefixtures("default_runs")
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
-def test_the_commands_run(page, monkeypatch):
+def test_the_commands_run(page, monkeypatch, tmp_path):
+    if "empty folder" in page.read_text("utf-8"):
+        monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(REPO / "lib"))
     monkeypatch.setenv(FOLDER_VARIABLE, str(folder := emulator_folder(REPO)))
     for language, code in blocks(page):
