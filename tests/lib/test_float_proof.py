@@ -29,12 +29,25 @@ def test_a_fault_under_the_noise_of_fp16_is_a_bug_and_is_located():
     assert locate("fp16")["modules"][0] == "1.norm"
 
 
-@pytest.mark.parametrize(("fault", "finding"), [(1, "same"), (0.99, "bug")])
-def test_weights_in_bf16_are_proven(fault, finding):
+def test_a_matrix_one_step_too_large_is_a_bug_where_the_checkpoint_was_trained_in_fp16():
+    def trained_in_fp16():
+        model, cases = blocks()
+        return model.half().float(), cases
+
+    halved(lambda model: model[1].down.weight.mul_(1 + 2**-10), trained_in_fp16)
+    _, finding, report = check("fp16")
+    assert (finding, report["weights_at_fault"]) == ("bug", ["1.down.weight"])
+
+
+@pytest.mark.parametrize(
+    ("fault", "is_cut", "finding"), [(1, False, "same"), (1, True, "same"), (0.99, False, "bug")]
+)
+def test_weights_in_bf16_are_proven(fault, is_cut, finding):
     convert("dynamic", lambda model: model[1].down.bias.mul_(fault))
     model = onnx.load("fp32.onnx")
     for tensor in (tensor for tensor in model.graph.initializer if len(tensor.dims) == 2):
-        bits = torch.tensor(onnx.numpy_helper.to_array(tensor)).bfloat16().view(torch.int16)
+        values = torch.tensor(onnx.numpy_helper.to_array(tensor))
+        bits = values.view(torch.int16)[:, 1::2] if is_cut else values.bfloat16().view(torch.int16)
         cast = onnx.helper.make_node("Cast", [f"{tensor.name} stored"], [tensor.name], to=1)
         model.graph.node.insert(0, cast)
         tensor.name, tensor.data_type, tensor.raw_data = cast.input[0], 16, bits.numpy().tobytes()

@@ -51,7 +51,9 @@ def measure(
     source: Original, weight: Quantized, stored: Rounded, original: np.ndarray, fold: Fold
 ) -> Measured:
     """`original` has its fold in it."""
-    off = not_rounded(_with_doubt(stored, original, fold), original)
+    is_only_cast = weight.is_float and weight.bits == 16 and not _kind(fold)
+    grid = _as_a_cast(stored, original) if is_only_cast else _with_doubt(stored, original, fold)
+    off = not_rounded(grid, original)
     found = Measured(
         source.name,
         source.like,
@@ -75,6 +77,14 @@ def measure(
     found.is_scaled = plain_rounding and abs(found.slope - 1) > max(found.slope_doubt, 2e-3)
     found.fingerprint = _fingerprint(stored.values, original)
     return found
+
+
+def _as_a_cast(stored: Rounded, original: np.ndarray) -> Rounded:
+    """A cast takes the nearest value, or cuts bits off. The slack is only for a gain that is too
+    near to 1 to be found."""
+    may_be_cut = np.abs(stored.values) < np.abs(original)
+    steps = np.where(may_be_cut, 2 * stored.steps, stored.steps)
+    return replace(stored, steps=steps, slack=stored.slack / 4)
 
 
 def _with_doubt(stored: Rounded, original: np.ndarray, fold: Fold) -> Rounded:
