@@ -115,6 +115,12 @@ def test_a_kernel_that_rounds_inside_may_add_noise_but_no_gain():
     assert "1.020" in compare_floats(NAMES, 1.02 * read + noise / 500, read, True).fault
 
 
+def test_inputs_that_all_round_the_same_way_are_no_change_of_gain():
+    read, noise = np.random.default_rng(0).standard_normal((2, 1 << 16))
+    assert not compare_floats(NAMES, 0.995 * read + noise / 50, read, rounds_inside=True).fault
+    assert compare_floats(NAMES, 0.985 * read + noise / 50, read, rounds_inside=True).fault
+
+
 def test_a_proof_does_not_pass_an_int4_graph_as_int8():
     convert("int4")
     assert check("int8")[:2] == (1, "other_precision")

@@ -18,6 +18,9 @@ _FINEST_SHARE_OF_RANGE = 2.0**-10  # kernels of 16 bits are not exact to their s
 _STRAY_SHARE = 1e-3  # of the values: an inner rounding may fall otherwise for a few
 _EXACT_DB, _ROUNDED_DB = 50.0, 10.0
 _LEAST_GAIN_ERROR = 3e-3
+# Inputs that crowd about one value, as after a GELU, all round the same way. In wav2vec 2.0, that
+# turns 0.2 of the error into a gain.
+_ALONG_THE_SIGNAL = 0.4
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,8 @@ def compare_floats(
     gain_error, noise = float(error @ ours) / signal, lost / signal
     # The largest values weigh most, and small inputs that round to 0 take their part away.
     chance = 5 * float(np.linalg.norm(error * ours)) / signal
-    if abs(gain_error) > max(_LEAST_GAIN_ERROR, min(chance, np.sqrt(noise))) + 2 * noise:
+    by_rounding = np.clip(chance, _ALONG_THE_SIGNAL * np.sqrt(noise), np.sqrt(noise))
+    if abs(gain_error) > max(_LEAST_GAIN_ERROR, by_rounding) + 2 * noise:
         return Replayed(*names, f"its values are {1 + gain_error:.3f} times as large")
     return Replayed(*names)
 
