@@ -17,7 +17,7 @@ from measure import Result, cost, public_file, qualified, speed_up
 
 from flows.toolchains.litert.examples.load import load as load_tflite
 from flows.toolchains.onnx.examples.load import load as load_onnx
-from flows.toolchains.onnx.recipes.with_nncf import nncf_without_telemetry
+from flows.toolchains.onnx.recipes.with_nncf import nncf_without_telemetry, with_unsigned_activations
 from support.steps import REPO, read_report
 
 PEERS_CALIBRATE_ON = 300  # pictures, which is NNCF's default
@@ -73,6 +73,7 @@ def mobilenet_on_onnx(folder, pictures):
         made = nncf.quantize(
             onnx.load(floats["graph"]), nncf.Dataset(pictures.search), preset=preset
         )
+        made = with_unsigned_activations(made)  # or onnxruntime would not load it
         onnx.save(made, peers.setdefault(preset.value, folder / f"{preset.value}.onnx"))
     found = drops(pictures, floats, ours=int8["graph"], **peers)
     assert np.isclose(found["ours"], int8["drop"])

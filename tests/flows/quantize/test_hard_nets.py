@@ -71,6 +71,16 @@ def test_nncf_holds_where_one_range_fails_and_leaves_no_trace_of_telemetry(monke
 
 
 @pytest.mark.slow
+def test_nncfs_graph_loads_where_a_signed_tensor_is_reshaped_at_opset_21():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Hardswish(), nn.Flatten(), nn.Linear(32, 16))
+    cases = list(torch.randn(60, 1, 3, 4, 4))
+    record_reference(model.eval(), cases, "ref.npz", meanings={"y": "values"}, **NAMES)
+    torch.onnx.export(model, (cases[0],), "g.onnx", opset_version=21, **NAMES)
+    assert quantized("g.onnx", "nncf")[0]["proof"]["proven"]
+
+
+@pytest.mark.slow
 def test_a_second_range_holds_where_one_fails_and_a_bias_with_another_scale_is_named():
     model, cases = recorded()
     litert_export.export(model, {"x": cases[0]}, Path("g.tflite"))

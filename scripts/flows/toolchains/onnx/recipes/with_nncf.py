@@ -9,7 +9,10 @@ from collections.abc import Collection
 from pathlib import Path
 from types import ModuleType
 
+import numpy as np
+import onnx
 import onnx_ir as ir
+from onnx import numpy_helper
 
 from edgeproof.errors import first_line, require
 from edgeproof.storage.temporary import temporary_folder
@@ -27,6 +30,19 @@ def nncf_without_telemetry() -> ModuleType:
     package out of reach, NNCF uses a stub."""
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     return require("nncf", "quantize")
+
+
+def with_unsigned_activations(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The same values, in place. On x86 onnxruntime makes this change as it loads, and from opset
+    21 on it then refuses its own result wherever a signed tensor is reshaped."""
+    stored = {tensor.name: tensor for tensor in model.graph.initializer}
+    quantizers = [node for node in model.graph.node if node.op_type == "QuantizeLinear"]
+    for zero in (stored[node.input[2]] for node in quantizers):
+        if zero.data_type == onnx.TensorProto.INT8:
+            shifted = numpy_helper.to_array(zero).astype(np.int16) + 128
+            zero.CopyFrom(numpy_helper.from_array(np.asarray(shifted, np.uint8), zero.name))
+    del model.graph.value_info[:]
+    return model
 
 
 def write(
@@ -56,5 +72,5 @@ def write(
         raise Unsuited(f"NNCF stopped: {first_line(error)}") from error
     # It leaves squeeze-and-excitation blocks in float, and those can be a third of the weights.
     with temporary_folder(target.parent) as folder:
-        files.save(quantized, partly := folder / target.name)
+        files.save(with_unsigned_activations(quantized), partly := folder / target.name)
         by_size.RECIPES["per-channel"](partly, target, in_float, moments)
