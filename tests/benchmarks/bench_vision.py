@@ -17,7 +17,10 @@ from measure import Result, cost, public_file, qualified, speed_up
 
 from flows.toolchains.litert.examples.load import load as load_tflite
 from flows.toolchains.onnx.examples.load import load as load_onnx
-from flows.toolchains.onnx.recipes.with_nncf import nncf_without_telemetry, with_unsigned_activations
+from flows.toolchains.onnx.recipes.with_nncf import (
+    nncf_without_telemetry,
+    with_unsigned_activations,
+)
 from support.steps import REPO, read_report
 
 PEERS_CALIBRATE_ON = 300  # pictures, which is NNCF's default

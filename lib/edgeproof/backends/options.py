@@ -46,9 +46,7 @@ class RunOptions:
     emulator: str = ""  # the folder in which that is set up
     settings: Mapping[str, float] = field(default_factory=dict)  # of a restored graph
     replays: str = ""  # compare each quantized operator with our reading, which has this key
-    weights_in_place: bool = (
-        False  # they are read from their files, which is slower, and not copied
-    )
+    weights_in_place: bool = False  # they are read from files, and not copied into memory
 
     @classmethod
     def from_flags(

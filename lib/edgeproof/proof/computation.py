@@ -113,9 +113,10 @@ class Computation:
         graph = restored.graph(self._work.graph) if restored else self._work.graph
         files = restored.hashed if restored else list(map(self._step.input, graph.files))
         work, settings = self._work.on(graph), restored.settings if restored else []
+        in_place = graph.is_large or bool(graph.other_signatures)  # each would copy the weights
 
         def loop_with(chosen: dict[str, float]) -> CheckLoop:
-            options = replace(self.options, settings=chosen, weights_in_place=graph.is_large)
+            options = replace(self.options, settings=chosen, weights_in_place=in_place)
             return CheckLoop(self._step, graph, options, self._schedule, aside=files)
 
         cases: list[str] = []

@@ -62,8 +62,9 @@ class Runner:
         self._options, self._time_limit_s = options, time_limit_s
         self._profiled_runs = profiled_runs
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        # A large graph's packed weights go there, and the system's own folder may be in memory.
-        disk = (disk or log.parent).resolve() if graph.is_large else None
+        # Packed weights go there, and the system's own folder may be in memory.
+        needs_disk = graph.is_large or options.weights_in_place
+        disk = (disk or log.parent).resolve() if needs_disk else None
         log.parent.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack, log.open("wb") as stream:
             temp = str(stack.enter_context(temporary_folder(disk)))

@@ -74,9 +74,8 @@ class LiteRT(Backend):
         if options.replays:
             from edgeproof.backends.litert.replay import LiteRTReplay
 
-            return LiteRTReplay(
-                graph, lambda copy: self.load(copy, replace(options, replays=""), log)
-            )
+            plain = replace(options, replays="", weights_in_place=bool(graph.other_signatures))
+            return LiteRTReplay(graph, lambda copy: self.load(copy, plain, log))
         if _needs_interpreter(graph) and not options.decoder:
             from edgeproof.backends.litert.interpreted import InterpretedGraph
 

@@ -38,14 +38,11 @@ def _compile(graph: Graph, settings: Any = None, **cpu_options: Any) -> Any:
 
 @contextmanager
 def _weight_cache(graph: Graph) -> Iterator[str]:
-    """A file into which XNNPACK packs a large graph's weights, in place of the heap.
+    """A file into which XNNPACK packs the weights, once for all signatures, in place of the heap.
 
     XNNPACK does not check whose cache it is given, and a stale one makes a wrong graph give right
     numbers. So each load builds its own, under a new name, and nothing else can open it later.
     """
-    if not graph.is_large:
-        yield ""
-        return
     folder = Path(os.environ["TMPDIR"])
     needed, free = 4 * sum(graph.weights.values()), shutil.disk_usage(folder).free
     if needed > free:
@@ -67,7 +64,8 @@ class CompiledGraph:
         started = time.perf_counter()
         target = litert_target(options.provider)
         settings = None if options.on_cpu else on_accelerator(target, options.provider_options)
-        with _weight_cache(graph) if options.on_cpu else nullcontext("") as cache:
+        on_disk = options.on_cpu and (graph.is_large or options.weights_in_place)
+        with _weight_cache(graph) if on_disk else nullcontext("") as cache:
             self._model = _compile(
                 graph, settings, num_threads=options.threads, xnnpack_weight_cache_path=cache
             )
