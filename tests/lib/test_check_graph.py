@@ -231,3 +231,13 @@ def test_a_tflite_with_dynamic_shapes_int64_and_a_quantized_output():
     np.savez("reference.npz", **arrays)
     assert check("--graph=model.tflite", "--precision=int8").returncode == 0
     assert check("--graph=model.tflite").returncode == 1
+
+
+def test_a_tflite_that_gives_an_input_back_is_no_bug():
+    build = Tflite()
+    ids = build.tensor([2], "int64")
+    rows = build.op("GATHER", [build.constant(TABLE[:, 0]), ids], build.tensor([2, 20]))
+    build.save("model.tflite", {"ids": ids}, {"rows": rows, "kept": ids})
+    for kept, code in (([5, 3], 0), ([5, 2], 1)):
+        np.savez("reference.npz", ids=[5, 3], rows=TABLE[[5, 3], 0], kept=kept)
+        assert check("--graph=model.tflite").returncode == code

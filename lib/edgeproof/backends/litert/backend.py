@@ -76,7 +76,7 @@ class LiteRT(Backend):
 
             plain = replace(options, replays="", weights_in_place=bool(graph.other_signatures))
             return LiteRTReplay(graph, lambda copy: self.load(copy, plain, log))
-        if _needs_interpreter(graph) and not options.decoder:
+        if _needs_interpreter(graph, options) and not options.decoder:
             from edgeproof.backends.litert.interpreted import InterpretedGraph
 
             return InterpretedGraph(graph, options, log)
@@ -121,8 +121,11 @@ class LiteRT(Backend):
         return None
 
 
-def _needs_interpreter(graph: Graph) -> bool:
-    """CompiledModel cannot reset a graph's state, and sizes its outputs before the run."""
+def _needs_interpreter(graph: Graph, options: RunOptions) -> bool:
+    """CompiledModel cannot reset a graph's state, sizes its outputs before the run, and leaves an
+    output unwritten that is also an input."""
+    if options.on_cpu and not all(tensor.made_by for tensor in graph.outputs.values()):
+        return True
     sized_by_values = {"NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "UNIQUE", "WHERE"}
     dynamic = any("?" in (tensor.shape or ()) for tensor in graph.outputs.values())
     return graph.stateful or dynamic or not sized_by_values.isdisjoint(graph.operators)
