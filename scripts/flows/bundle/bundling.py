@@ -66,8 +66,8 @@ class _Checked:
         files = {graph_name: self.file, **self.external}
         if taken := {graph_name, report_name} & set(self.external):
             raise StepError(f"a bundle has its own {min(taken)}. Rename the graph's weight file.")
-        names = {file.sha256: name for name, file in files.items()}
-        document = private.shipped(self.evidence.document, names)
+        hashes = {name: file.sha256 for name, file in files.items()}
+        document = private.shipped(self.evidence.document, hashes)
         self.evidence = replace(self.evidence, document=document)
         return {**files, report_name: encode(document)}
 
@@ -184,14 +184,14 @@ def _with_second(
     if not _passing(step):
         return {}
     pairs = zip((first, second), whole["parts"], strict=True)
-    names = {checked.file.sha256: _name(checked.graph, slug(part)) for checked, part in pairs}
-    metadata["graph_file"], own = names.values()
+    hashes = {_name(checked.graph, slug(part)): checked.file.sha256 for checked, part in pairs}
+    metadata["graph_file"], own = hashes
     copies = second.files(own, bundle.SECOND_REPORT)
     facts = validation(second.evidence, second.graph) | interface(second.graph)
     facts |= making(second.evidence, second.graph) | second.beside_fp32(step.root)
     copies |= second.plain_example(own)
     metadata.update(second={"graph_file": own, **facts}, whole=of_the_whole(whole))
-    return {**copies, bundle.WHOLE_REPORT: encode(private.shipped(whole, names))}
+    return {**copies, bundle.WHOLE_REPORT: encode(private.shipped(whole, hashes))}
 
 
 def _passing(step: Step) -> bool:

@@ -16,7 +16,7 @@ _PUBLIC_WORDS = {
 
 
 def shipped(report: Mapping[str, Any], files: Mapping[str, str]) -> dict[str, Any]:
-    """`files` gives the name, in the bundle, of each hash that it holds."""
+    """`files` gives the hash of each file of the bundle, by its name there."""
     copy = {
         key: value if key in _PUBLIC_WORDS else _numbers(value)
         for key, value in report.items()
@@ -56,9 +56,16 @@ def _without_remarks(text: Any) -> str:
     return re.sub(r" \(.*\)", "", str(text), flags=re.S)
 
 
+def _name_in_the_bundle(entry: Mapping[str, Any], files: Mapping[str, str]) -> str:
+    """Two weight files may hold the same bytes, and each then keeps its own name."""
+    alike = [name for name, sha256 in files.items() if sha256 == entry["sha256"]]
+    own = (name for name in alike if f"/{entry['path']}".endswith(f"/{name}"))
+    return next(own, alike[0] if alike else WITHHELD)
+
+
 def _block(block: Mapping[str, Any], files: Mapping[str, str]) -> dict[str, Any]:
     def listed(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        return [{**entry, "path": files.get(entry["sha256"], WITHHELD)} for entry in entries]
+        return [{**entry, "path": _name_in_the_bundle(entry, files)} for entry in entries]
 
     subject = block["subject"] if isinstance(block.get("subject"), dict) else {}
     return {

@@ -3,11 +3,12 @@
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 from edgeproof.storage import strict_json
 from edgeproof.storage.files import sha256_file
-from support.graphs import random_values
+from support.graphs import random_values, table_graph, table_reference
 from support.networks import SECOND, network, network_reference
 from support.row_rig import Tflite
 from support.steps import read_report, run_make
@@ -47,3 +48,15 @@ def test_the_named_graph_is_bundled_only_if_it_passes_and_its_outputs_are_replay
     strict_json.write(folder / "manifest.json", manifest)
     result = run_make("verify", variables[0], "ARGS=--run")
     assert result.returncode and "replay_snr_db" in result.stderr
+
+
+def test_two_weight_files_of_the_same_bytes_each_keep_their_name():
+    twins = dict.fromkeys(("first", "second"), random_values(6, 2, 20))
+    table_reference("reference.npz", **twins)
+    apart = {"save_as_external_data": True, "all_tensors_to_one_file": False, "size_threshold": 0}
+    onnx.save(onnx.load(table_graph("twins.onnx", **twins)), "twins.onnx", **apart)
+    assert run_make("bundle", "GRAPH=twins.onnx", "REFERENCE=reference.npz").returncode == 0
+    assert {"first.table", "second.table"} <= {
+        f.name for f in Path("results/twins/bundle").iterdir()
+    }
+    assert run_make("verify", "GRAPH=twins.onnx").returncode == 0
