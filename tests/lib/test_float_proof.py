@@ -64,6 +64,7 @@ def table():
 
 UNREACHED = {
     "scaled": lambda model: model[0].weight[60].mul_(1.1),
+    "scaled by little": lambda model: model[0].weight[48:].mul_(1.001),
     "reversed": lambda model: model[0].weight[48:].copy_(model[0].weight[48:].flip(0)),
 }
 

@@ -51,7 +51,7 @@ def measure(
     source: Original, weight: Quantized, stored: Rounded, original: np.ndarray, fold: Fold
 ) -> Measured:
     """`original` has its fold in it."""
-    is_only_cast = weight.is_float and weight.bits == 16 and not _kind(fold)
+    is_only_cast = weight.is_float and not _kind(fold)
     grid = _as_a_cast(stored, original) if is_only_cast else _with_doubt(stored, original, fold)
     off = not_rounded(grid, original)
     found = Measured(
