@@ -1,4 +1,5 @@
 import json
+import functools
 import shutil
 import sys
 from pathlib import Path
@@ -71,6 +72,7 @@ def test_a_model_that_changes_while_it_is_exported_fails(model, monkeypatch):
 
     sound = BertForSequenceClassification.forward
 
+    @functools.wraps(sound)  # its signature says that it takes text
     def forward(self, **inputs):
         output = sound(self, **inputs)
         output.logits = -output.logits if torch.onnx.is_in_onnx_export() else output.logits
