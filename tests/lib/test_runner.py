@@ -1,4 +1,5 @@
 import signal
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,10 @@ import pytest
 from edgeproof.backends.options import RunOptions
 from edgeproof.backends.registry import read_graph
 from edgeproof.errors import StepError
+from edgeproof.running import workers
 from edgeproof.running.runner import Runner, RunRefused
+from edgeproof.running.workers import LocalWorker, Run, Schedule, Session
+from support.graphs import random_values, table_graph
 from support.row_rig import write_graph
 
 FEED = {name: np.ones((1, 16, 8), "f4") for name in ("embeds", "cos", "sin")}
@@ -43,3 +47,22 @@ def test_feeds_that_litert_would_take_as_garbage_are_refused(runner):
         with pytest.raises(RunRefused):
             runner.run(feed)
     assert runner.run(FEED).outputs["hidden"].shape == (1, 16, 8)
+
+
+def test_quick_runs_go_in_batches_and_each_gets_its_own_result_or_refusal(monkeypatch):
+    table = random_values(6, 3)
+    graph = read_graph(table_graph("table.onnx", y=table))
+    rows = [99 if n in (150, 151) else n % 6 for n in range(300)]
+    runs = [Run([], {"index": np.array(row)}.copy) for row in rows]
+    monkeypatch.setattr(workers, "_QUICK_S", 1)
+    batches, run_some = [], Runner.run_some
+    monkeypatch.setattr(Runner, "run_some", lambda *given: batches.append(1) or run_some(*given))
+
+    with closing(LocalWorker(graph, RunOptions(), Schedule(), Path())) as worker:
+        outcomes = list(worker.compute(runs, lambda: Session(1, Path("run.log"), {})))
+    assert [run for run, _, _ in outcomes] == runs and 0 < len(batches) < 100
+    for row, (_, result, _) in zip(rows, outcomes, strict=True):
+        if row < len(table):
+            assert np.array_equal(result.outputs["y"], table[row])
+        else:
+            assert isinstance(result, RunRefused)

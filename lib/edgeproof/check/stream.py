@@ -1,5 +1,6 @@
 """Run the cases in their order as one stream, with the graph on its own state."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,6 +20,7 @@ from edgeproof.running.examine import examine, judge_as_cost
 from edgeproof.running.feeds import converted, feed_for
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.references import open_unseen
+from edgeproof.running.workers import Run
 from edgeproof.running.workload import Workload
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
@@ -60,6 +62,9 @@ class _OnItsOwnState(Workload):
             key = content_key(before=key, feed=feed_for(self.graph, self.reference, case))
             keys[case] = CaseKey(f"stream {case}", key, control=True)
         return keys
+
+    def runs(self, cases: Sequence[str]) -> list[Run]:
+        return [replace(run, follows=True) for run in super().runs(cases)]
 
     def feed(self, case: str) -> Arrays:
         feed = super().feed(case)

@@ -2,14 +2,13 @@
 
 import os
 import pickle
-import queue
 import signal
 import sys
-import threading
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parents[2])
@@ -22,6 +21,8 @@ from edgeproof.backends.registry import backend_of
 from edgeproof.errors import first_line
 from edgeproof.graphs import Graph
 from edgeproof.storage.arrays import Arrays
+
+_LONGEST_BATCH_S = 0.05
 
 
 def _listing(folder: Path) -> list[str]:
@@ -53,6 +54,14 @@ class Session:
         outputs, seconds = self._model.run(feed)
         return outputs, seconds, time.perf_counter() - started
 
+    def run_some(self, feeds: list[Arrays]) -> list[tuple[Arrays, float, float]]:
+        """The first, and those after it that are done soon. One that raises is left for later."""
+        until, results = time.perf_counter() + _LONGEST_BATCH_S, [self.run(feeds[0])]
+        with suppress(Exception):
+            while len(results) < len(feeds) and time.perf_counter() < until:
+                results.append(self.run(feeds[len(results)]))
+        return results
+
     def end_profile(self) -> dict[str, Any]:
         return self._model.end_profile()
 
@@ -66,25 +75,18 @@ class Session:
         }
 
 
-def _listen(stream: BinaryIO, requests: queue.SimpleQueue[Any]) -> None:
-    try:
-        while True:
-            requests.put(pickle.load(stream))
-    finally:
-        os._exit(0)  # the parent is gone, perhaps killed: stop even in the middle of a case
-
-
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     # Move the pipes away from the standard descriptors, which native code also uses.
     incoming, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(incoming, requests), daemon=True).start()
     session = Session()
     while True:
-        action, arguments = requests.get()
+        try:
+            action, arguments = pickle.load(incoming)
+        except (EOFError, pickle.UnpicklingError):  # the parent is gone
+            os._exit(0)
         try:
             reply = True, getattr(session, action)(*arguments)
         except Exception as error:

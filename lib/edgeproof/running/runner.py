@@ -96,6 +96,15 @@ class Runner:
             self.facts.update(self._ask("end_profile"))
         return result
 
+    @property
+    def is_profiling(self) -> bool:
+        return self._runs_to_profile > 0
+
+    def run_some(self, feeds: list[Arrays]) -> list[Result]:
+        """In one exchange, which takes longer than a small graph's run. It gives the results of
+        the first feed or more. Call it only once the profiled runs are done."""
+        return [Result(*result) for result in self._ask("run_some", feeds)]
+
     def finish(self) -> dict[str, Any]:
         self.facts.update(self._ask("finish"))
         return self.facts
@@ -129,6 +138,7 @@ class Runner:
             self._send(request)
         else:  # a child that hangs would block the write past the time limit
             threading.Thread(target=self._send, args=(request,), daemon=True).start()
+        action = action.removesuffix("_some")  # as the messages say it
         reply = self._await(action)
         if reply is None:
             self._replies.put(None)  # for any later request, which would wait for the time limit

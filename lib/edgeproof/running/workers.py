@@ -1,8 +1,9 @@
 """Where the check loop's runs are computed: here, or on a cluster (`cluster/`)."""
 
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -22,6 +23,9 @@ from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.store import CaseKey
 
 DEFAULT_STALL_S = 300.0
+# After this many runs in a row, each of them that quick, the rest go to the runner in batches.
+_QUICK_RUNS, _QUICK_S = 64, 1e-3
+_BATCH_RUNS, _BATCH_BYTES = 64, 1 << 18
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,7 @@ class Run:
     feed: Callable[[], Arrays]
     split: Callable[[Arrays], list[Arrays]] = lambda outputs: [outputs]
     measure: Callable[[Arrays], dict[str, Any]] = lambda outputs: {}  # kept with each case
+    follows: bool = False  # its feed is read from the stored result of the run before
 
 
 @dataclass
@@ -97,12 +102,18 @@ class LocalWorker:
         self._session: Session | None = None
 
     def compute(self, runs: Iterable[Run], begin: Callable[[], Session]) -> Iterator[Outcome]:
+        runs, quick = iter(runs), 0
         for run in runs:
             feed = run.feed()
             if not (self._runner and self._session):
                 session = begin()
                 self._runner, self._session = self._load(session.log), session
-            yield run, run_once(self._runner, feed, self._session.facts), self._session
+            result = run_once(self._runner, feed, self._session.facts)
+            yield run, result, self._session
+            quick = quick + 1 if _is_quick(result) and not run.follows else 0
+            if quick >= _QUICK_RUNS and not self._runner.is_profiling:
+                yield from _while_they_are_quick(self._runner, runs, self._session)
+                quick = 0
 
     def _load(self, log: Path) -> Runner:
         if self._runner and self._options.provider == CPU_PROVIDER:  # others keep a state
@@ -131,6 +142,36 @@ class LocalWorker:
         if self._runner:
             self._runner.close()
         self._runner = None
+
+
+def _is_quick(result: Result | RunRefused) -> bool:
+    return isinstance(result, Result) and result.seconds_with_copies < _QUICK_S
+
+
+def _while_they_are_quick(
+    runner: Runner, runs: Iterator[Run], session: Session
+) -> Iterator[Outcome]:
+    while batch := _next_batch(runs):
+        results: list[Result | RunRefused] = []
+        while left := batch[len(results) :]:
+            try:
+                done: Sequence[Result | RunRefused] = runner.run_some([feed for _, feed in left])
+            except RunRefused as refusal:
+                done = [refusal]
+            results += done
+            for (run, _), result in zip(left, done, strict=False):
+                yield run, result, session
+        if 2 * sum(map(_is_quick, results)) < len(results):
+            return
+
+
+def _next_batch(runs: Iterator[Run]) -> list[tuple[Run, Arrays]]:
+    batch, size = [], 0
+    for run in islice(runs, _BATCH_RUNS):
+        batch.append((run, feed := run.feed()))
+        if (size := size + sum(values.nbytes for values in feed.values())) > _BATCH_BYTES:
+            break
+    return batch
 
 
 def run_once(runner: Runner, feed: Arrays, facts: dict[str, Any]) -> Result | RunRefused:

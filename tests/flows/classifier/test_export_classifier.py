@@ -1,5 +1,5 @@
-import json
 import functools
+import json
 import shutil
 import sys
 from pathlib import Path
