@@ -14,8 +14,9 @@ from edgeproof.check.graph_check import check_graph
 from edgeproof.compare.cases import OutputOptions
 from edgeproof.compare.limits import FLAGS, Limits
 from edgeproof.errors import nearest
-from edgeproof.recording.recorder import FLOAT64_CASES, Recorder
+from edgeproof.recording.recorder import Recorder
 from edgeproof.recording.unseen import unseen_of
+from edgeproof.recording.writing import FLOAT64_CASES, ReferenceWriter
 from edgeproof.running.loop import open_graph
 from edgeproof.running.references import open_reference
 from edgeproof.steps.step import Step
@@ -51,11 +52,11 @@ def record_reference(
     """
     named = cases if isinstance(cases, Mapping) else dict(enumerate(cases))
     recorder = Recorder(module, input_names, output_names, meanings)
-
-    def unseen() -> dict[str, Any]:
-        return unseen_of(recorder, named).write(recorder, Path(path)) if keep_model else {}
-
-    recorder.write(named, Path(path), float64, keep=module if keep_model else None, last=unseen)
+    writer = ReferenceWriter(recorder, named, float64)
+    if keep_model:
+        writer.keep = module
+        writer.last = lambda: unseen_of(recorder, named).write(recorder, Path(path))
+    writer.write(Path(path))
     return Path(path)
 
 

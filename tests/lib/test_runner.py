@@ -11,6 +11,7 @@ from edgeproof.backends.registry import read_graph
 from edgeproof.errors import StepError
 from edgeproof.running import workers
 from edgeproof.running.runner import Runner, RunRefused
+from edgeproof.running.runtime_process import SpareProcess
 from edgeproof.running.workers import LocalWorker, Run, Schedule, Session
 from support.graphs import random_values, table_graph
 from support.row_rig import write_graph
@@ -28,7 +29,7 @@ def runner():
 @pytest.mark.parametrize("how, reason", [("SIGSEGV", "crashed"), ("SIGSTOP", "within 0.5 s")])
 def test_a_runtime_that_crashes_or_hangs_is_an_error(runner, how, reason):
     runner._time_limit_s = 0.5
-    psutil.Process(runner._child.pid).send_signal(getattr(signal, how))
+    psutil.Process(runner._process.child.pid).send_signal(getattr(signal, how))
     with pytest.raises(StepError, match=reason):
         runner.run({**FEED, "embeds": np.ones(10**6, "f4")})  # more than a pipe holds
 
@@ -36,7 +37,7 @@ def test_a_runtime_that_crashes_or_hangs_is_an_error(runner, how, reason):
 def test_a_crash_on_an_accelerator_does_not_blame_the_file():
     graph = read_graph(write_graph("row.tflite"))
     with Runner(graph, RunOptions(provider="npu"), Path("log")) as runner:
-        psutil.Process(runner._child.pid).send_signal(signal.SIGSEGV)
+        psutil.Process(runner._process.child.pid).send_signal(signal.SIGSEGV)
         with pytest.raises(StepError, match="passes with no PROVIDER"):
             runner.run(FEED)
 
@@ -66,3 +67,25 @@ def test_quick_runs_go_in_batches_and_each_gets_its_own_result_or_refusal(monkey
             assert np.array_equal(result.outputs["y"], table[row])
         else:
             assert isinstance(result, RunRefused)
+
+
+def process_that_ran(spare, value, options=None):
+    graph = read_graph(table_graph(f"{value}.onnx", y=np.full((2, 3), value, "f4")))
+    with Runner(graph, options or RunOptions(), Path(f"{value}.log"), spare=spare) as runner:
+        assert (runner.run({"index": np.array(1)}).outputs["y"] == value).all()
+        return runner._process.child.pid
+
+
+def test_small_graphs_take_turns_in_one_process_which_ends_with_them():
+    with SpareProcess() as spare:
+        first = process_that_ran(spare, 1)
+        flushing = RunOptions(session_config={"session.set_denormal_as_zero": "1"})
+        assert not psutil.pid_exists(process_that_ran(spare, 2, flushing))
+        assert process_that_ran(spare, 3) == first
+    assert not psutil.pid_exists(first)
+
+
+def test_a_process_that_has_grown_is_not_kept(monkeypatch):
+    monkeypatch.setattr("edgeproof.running.runner._MOST_IDLE_BYTES", 1 << 20)
+    with SpareProcess() as spare:
+        assert not psutil.pid_exists(process_that_ran(spare, 1))

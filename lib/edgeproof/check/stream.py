@@ -20,7 +20,7 @@ from edgeproof.running.examine import examine, judge_as_cost
 from edgeproof.running.feeds import converted, feed_for
 from edgeproof.running.loop import CheckLoop
 from edgeproof.running.references import open_unseen
-from edgeproof.running.workers import Run
+from edgeproof.running.workers import Follows, Run
 from edgeproof.running.workload import Workload
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
@@ -64,7 +64,26 @@ class _OnItsOwnState(Workload):
         return keys
 
     def runs(self, cases: Sequence[str]) -> list[Run]:
-        return [replace(run, follows=True) for run in super().runs(cases)]
+        runs = zip(cases, super().runs(cases), strict=True)
+        return [replace(run, follows=self._follows(case)) for case, run in runs]
+
+    def _follows(self, case: str) -> Follows | None:
+        def other_inputs() -> Arrays:
+            feed = feed_for(self.graph, self.reference, case)
+            return {name: x for name, x in feed.items() if name not in self._state.values()}
+
+        if case not in self._before:
+            return None
+        return Follows(self.keys[self._before[case]], self._state_as_it_comes, other_inputs)
+
+    @cached_property
+    def _state_as_it_comes(self) -> dict[str, str]:
+        """Empty if any of it must be converted."""
+        for output, name in self._state.items():
+            given, taken = self.graph.outputs[output], self.graph.inputs[name]
+            if given.dtype != taken.dtype or given.quantization or taken.quantization:
+                return {}
+        return dict(self._state)
 
     def feed(self, case: str) -> Arrays:
         feed = super().feed(case)

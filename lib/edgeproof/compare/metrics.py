@@ -29,7 +29,12 @@ def row_snr_db(reference: np.ndarray, output: np.ndarray) -> np.ndarray:
 
 def snr_db(reference: np.ndarray, output: np.ndarray) -> float:
     reference, output = _pair(reference, output)
-    return float(row_snr_db(reference.ravel(), output.ravel()))
+    with np.errstate(all="ignore"):  # in Python's own floats, which a stream's many steps feel
+        error = reference - output
+        signal, noise = float(np.vdot(reference, reference)), float(np.vdot(error, error))
+    if noise == 0:
+        return math.inf
+    return 10 * math.log10(signal / noise) if signal / noise > 0 else -math.inf
 
 
 def agreement_db(first: np.ndarray, second: np.ndarray | None) -> float:

@@ -20,6 +20,7 @@ from edgeproof.graphs.settings import SWITCHES, clamp_settings
 from edgeproof.proof.restoring import without_own_inputs
 from edgeproof.proof.result import Proof
 from edgeproof.running.runner import Runner
+from edgeproof.running.runtime_process import SpareProcess
 from edgeproof.running.workload import Workload
 from edgeproof.steps.step import Step
 from edgeproof.storage.arrays import Arrays
@@ -60,7 +61,8 @@ def costliest(
     copy.add_switches()
     switched = read_graph(copy.write(folder, as_stored)[0], graph.signature)
     (run,) = work.on(without_own_inputs(switched)).runs([case])
-    with Runner(switched, options, step.log(), profiled_runs=0, disk=step.root / "cache") as runner:
+    disk, spare = step.root / "cache", step.shared(SpareProcess)
+    with Runner(switched, options, step.log(), profiled_runs=0, disk=disk, spare=spare) as runner:
 
         def outputs_with(rounding: range) -> Arrays:
             switches = np.isin(np.arange(len(quantizers)), rounding)

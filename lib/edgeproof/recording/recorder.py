@@ -1,31 +1,24 @@
-"""Record a torch module's outputs, what they mean, and how far its own rounding moves them."""
+"""Run a torch module for its outputs, for how far its own rounding moves them, and for a trace."""
 
 import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from edgeproof.compare.cases import LABEL
 from edgeproof.compare.inference import infer
 from edgeproof.compare.kinds.registry import parse_meaning
 from edgeproof.compare.meaning import masks
 from edgeproof.compare.noise import Rounding
-from edgeproof.compare.reference import AS_OUTPUT
 from edgeproof.errors import StepError, require
 from edgeproof.graphs import Tensor
-from edgeproof.recording.model_file import model_file, write_model_file
 from edgeproof.recording.tracing import trace
-from edgeproof.storage import strict_json
-from edgeproof.storage.arrays import Arrays, stacked, widened, write_arrays
-from edgeproof.storage.files import sha256_file
+from edgeproof.storage.arrays import Arrays, stacked, widened
 
-FLOAT64_CASES = 4
-_TRACED_CASES = 8
+_Parameters = Callable[[], dict[str, Any]]
 
 
 class Recorder:
@@ -41,81 +34,11 @@ class Recorder:
         self._torch, self._module = require("torch", "torch"), module
         self._input_names, self._output_names = input_names, output_names
         try:
-            self._meanings = {
+            self.meanings = {
                 n: parse_meaning(m, f"meanings[{n!r}]") for n, m in (meanings or {}).items()
             }
         except StepError as error:
             raise ValueError(str(error)) from None
-
-    def write(
-        self,
-        cases: Mapping[Any, Any],
-        path: Path,
-        float64: int = FLOAT64_CASES,
-        compress: bool = False,
-        about: Mapping[str, Any] | None = None,
-        samples: Callable[[Any], Sequence[str]] = lambda case: (),
-        labels: Callable[[Any], Sequence[Any]] = lambda case: (),
-        about_labels: Mapping[str, Any] | None = None,
-        library: Callable[[Any], Mapping[str, Any]] = lambda case: {},
-        advance: Callable[[int], object] = lambda count: None,
-        keep: Any = None,
-        last: Callable[[], Mapping[str, Any]] = dict,
-    ) -> None:
-        """`float64` cases, spread evenly, are run a second time in that type.
-
-        `about` is stored for the whole; `samples` names the rows of a case, and `labels` gives
-        theirs. What `library` gives for a case takes the place of the module's own outputs. The
-        weights of the module `keep` are stored beside the reference, with some cases' traces.
-        `last` may run the module further, and what it gives is stored for the whole too.
-        """
-        facts: dict[str, dict[str, Any]] = {}
-        sample = list(cases)[:: max(len(cases) // max(float64, 1), 1)][:float64]
-        written: set[str] = set()
-        traced = list(cases)[:: -(-len(cases) // _TRACED_CASES) or 1] if keep is not None else []
-        originals = {case: _mapped(cases[case], _cloned) for case in traced}
-
-        def arrays() -> Iterator[tuple[str, np.ndarray]]:
-            kept: dict[Any, Any] = {}
-            for case, given in cases.items():
-                untouched = _mapped(given, _cloned) if case in sample else None
-                inputs, outputs = self.run(given)
-                with self._evaluating():
-                    theirs = {name: _as_array(name, x) for name, x in library(case).items()}
-                names = {name: f"{case}_{name}{AS_OUTPUT * (name in inputs)}" for name in outputs}
-                found = {f"{case}_{name}": values for name, values in inputs.items()}
-                found |= {names[name]: theirs.get(name, x) for name, x in outputs.items()}
-                if repeated := written.intersection(found):
-                    raise ValueError(f"two arrays would be named {min(repeated)!r}: rename a case")
-                if not written:  # a graph that only numbers its tensors is matched by this order
-                    facts[next(iter(found))] = {"inputs": list(inputs), "outputs": list(outputs)}
-                    facts[next(iter(found))] |= about or {}
-                for stored in names.values() if samples(case) else ():
-                    facts.setdefault(stored, {})["samples"] = samples(case)
-                for name, meaning in self._meanings.items():
-                    facts.setdefault(names[name], {})["meaning"] = meaning
-                written.update(found)
-                kept |= {case: (untouched, inputs, outputs, names)} if case in sample else {}
-                yield from found.items()
-                yield from ((f"{case}_{LABEL}{row}", x) for row, x in enumerate(labels(case)))
-                advance(1)
-            if not written:
-                raise ValueError("there are no cases to record")
-            if about_labels:
-                yield f"{LABEL}s", np.frombuffer(strict_json.encode(about_labels), np.uint8)
-            # Last, so that a module which keeps a state gives every case as it would have.
-            for given, inputs, outputs, names in kept.values():
-                for name, rounding in self.rounding(given, inputs, outputs).items():
-                    facts.setdefault(names[name], {})["rounding"] = list(vars(rounding).values())
-
-            if keep is not None:
-                traces = {str(case): self.trace(given) for case, given in originals.items()}
-                write_model_file(keep, model_file(path), traces)
-                beside = {"paths": [], "sha256": sha256_file(model_file(path))}
-                next(iter(facts.values()))["weights"] = [beside]
-            next(iter(facts.values())).update(last())
-
-        write_arrays(path, arrays(), compress, facts)
 
     def trace(self, given: Any) -> list[dict[str, Any]]:
         """Empty for a module that takes no hooks, as a scripted one."""
@@ -155,11 +78,16 @@ class Recorder:
         inputs = self.inputs(given)  # copied first, since a module may change them in place
         with self._evaluating():
             outputs = self._outputs(self._module(*positional, **keywords))
-        if unknown := self._meanings.keys() - outputs.keys():
+        if unknown := self.meanings.keys() - outputs.keys():
             raise ValueError(
                 f"meanings names {min(unknown)!r}, but the outputs are {list(outputs)}"
             )
         return inputs, outputs
+
+    def as_arrays(self, compute: Callable[[Any], Mapping[str, Any]], case: Any) -> Arrays:
+        """What other code computes with the module."""
+        with self._evaluating():
+            return {name: _as_array(name, values) for name, values in compute(case).items()}
 
     def _outputs(self, result: Any) -> Arrays:
         if isinstance(result, Mapping):
@@ -172,9 +100,14 @@ class Recorder:
         values = list(result) if several and not one_sequence else [result]
         return _named(values, self._output_names, [f"output_{n}" for n in range(len(values))])
 
-    def rounding(self, given: Any, inputs: Arrays, outputs: Arrays) -> dict[str, Rounding]:
-        """For each float output. Empty if the module does not run in float64."""
-        exact = self._in_float64(given)
+    def rounding(
+        self, given: Any, inputs: Arrays, outputs: Arrays, parameters: _Parameters | None = None
+    ) -> dict[str, Rounding]:
+        """For each float output. Empty if the module does not run in float64.
+
+        `parameters` stands in for `parameters_in_float64`, so that several calls can share those.
+        """
+        exact = self._in_float64(given, parameters or self.parameters_in_float64)
         found = {}
         for name, values in outputs.items():
             if (
@@ -182,23 +115,24 @@ class Recorder:
                 and values.size
                 and np.shape(exact.get(name, ())) == values.shape
             ):
-                stated = self._meanings.get(name, {})
+                stated = self.meanings.get(name, {})
                 meaning = infer([name], Tensor("float32", None), [(values, inputs)], stated)
                 counted = meaning.counted(values.shape, inputs) & ~masks(values)
                 found[name] = Rounding.between(values, exact[name], counted)
         return found
 
-    def _in_float64(self, given: Any) -> Arrays:
-        def doubled(tensor: Any) -> Any:
-            floats = self._torch.is_tensor(tensor) and tensor.is_floating_point()
-            return tensor.detach().double() if floats else tensor
+    def parameters_in_float64(self) -> dict[str, Any]:
+        return {name: self._doubled(x) for name, x in self._module.named_parameters()}
 
+    def _doubled(self, tensor: Any) -> Any:
+        floats = self._torch.is_tensor(tensor) and tensor.is_floating_point()
+        return tensor.detach().double() if floats else tensor
+
+    def _in_float64(self, given: Any, parameters: _Parameters) -> Arrays:
         module = self._module
         try:
-            state = {
-                n: doubled(t) for n, t in [*module.named_parameters(), *module.named_buffers()]
-            }
-            positional, keywords = _arguments(_mapped(given, doubled))
+            state = parameters() | {n: self._doubled(x) for n, x in module.named_buffers()}
+            positional, keywords = _arguments(_mapped(given, self._doubled))
             with self._evaluating():
                 call = self._torch.func.functional_call
                 return self._outputs(call(module, state, tuple(positional), keywords))
@@ -217,8 +151,8 @@ def _mapped(given: Any, change: Any) -> Any:
     return {name: change(x) for name, x in keywords.items()} or tuple(map(change, positional))
 
 
-def _cloned(value: Any) -> Any:
-    return value.detach().clone() if hasattr(value, "detach") else copy.copy(value)
+def cloned(case: Any) -> Any:
+    return _mapped(case, lambda x: x.detach().clone() if hasattr(x, "detach") else copy.copy(x))
 
 
 def _named(values: list[Any], given: Sequence[str] | None, default: Sequence[str]) -> Arrays:

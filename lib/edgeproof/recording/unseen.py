@@ -14,6 +14,7 @@ from edgeproof.graphs.sizes import Bounds
 from edgeproof.graphs.state import state_by_names
 from edgeproof.recording.other_sizes import Feed, FreeSizes, OtherSizes
 from edgeproof.recording.recorder import Recorder
+from edgeproof.recording.writing import ReferenceWriter
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.files import sha256_file
 from edgeproof.storage.unseen_file import SIZE, STREAM, unseen_file
@@ -23,7 +24,7 @@ _SAMPLES_READ = 32
 _OWN_DRIFT_DB = {"fp32": 80, "lower": 50}
 _SAME_STATE_DB = 100
 
-Stream = dict[str, tuple[Feed, Arrays]]  # each step's feed and outputs
+Stream = dict[str, tuple[Feed, Arrays]]  # each step's feed, and the state after it
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,12 @@ class Unseen:
     free_sizes: FreeSizes | None = None
     bounds: Bounds = field(default_factory=dict)
     has_free_axes: bool = True
+    _recorded: dict[str, Arrays] = field(default_factory=dict)  # the state after each sample
+
+    def remember(self, sample: str, outputs: Arrays) -> None:
+        """So that a step of the stream that is this very sample need not run again."""
+        if self.state and not _has_nan(outputs):
+            self._recorded[sample] = {name: outputs[name] for name in self.state}
 
     def write(self, recorder: Recorder, reference: Path) -> dict[str, Any]:
         """Returns what the reference is to say of it."""
@@ -46,9 +53,8 @@ class Unseen:
             facts["steps"] = {key: _steps_above(db, drift) for key, db in _OWN_DRIFT_DB.items()}
             cases |= {f"{STREAM}{name}": feed for name, (feed, _) in stream.items()}
         if cases:
-            recorder.write(
-                {name: self.as_case(feed) for name, feed in cases.items()}, path, float64=0
-            )
+            taken = {name: self.as_case(feed) for name, feed in cases.items()}
+            ReferenceWriter(recorder, taken, float64=0).write(path)
             facts["sha256"] = sha256_file(path)
         return {"unseen": facts}
 
@@ -80,8 +86,7 @@ class Unseen:
             outputs = recorder.run(self.as_case(untouched))[1]
         except Exception:  # the user's module may raise anything
             return {}
-        has_nan = any(x.dtype.kind == "f" and np.isnan(x).any() for x in outputs.values())
-        return {} if has_nan else outputs
+        return {} if _has_nan(outputs) else outputs
 
     def _own_stream(self, recorder: Recorder, nudged: Stream) -> tuple[Stream, list[float]]:
         """Empty where the samples are that stream. With its agreement with `nudged`, in dB."""
@@ -100,27 +105,41 @@ class Unseen:
         random = torch.Generator().manual_seed(0)
         for name, sample in self.feeds.items():
             fits = all(values.shape == sample[key].shape for key, values in state.items())
-            if not (fits and (outputs := self._outputs(recorder, sample | state))):
+            if not (fits and (after := self._state_after(recorder, name, state))):
                 break
-            stream[name] = sample | state, outputs
+            stream[name] = sample | state, after
             state = {
-                key: torch.tensor(outputs[out]).to(sample[key].dtype)
+                key: torch.from_numpy(after[out].copy()).to(sample[key].dtype)
                 for out, key in self.state.items()
             }
             for values in (x for x in state.values() if nudged and x.is_floating_point()):
                 values *= 1 + 2.0**-23 * torch.randn(values.shape, generator=random)
         return stream if len(stream) > 1 else {}
 
+    def _state_after(self, recorder: Recorder, name: str, state: Feed) -> Arrays:
+        """Empty if the model refuses that step, or gives NaN."""
+        sample = self.feeds[name]
+        if name in self._recorded and all(x.equal(sample[key]) for key, x in state.items()):
+            return self._recorded[name]
+        outputs = self._outputs(recorder, sample | state)
+        return outputs and {output: outputs[output] for output in self.state}
+
     def _is_that_of_the_samples(self, stream: Stream) -> bool:
         return len(stream) == len(self.feeds) and all(
-            agreement_db(_floats(self.feeds[name][key]), _floats(feed[key])) >= _SAME_STATE_DB
+            _is_the_same_state(self.feeds[name][key], feed[key])
             for name, (feed, _) in stream.items()
             for key in self.state.values()
         )
 
 
-def _floats(tensor: Any) -> np.ndarray:
-    return np.asarray(tensor.float().numpy(force=True))
+def _has_nan(outputs: Arrays) -> bool:
+    return any(x.dtype.kind == "f" and np.isnan(x).any() for x in outputs.values())
+
+
+def _is_the_same_state(first: Any, second: Any) -> bool:
+    if first.equal(second):
+        return True
+    return agreement_db(*(x.float().numpy(force=True) for x in (first, second))) >= _SAME_STATE_DB
 
 
 def _steps_above(least_db: float, drift_db: Sequence[float]) -> int:

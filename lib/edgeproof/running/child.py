@@ -54,12 +54,17 @@ class Session:
         outputs, seconds = self._model.run(feed)
         return outputs, seconds, time.perf_counter() - started
 
-    def run_some(self, feeds: list[Arrays]) -> list[tuple[Arrays, float, float]]:
+    def run_some(
+        self, feeds: list[tuple[Arrays, dict[str, str]]]
+    ) -> list[tuple[Arrays, float, float]]:
         """The first, and those after it that are done soon. One that raises is left for later."""
-        until, results = time.perf_counter() + _LONGEST_BATCH_S, [self.run(feeds[0])]
+        until, results = time.perf_counter() + _LONGEST_BATCH_S, [self.run(feeds[0][0])]
         with suppress(Exception):
-            while len(results) < len(feeds) and time.perf_counter() < until:
-                results.append(self.run(feeds[len(results)]))
+            for feed, state in feeds[1:]:
+                if time.perf_counter() > until:
+                    break
+                before = results[-1][0]
+                results.append(self.run(feed | {name: before[out] for out, name in state.items()}))
         return results
 
     def end_profile(self) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from edgeproof.graphs.copies import Copy
 from edgeproof.graphs.graph import DECODE_ADVICE
 from edgeproof.graphs.kv_cache import has_cache
 from edgeproof.running.runner import Result, RunRefused
+from edgeproof.running.runtime_process import SpareProcess
 from edgeproof.running.workers import LocalWorker, Run, Schedule, Session, Workers
 from edgeproof.steps import unreal
 from edgeproof.steps.step import Step
@@ -153,7 +154,10 @@ class CheckLoop(StoredCases):
 
     def _start_workers(self) -> Workers:
         if not self.schedule.cluster:
-            return LocalWorker(self.graph, self.options, self.schedule, self._step.root / "cache")
+            spare, disk = self._step.shared(SpareProcess), self._step.root / "cache"
+            if self._keep and not self._is_aside:  # the report gives this graph's own memory
+                spare.close()
+            return LocalWorker(self.graph, self.options, self.schedule, disk, spare)
         from edgeproof.running.cluster.client import ClusterWorkers
 
         return ClusterWorkers(self.graph, self._files, self.options, self.schedule)

@@ -1,9 +1,9 @@
 """Where the check loop's runs are computed: here, or on a cluster (`cluster/`)."""
 
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,10 +15,12 @@ from edgeproof.graphs import Graph
 from edgeproof.running.identity import runtime_identity
 from edgeproof.running.runner import (
     DEFAULT_TIME_LIMIT_S,
+    BatchedFeed,
     Result,
     Runner,
     RunRefused,
 )
+from edgeproof.running.runtime_process import SpareProcess
 from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.store import CaseKey
 
@@ -53,6 +55,15 @@ class Schedule:
 
 
 @dataclass(frozen=True)
+class Follows:
+    """Of a step of a stream, whose feed is read from the stored result of the step before."""
+
+    before: CaseKey
+    state: Mapping[str, str]  # output -> input; empty if it must be converted on the way
+    other_inputs: Callable[[], Arrays]
+
+
+@dataclass(frozen=True)
 class Run:
     """One call of the graph. `split` cuts its outputs into those of each case."""
 
@@ -60,7 +71,7 @@ class Run:
     feed: Callable[[], Arrays]
     split: Callable[[Arrays], list[Arrays]] = lambda outputs: [outputs]
     measure: Callable[[Arrays], dict[str, Any]] = lambda outputs: {}  # kept with each case
-    follows: bool = False  # its feed is read from the stored result of the run before
+    follows: Follows | None = None
 
 
 @dataclass
@@ -85,7 +96,7 @@ class Workers(Protocol):
         """Unload the graph, and add to each session's facts what is known only at its end."""
 
     def free_memory(self) -> None:
-        """After `finish`: give back all of this machine's that the graph took."""
+        """After `finish`: give back this machine's, unless the graph took little."""
 
     def switch_to(self, graph: Graph) -> None:
         """After `finish`: compute further runs on this one."""
@@ -94,10 +105,17 @@ class Workers(Protocol):
 
 
 class LocalWorker:
-    def __init__(self, graph: Graph, options: RunOptions, schedule: Schedule, disk: Path) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        options: RunOptions,
+        schedule: Schedule,
+        disk: Path,
+        spare: SpareProcess | None = None,
+    ) -> None:
         self.identity = runtime_identity(backend_of(graph), options)
         self._graph, self._options, self._schedule = graph, options, schedule
-        self._disk = disk
+        self._disk, self._spare = disk, spare
         self._runner: Runner | None = None
         self._session: Session | None = None
 
@@ -110,7 +128,7 @@ class LocalWorker:
                 self._runner, self._session = self._load(session.log), session
             result = run_once(self._runner, feed, self._session.facts)
             yield run, result, self._session
-            quick = quick + 1 if _is_quick(result) and not run.follows else 0
+            quick = quick + 1 if _is_quick(result) else 0
             if quick >= _QUICK_RUNS and not self._runner.is_profiling:
                 yield from _while_they_are_quick(self._runner, runs, self._session)
                 quick = 0
@@ -121,7 +139,7 @@ class LocalWorker:
             return self._runner
         self.close()
         limits = self._schedule.time_limit_s, self._schedule.profiled_runs
-        return Runner(self._graph, self._options, log, *limits, disk=self._disk)
+        return Runner(self._graph, self._options, log, *limits, self._disk, self._spare)
 
     def finish(self) -> None:
         session, self._session = self._session, None
@@ -133,7 +151,7 @@ class LocalWorker:
                 raise
 
     def free_memory(self) -> None:
-        self.close()  # a runtime keeps much of what it has freed
+        self.close()
 
     def switch_to(self, graph: Graph) -> None:
         self._graph = graph
@@ -151,26 +169,30 @@ def _is_quick(result: Result | RunRefused) -> bool:
 def _while_they_are_quick(
     runner: Runner, runs: Iterator[Run], session: Session
 ) -> Iterator[Outcome]:
-    while batch := _next_batch(runs):
-        results: list[Result | RunRefused] = []
-        while left := batch[len(results) :]:
-            try:
-                done: Sequence[Result | RunRefused] = runner.run_some([feed for _, feed in left])
-            except RunRefused as refusal:
-                done = [refusal]
-            results += done
-            for (run, _), result in zip(left, done, strict=False):
-                yield run, result, session
-        if 2 * sum(map(_is_quick, results)) < len(results):
-            return
+    waiting: list[Run] = []
+    are_quick = True
+    while waiting := waiting + list(islice(runs, (_BATCH_RUNS - len(waiting)) * are_quick)):
+        try:
+            results: Sequence[Result | RunRefused] = runner.run_some(_batch_of(waiting))
+        except RunRefused as refusal:
+            results = [refusal]
+        for run, result in zip(waiting, results, strict=False):
+            yield run, result, session
+        waiting = waiting[len(results) :]
+        are_quick = 2 * sum(map(_is_quick, results)) >= len(results)
 
 
-def _next_batch(runs: Iterator[Run]) -> list[tuple[Run, Arrays]]:
-    batch, size = [], 0
-    for run in islice(runs, _BATCH_RUNS):
-        batch.append((run, feed := run.feed()))
-        if (size := size + sum(values.nbytes for values in feed.values())) > _BATCH_BYTES:
+def _batch_of(runs: Sequence[Run]) -> list[BatchedFeed]:
+    """Of the first run, and of as many after it as can go with it."""
+    batch: list[BatchedFeed] = [(runs[0].feed(), {})]
+    size = 0
+    for before, run in pairwise(runs):
+        size += sum(values.nbytes for values in batch[-1][0].values())
+        follows = run.follows
+        is_chained = follows and follows.state and follows.before in before.keys
+        if size > _BATCH_BYTES or (follows and not is_chained):
             break
+        batch.append((follows.other_inputs(), follows.state) if follows else (run.feed(), {}))
     return batch
 
 

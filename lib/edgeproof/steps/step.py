@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from dataclasses import asdict
 from pathlib import Path
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from edgeproof import machine
 from edgeproof.advice import how_to_give_flags, in_the_users_words
@@ -68,6 +68,7 @@ class Step:
         self._inputs: dict[Path, HashedFile] = {}
         self._outputs: dict[Path, HashedFile] = {}
         self._cleanup, self._stop = ExitStack(), Stop()
+        self._shared: dict[object, object] = {}
         self._entry_error: BaseException | None = None
 
     @property
@@ -138,6 +139,12 @@ class Step:
     def hold(self, resource: AbstractContextManager[T]) -> T:
         """Keep a lock, a file or a child process open until the step ends."""
         return self._cleanup.enter_context(resource)
+
+    def shared(self, kind: Callable[[], AbstractContextManager[T]]) -> T:
+        """The step's one resource of that kind, which it holds from the first call on."""
+        if kind not in self._shared:
+            self._shared[kind] = self.hold(kind())
+        return cast(T, self._shared[kind])
 
     def scratch(self) -> Path:
         """A new folder that lasts until the step ends. In cache/, as /tmp may be in memory."""

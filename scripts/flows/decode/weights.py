@@ -3,6 +3,7 @@
 The one judge says whether rounding explains the difference, and a budget whether it matters.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -46,7 +47,7 @@ class TokenWork(Workload):
 
     def on(self, graph: Graph) -> Workload:
         """Decoding in fp32 is slow, but exact: the first case, and a few up to the last."""
-        spread = self.cases[:: -max(len(self.cases) // _PROVEN_CASES, 1)]
+        spread = self.cases[:: -math.ceil(len(self.cases) / _PROVEN_CASES)]
         return TokenWork(graph, self.reference, list(dict.fromkeys([self.cases[0], *spread[::-1]])))
 
     def size(self, case: str) -> int:

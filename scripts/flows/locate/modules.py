@@ -26,6 +26,7 @@ from edgeproof.recording.recorder import Recorder
 from edgeproof.running.examine import examine
 from edgeproof.running.loop import CheckLoop, open_graph
 from edgeproof.running.runner import Runner
+from edgeproof.running.runtime_process import SpareProcess
 from edgeproof.running.workers import Schedule
 from edgeproof.running.workload import Workload
 from edgeproof.steps.gates import Check
@@ -152,7 +153,8 @@ def compare_modules(
     limits that any misses."""
     exposed = backend_of(graph).expose(graph, step.scratch())
     nodes, options = exposed.operations, replace(options, optimize=False)
-    with Runner(exposed.graph, options, step.log(), profiled_runs=0) as runner:
+    spare = step.shared(SpareProcess)
+    with Runner(exposed.graph, options, step.log(), profiled_runs=0, spare=spare) as runner:
         tensors = runner.run(feed).outputs
     found, of_outputs = (
         matching.partners(taps, {**feed, **tensors}),

@@ -160,8 +160,25 @@ class GraphRun(Run):
         """`tried` is the number of candidates that the held-out inputs have judged already."""
         if PRECISIONS[precision_of(variant)].quantizes:
             return self._quantized(part, variant, recipes, tried)
-        recipe = self._write_fp16(part) if variant == "fp16" else None
-        graph, _ = self._check(part, variant, "--measure-cost")
+        if variant == "fp16":
+            return self._in_fp16(part)
+        return self._check(part, variant, "--measure-cost")[0]
+
+    def _in_fp16(self, part: str) -> _Graph:
+        """A check on this CPU measures the ranges of the held-out inputs, so the conversion needs
+        those only if that check fails."""
+        references = [self.folder.search(part), self.folder.reference(part)]
+        if self.flags.fp16_on_cpu:
+            return self._converted_to_fp16(part, [])
+        if self.place == Place():
+            graph = self._converted_to_fp16(part, references[:1])
+            if graph.passed or graph.variant.finding == Finding.TOO_COARSE:
+                return graph
+        return self._converted_to_fp16(part, references)
+
+    def _converted_to_fp16(self, part: str, references: list[Path]) -> _Graph:
+        recipe = self._write_fp16(part, references)
+        graph, _ = self._check(part, "fp16", "--measure-cost")
         graph.variant.recipe = recipe
         return graph
 
@@ -221,11 +238,10 @@ class GraphRun(Run):
             doing, "quantize_graph", report, *words, *self._outputs(), place=place
         )
 
-    def _write_fp16(self, part: str) -> str | None:
+    def _write_fp16(self, part: str, references: list[Path]) -> str | None:
         """Returns its recipe, if some nodes stay in fp32."""
         folder, step = self.folder, self.step
         source, target = folder.graph(part, "fp32"), folder.graph(part, "fp16")
-        references = [] if self.flags.fp16_on_cpu else [folder.search(part), folder.reference(part)]
 
         def write() -> tuple[list[Path], list[str]]:
             kept = toolchain_of(source).write_fp16(step, source, target, references, self.threads)

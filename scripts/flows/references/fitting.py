@@ -28,7 +28,7 @@ from flows.models.pretrained import Pretrained
 from flows.references import recording
 from flows.references.partners import HIDDEN, MASK, ModelSide, Pairer, Pairing, Partner
 
-_OWN = "model."  # before the stored names of the model's own inputs
+_OWN = "model."  # before the stored names of the model's own inputs, if the graph's differ
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,8 @@ def fit(
         about["tail"] = {"tokens": paired[HIDDEN], "mask": mask}
 
     def own(feed: Feed) -> Feed:
-        return {name.removeprefix(_OWN): x for name, x in feed.items() if name.startswith(_OWN)}
+        apart = {name.removeprefix(_OWN): x for name, x in feed.items() if name.startswith(_OWN)}
+        return apart or feed
 
     def renamed(tensors: Mapping[str, Any]) -> dict[str, Any]:
         return {name: p.of(tensors) for name, p in outputs.items() if p.name in tensors}
@@ -104,7 +105,10 @@ def fit(
         feed = dict(case.feed)
         if hides_padding:  # the graph cannot know of padding, so nor may the model
             feed[MASK] = feed[MASK].new_ones(feed[MASK].shape)
-        theirs = {name: partner.of(feed | _implied(feed)) for name, partner in inputs.items()}
+        with_implied = feed | _implied(feed)
+        theirs = {name: partner.of(with_implied) for name, partner in inputs.items()}
+        if theirs.keys() == feed.keys() and all(theirs[name] is feed[name] for name in feed):
+            return replace(case, feed=theirs)
         return replace(case, feed=theirs | {_OWN + name: x for name, x in feed.items()})
 
     def library(case: Case) -> Mapping[str, Any]:

@@ -17,7 +17,7 @@ from edgeproof.errors import StepError, require
 from edgeproof.graphs import Graph
 from edgeproof.proof.proving import send_restored
 from edgeproof.proof.restoring import Weights
-from edgeproof.recording.recorder import FLOAT64_CASES
+from edgeproof.recording.writing import FLOAT64_CASES
 from edgeproof.running.references import open_reference
 from edgeproof.steps.files import Files
 from edgeproof.steps.step import Step
@@ -134,10 +134,11 @@ def open_for(
 def _open(
     step: Step, graph: Graph, path: Path, model: str | None, options: OutputOptions
 ) -> tuple[Reference, OutputOptions]:
-    fitted = about_file(path).get("fitted")
-    if not isinstance(fitted, dict):
-        return open_reference(step, path, graph, options), options
-    reference = open_reference(step, path, graph, options := replace(options, rename={}))
+    if options.rename and isinstance(about_file(path).get("fitted"), dict):
+        options = replace(options, rename={})  # it is stored under the graph's names
+    reference = open_reference(step, path, graph, options)
+    if not isinstance(fitted := reference.about.get("fitted"), dict):
+        return reference, options
     reference.unmatched = []  # the model's own inputs, and what follows the graph's end
     step.notes += map(str, fitted.get("notes", ()))
     if not (tail := fitted.get("tail")):

@@ -1,6 +1,7 @@
 """The one path from any model to its references."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,11 @@ from edgeproof import machine
 from edgeproof.console import progress
 from edgeproof.graphs.state import NONE, State, state_by_names
 from edgeproof.proof.restoring import pointers
-from edgeproof.recording.recorder import FLOAT64_CASES, Recorder
+from edgeproof.recording.recorder import Recorder
 from edgeproof.recording.unseen import Unseen
+from edgeproof.recording.writing import FLOAT64_CASES, Known, ReferenceWriter
 from edgeproof.steps.step import Step
+from edgeproof.storage.arrays import Arrays
 from edgeproof.storage.keys import content_key, named
 from edgeproof.storage.unseen_file import unseen_file
 from flows.inputs import media
@@ -76,19 +79,25 @@ def record(
 ) -> list[Path]:
     """Before any export, so that the reference is of a model that no exporter has touched."""
     recorder = Recorder(part.module, meanings=meanings_of(part) if meanings is None else meanings)
+    known = Known(
+        about,
+        samples=lambda name: cases[name].names,
+        labels=lambda name: cases[name].labels,
+        about_labels=part.feeds.about_labels,
+        library=lambda name: part.library(cases[name]),
+    )
     with progress(f"recording {path.name}", len(cases)) as advance:
-        recorder.write(
-            Lazy(cases, lambda name: cases[name].feed),
-            path,
-            float64,
-            about=about,
-            samples=lambda name: cases[name].names,
-            labels=lambda name: cases[name].labels,
-            about_labels=part.feeds.about_labels,
-            library=lambda name: part.library(cases[name]),
-            advance=advance,
-            last=lambda: unseen.write(recorder, path) if unseen else {},
-        )
+
+        def on_case(name: str, outputs: Arrays) -> None:
+            advance(1)
+            if unseen:
+                unseen.remember(name, outputs)
+
+        feeds = Lazy(cases, lambda name: cases[name].feed)
+        writer = ReferenceWriter(recorder, feeds, float64, known, on_case=on_case)
+        if unseen:
+            writer.last = partial(unseen.write, recorder, path)
+        writer.write(path)
     return [path, *([unseen_file(path)] if unseen and unseen_file(path).exists() else [])]
 
 

@@ -30,9 +30,7 @@ def plant(fault):
             yield from super().prefill(tokens, slot + offset, chunk, scored)
             self.offset, self.used = offset, True
 
-        def decode(self, token, slot, **replayed):
-            if replayed:
-                return super().decode(token, slot, **replayed)
+        def decode(self, token, slot):
             slot += self.offset + (fault == "position" and slot < 150)
             slot = min(slot, (self._layout.slots or 1 << 20) - 1)
             before = self.held()

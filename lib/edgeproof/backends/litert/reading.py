@@ -74,6 +74,12 @@ def read_signatures(path: Path) -> dict[str, tuple[dict[str, Tensor], ...]]:
         return file.signatures()
 
 
+def read_updates(path: Path, signature: str) -> set[tuple[str, str]]:
+    """Each input that is read only to have a slice replaced, with the output that it becomes."""
+    with _opened(path) as file:
+        return file.updates(signature)
+
+
 class _File:
     def __init__(self, schema: Any, data: np.ndarray, section: range | None, path: Path) -> None:
         self._data, self._section, self._path = data, section, path
@@ -127,6 +133,26 @@ class _File:
 
         found = _items(self._model, "SignatureDefs")
         return {s.SignatureKey().decode(): (side(s, "Inputs"), side(s, "Outputs")) for s in found}
+
+    def updates(self, key: str) -> set[tuple[str, str]]:
+        signatures = _items(self._model, "SignatureDefs")
+        signature = next(s for s in signatures if s.SignatureKey().decode() == key)
+        subgraph = self._model.Subgraphs(signature.SubgraphIndex())
+        operators = list(map(self._operator, _items(subgraph, "Operators")))
+        inputs, outputs = (_ends(signature, subgraph, side) for side in ("Inputs", "Outputs"))
+        reads = Counter(index for operator in operators for index in operator.inputs)
+        reads.update(outputs.values())
+        updated = {
+            operator.inputs[0]: operator.outputs[0]
+            for operator in operators
+            if operator.name == "DYNAMIC_UPDATE_SLICE" and reads[operator.inputs[0]] == 1
+        }
+        return {
+            (before, after)
+            for before, index in inputs.items()
+            for after in outputs
+            if updated.get(index) == outputs[after]
+        }
 
     def describe(self, wanted: str | None) -> Graph:
         signatures = {s.SignatureKey().decode(): s for s in _items(self._model, "SignatureDefs")}

@@ -14,6 +14,7 @@ from edgeproof.backends.litert.editing import TfliteEditor, numbered
 from edgeproof.backends.litert.exposing import varying_operators
 from edgeproof.backends.litert.in_float import TfliteInFloat, is_scaled, scale_and_zero
 from edgeproof.backends.litert.reading import read_tflite
+from edgeproof.backends.processors import CPU_PROVIDER
 from edgeproof.backends.protocol import LoadedGraph
 from edgeproof.graphs import Graph
 from edgeproof.graphs.graph import shortened
@@ -35,7 +36,7 @@ class LiteRTReplay:
         self._results = [n for operator in self._operators for n in operator.outputs]
         self._varying = {*stored.subgraph.inputs}
         self._varying.update(*(op.outputs for op in varying_operators(stored.subgraph)))
-        self.facts: dict[str, Any] = {}
+        self.facts: dict[str, Any] = {"provider": CPU_PROVIDER}
 
     def _chosen(self) -> Iterator[Any]:
         stored, tensors = self._stored, self._stored.subgraph.tensors

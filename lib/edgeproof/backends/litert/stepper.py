@@ -1,4 +1,8 @@
-"""Step through LiteRT's prefill and decode signatures, which share two sets of cache buffers."""
+"""Step through LiteRT's prefill and decode signatures, which share two sets of cache buffers.
+
+Where the graph only writes slices into its cache, one buffer is both a call's input and its output,
+as in LiteRT-LM. That gives the same values, and spares each call a copy of the whole cache.
+"""
 
 import math
 from collections.abc import Iterator
@@ -9,9 +13,14 @@ import numpy as np
 
 from edgeproof.backends.calls import Context, inputs_of_a_call
 from edgeproof.backends.litert import compiled
+from edgeproof.backends.litert.reading import read_updates
 from edgeproof.backends.options import RunOptions
 from edgeproof.graphs import Graph
 from edgeproof.graphs.kv_cache import CacheTensor, Layout
+
+_SCORED_AT_ONCE = 32  # tokens of a prefill, whose logits are held
+
+Buffers = list[Any]  # one for each tensor of the cache
 
 
 class LiteRTStepper(compiled.CompiledGraph):
@@ -35,6 +44,10 @@ class LiteRTStepper(compiled.CompiledGraph):
             for signature, names in self._model.get_signature_list().items()
             if signature in (self._signature, *layout.prefills)
         }
+        pairs = {(tensor.input, tensor.output) for tensor in layout.cache}
+        self._in_place = options.on_cpu and all(
+            pairs <= read_updates(graph.path, signature) for signature in self._others
+        )
         self._tokens, self.context = np.zeros(self._slots, np.int64), Context()
         self.reset()
         self.decode(0, 0)
@@ -58,18 +71,21 @@ class LiteRTStepper(compiled.CompiledGraph):
             zeros = np.zeros(math.prod(tensor.shape), self._graph.inputs[tensor.input].dtype)
             buffer.write(zeros.view(np.uint8))
 
-    def _call(self, signature: str, tokens: np.ndarray, slot: int, keep: bool = True) -> None:
+    def _call(self, signature: str, slots: slice, source: Buffers, target: Buffers) -> None:
         inputs, outputs = self._others[signature]
-        call = self.context, tokens[None], slot, np.arange(self._slots)
+        call = self.context, self._tokens[None, slots], slots.start, np.arange(self._slots)
         for name, values in inputs_of_a_call(self._graph.inputs, self._layout.roles, *call).items():
             inputs[name].write(values.reshape(-1).view(np.uint8))
         tensors = self._layout.cache
         self._model.run_by_name(
             signature,
-            inputs | {t.input: buffer for t, buffer in zip(tensors, self._cache, strict=True)},
-            outputs | {t.output: buffer for t, buffer in zip(tensors, self._spare, strict=True)},
+            inputs | {t.input: buffer for t, buffer in zip(tensors, source, strict=True)},
+            outputs | {t.output: buffer for t, buffer in zip(tensors, target, strict=True)},
         )
-        if keep:
+
+    def _advance(self, signature: str, slots: slice) -> None:
+        self._call(signature, slots, self._cache, self._cache if self._in_place else self._spare)
+        if not self._in_place:
             self._cache, self._spare = self._spare, self._cache
 
     def prefill(
@@ -84,15 +100,28 @@ class LiteRTStepper(compiled.CompiledGraph):
             size = chunk if chunk in self._sizes else fitting
             # A chunk that overhung the cache would be written elsewhere, with no error.
             at = min(at, self._slots - size)
-            self._call(self._sizes[size], self._tokens[at : at + size], at)
+            self._advance(self._sizes[size], slice(at, at + size))
             at += size
-        # Prefill gives no logits, so each token is decoded against the cache that it left.
-        for place in (slot + np.flatnonzero(scored)).tolist():
-            yield self.decode(self._tokens[place], place, keep=False)
+        places = (slot + np.flatnonzero(scored)).tolist()
+        for start in range(0, len(places), _SCORED_AT_ONCE):
+            yield from self._logits_at(places[start : start + _SCORED_AT_ONCE])
 
-    def decode(self, token: int, slot: int, keep: bool = True) -> np.ndarray:
+    def _logits_at(self, places: list[int]) -> Iterator[np.ndarray]:
+        """Prefill gives none, so each token is decoded against the cache that it left. The last
+        comes first, as no token sees the slots that later ones have written again."""
+        found, source = [], self._cache
+        for place in reversed(places):
+            self._call(self._signature, slice(place, place + 1), source, self._spare)
+            found.append(self._logits())
+            source = self._spare if self._in_place else self._cache
+        return reversed(found)
+
+    def decode(self, token: int, slot: int) -> np.ndarray:
         self._tokens[slot] = token
-        self._call(self._signature, self._tokens[slot : slot + 1], slot, keep)
+        self._advance(self._signature, slice(slot, slot + 1))
+        return self._logits()
+
+    def _logits(self) -> np.ndarray:
         name = self._layout.logits
         logits = self._read(name, self._others[self._signature][1][name])
         if quantization := self._graph.outputs[name].quantization:

@@ -22,6 +22,7 @@ from edgeproof.backends.onnx.saturation import make_weights_unsigned
 from edgeproof.backends.onnx.session import OnnxSession, ort, session_options
 from edgeproof.backends.onnx.widening import widen
 from edgeproof.backends.options import RunOptions
+from edgeproof.backends.processors import CPU_PROVIDER
 from edgeproof.graphs import Graph, Tensor
 from edgeproof.graphs.kv_cache import cache_tensors
 from edgeproof.graphs.quantized import as_stored
@@ -60,7 +61,7 @@ class OnnxReplay:
         self._names, self._results, self._sources = cuts.names, cuts.results, cuts.sources
         self._pieces: Graph | None = None
         self._behind_hidden_rounding: set[str] = set()
-        self.facts: dict[str, Any] = {}
+        self.facts: dict[str, Any] = {"provider": CPU_PROVIDER}
 
     def _optimize(self, path: Path) -> Path:
         settings, saved = session_options(self._in_place), self._folder / "optimized.onnx"

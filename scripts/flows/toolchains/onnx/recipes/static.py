@@ -95,11 +95,12 @@ class Static:
 
     def for_npu(self, variant: str) -> dict[str, Recipe]:
         """With the limits of QNN's operators, which other NPUs' compilers take too."""
-        qnn = require("onnxruntime.quantization.execution_providers.qnn", "onnx-tools")
         (name, activations), types = _FOR_NPU[variant], self._tools.QuantType
 
         def recipe(per_channel: bool, method: str = "MinMax") -> Recipe:
             def configured(model: Any, reader: _Reader, excluded: list[str]) -> Any:
+                # Only now, as it imports PyTorch.
+                qnn = require("onnxruntime.quantization.execution_providers.qnn", "onnx-tools")
                 # QNN cannot compile the nodes with which torch divides a vector by its length.
                 if qnn.fusion_lpnorm.FusionLpNormalization(ONNXModel(model)).apply():
                     ONNXModel(model).topological_sort()
