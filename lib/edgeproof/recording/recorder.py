@@ -74,22 +74,25 @@ class Recorder:
 
     def run(self, given: Any) -> tuple[Arrays, Arrays]:
         """The inputs and the outputs, by name."""
-        positional, keywords = _arguments(given)
         inputs = self.inputs(given)  # copied first, since a module may change them in place
+        return inputs, self.outputs(given)
+
+    def outputs(self, given: Any) -> Arrays:
+        positional, keywords = _arguments(given)
         with self._evaluating():
-            outputs = self._outputs(self._module(*positional, **keywords))
+            outputs = self._by_name(self._module(*positional, **keywords))
         if unknown := self.meanings.keys() - outputs.keys():
             raise ValueError(
                 f"meanings names {min(unknown)!r}, but the outputs are {list(outputs)}"
             )
-        return inputs, outputs
+        return outputs
 
     def as_arrays(self, compute: Callable[[Any], Mapping[str, Any]], case: Any) -> Arrays:
         """What other code computes with the module."""
         with self._evaluating():
             return {name: _as_array(name, values) for name, values in compute(case).items()}
 
-    def _outputs(self, result: Any) -> Arrays:
+    def _by_name(self, result: Any) -> Arrays:
         if isinstance(result, Mapping):
             return _named(list(result.values()), self._output_names, list(result))
         several = isinstance(result, tuple | list)
@@ -135,7 +138,7 @@ class Recorder:
             positional, keywords = _arguments(_mapped(given, self._doubled))
             with self._evaluating():
                 call = self._torch.func.functional_call
-                return self._outputs(call(module, state, tuple(positional), keywords))
+                return self._by_name(call(module, state, tuple(positional), keywords))
         except Exception:  # the user's module may raise anything on a type that it never met
             return {}
 

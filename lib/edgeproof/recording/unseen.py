@@ -83,7 +83,7 @@ class Unseen:
         """Empty if the model refuses it, or gives NaN."""
         untouched = {key: x.clone() if hasattr(x, "clone") else x for key, x in feed.items()}
         try:
-            outputs = recorder.run(self.as_case(untouched))[1]
+            outputs = recorder.outputs(self.as_case(untouched))
         except Exception:  # the user's module may raise anything
             return {}
         return {} if _has_nan(outputs) else outputs

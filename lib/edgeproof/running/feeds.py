@@ -9,13 +9,16 @@ from edgeproof.errors import StepError
 from edgeproof.graphs import Graph, Tensor
 from edgeproof.graphs.sizes import fits
 from edgeproof.storage.arrays import Arrays
+from edgeproof.storage.keys import type_name
 
 
 def feed_for(graph: Graph, reference: Cases, case: str) -> Arrays:
-    feed = {}
-    for name, values in reference.inputs(case).items():
-        where = f"{reference.path}: case {case!r}, input {name!r}"
+    feed = dict(reference.inputs(case))
+    for name, values in feed.items():
         tensor = graph.inputs[name]
+        if values.shape == tensor.shape and type_name(values.dtype) == tensor.dtype:
+            continue
+        where = f"{reference.path}: case {case!r}, input {name!r}"
         if not fits(values.shape, tensor):
             raise StepError(
                 f"{where} has the shape {list(values.shape)}, but {graph.path} takes "

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO, Any, Protocol
+from typing import IO, Any, Protocol, cast
 
 import numpy as np
 
@@ -23,10 +23,11 @@ Arrays = dict[str, np.ndarray]
 MAX_ARRAY_BYTES = 4 << 30
 MAX_UNPACKED_BYTES = 256 << 30
 _MOST_HEADER_BYTES = 1 << 16
+_LENGTHS_IN_A_MEMBER = 26  # where its header gives those of its name and its extra field
 _FACTS = 0x7065  # the id of our extra field in a zip member, which other readers step over
 _UNREADABLE = (
     zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, TokenError, SyntaxError,
-    OverflowError, OSError, TypeError,
+    OverflowError, OSError, TypeError, struct.error,
 )  # fmt: skip
 
 
@@ -150,6 +151,7 @@ class ArrayFile:
         self.path = existing_file(path, remedy)
         with _reading(path):
             self._zip = zipfile.ZipFile(path)
+        self._file = cast(IO[bytes], self._zip.fp)
         members, self._small = self._zip.infolist(), SmallArrays()
         self._members = {member.filename.removesuffix(".npy"): member for member in members}
         if len(self._members) != len(members):
@@ -168,8 +170,19 @@ class ArrayFile:
 
     def _read(self, name: str) -> np.ndarray:
         member, source = self._members[name], f"{self.path}: array {name!r}"
-        with _reading(source), self._zip.open(member) as stream:
+        with _reading(source), self._open(member) as stream:
             return _read_array(stream, member.file_size, source)
+
+    def _open(self, member: zipfile.ZipInfo) -> IO[bytes]:
+        """zipfile takes several times as long to open a small member as to read it."""
+        if member.compress_type != zipfile.ZIP_STORED or member.file_size > SmallArrays.LARGEST:
+            return self._zip.open(member)
+        self._file.seek(member.header_offset + _LENGTHS_IN_A_MEMBER)
+        self._file.seek(sum(struct.unpack("<2H", self._file.read(4))), io.SEEK_CUR)
+        content = self._file.read(member.file_size)
+        if zlib.crc32(content) != member.CRC:
+            raise zipfile.BadZipFile("its checksum is wrong")
+        return io.BytesIO(content)
 
     def facts(self, name: str) -> dict[str, Any]:
         member = self._members[name]

@@ -5,7 +5,7 @@ import os
 import shutil
 import sqlite3
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO
@@ -46,9 +46,10 @@ class HashedFile:
 
     def unchanged(self) -> bool:
         """Whether the file still has these bytes. Hashes again only if it was touched."""
-        if not self.path.is_file():
-            return False
-        return self.is_untouched() or sha256_file(self.path) == self.sha256
+        with suppress(OSError):
+            if self.is_untouched():
+                return True
+        return self.path.is_file() and sha256_file(self.path) == self.sha256
 
     def describe(self, base: Path) -> dict[str, Any]:
         return {"path": relative(self.path, base), "sha256": self.sha256, "bytes": self.bytes}

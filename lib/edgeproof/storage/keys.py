@@ -12,14 +12,14 @@ from edgeproof.storage.files import HashedFile, sha256_file
 
 
 @cache
-def _name_of(dtype: Any) -> str:
+def type_name(dtype: Any) -> str:
     """NumPy is slow to name a type."""
     return str(dtype)
 
 
 def _content(value: Any) -> Any:
     if hasattr(value, "tobytes"):
-        return [_name_of(value.dtype), value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
+        return [type_name(value.dtype), value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
     if isinstance(value, HashedFile):
         return value.sha256
     if isinstance(value, Path):

@@ -70,7 +70,7 @@ Commit = Callable[[CaseKey, Arrays, dict[str, Any]], None]  # with its outputs, 
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.outputs_folder = folder / "rows"
+        self.outputs_folder, self._entries_folder = folder / "rows", folder / "entries"
         self._small, self._packs = SmallArrays(), Packs(folder / "packs")
         self._sessions: dict[int, dict[str, Any]] = {}
 
@@ -95,7 +95,7 @@ class Store:
         return None
 
     def _own_entry(self, key: CaseKey) -> dict[str, Any] | None:
-        if not (self.folder / "entries").is_dir():
+        if not self._entries_folder.is_dir():
             return None
         entry = strict_json.read_cached(self._entry_path(key), "seconds", "rows_in_run")
         hashes = [sha256_file(self._output_path(key, n)) for n in range(len(entry["outputs"]))]
@@ -169,7 +169,7 @@ class Store:
         return self.folder / "sessions" / f"{number:d}.json"
 
     def _entry_path(self, key: CaseKey) -> Path:
-        return self.folder / "entries" / self._kind(key) / f"{file_stem(key.id)}.json"
+        return self._entries_folder / self._kind(key) / f"{file_stem(key.id)}.json"
 
     def _output_path(self, key: CaseKey, index: int) -> Path:
         suffix = f"@{index}" if index else ""

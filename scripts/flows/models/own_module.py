@@ -134,7 +134,7 @@ class OwnModule:
         if not self._built.labels:
             return None
         with self._running():
-            outputs = Recorder(self.module).run(_cloned(next(iter(self._feeds.values()))))[1]
+            outputs = Recorder(self.module).outputs(_cloned(next(iter(self._feeds.values()))))
         return Labelled.of(self._built.labels, outputs, self.given)
 
     @property
@@ -186,7 +186,7 @@ class OwnModule:
         with self._running():
             recorder = Recorder(self.module)
             feeds = list(self._feeds.values())[:: -(-len(self._feeds) // _CASES_IN_THE_KEY)]
-            outputs = [content_key(of=recorder.run(_cloned(feed))[1]) for feed in feeds]
+            outputs = [content_key(of=recorder.outputs(_cloned(feed))) for feed in feeds]
         classes = {type(part).__module__ for part in self.model.modules()}
         files = {getattr(sys.modules.get(name), "__file__", None) for name in classes}
         return {
@@ -224,7 +224,7 @@ class OwnModule:
         torch, types = require("torch", "torch"), next(iter(self._feeds.values()))
         with suppress(StepError), self._running():
             tensors = {name: torch.tensor(x).to(types[name].dtype) for name, x in feed.items()}
-            return Recorder(self.module).run(tensors)[1]
+            return Recorder(self.module).outputs(tensors)
         return {}
 
     def _answers_to(self, feed: Arrays) -> Arrays:

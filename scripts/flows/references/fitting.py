@@ -196,7 +196,7 @@ def _implied(feed: Feed) -> Feed:
 
 
 def _model_side(model: AnyModel, part: Part, feed: Feed) -> ModelSide:
-    torch, outputs = require("torch", "torch"), Recorder(part.module).run(feed)[1]
+    torch, outputs = require("torch", "torch"), Recorder(part.module).outputs(feed)
     in_order = [name for name in model.parameters if name in feed and not part.name]
     return ModelSide(
         inputs={name: feed[name] for name in (*in_order, *feed)},

@@ -10,7 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
+from edgeproof.backends.decoding import Call, DecodingGraph, feed_of
 from edgeproof.backends.onnx.in_float import with_float_activations
+from edgeproof.backends.options import RunOptions
+from edgeproof.backends.registry import read_decoder
 from edgeproof.backends.tokens import kl_divergence, log_probabilities
 from flows.decode.reference import context_of, decoded_windows
 from flows.sources.families import Config
@@ -219,3 +222,19 @@ def test_the_kept_distribution_gives_nearly_all_of_the_divergence():
 def test_decoding_that_falls_back_from_an_accelerator_fails(exported, reference):
     code, report = check(exported("litert", "fp32"), reference, "--provider=npu")
     assert code == 1 and report["edgeproof"]["message"].startswith("node_share_on_target 0")
+
+
+def test_one_set_of_buffers_gives_what_two_do(exported):
+    from edgeproof.backends.litert.stepper import LiteRTStepper
+
+    decoder = read_decoder(exported("litert", "fp32"))
+    (log := Path("log")).touch()
+    stepper = LiteRTStepper(decoder.graph, RunOptions(), log, decoder.layout)
+    assert stepper._in_place
+    tokens = np.random.default_rng(0).integers(256, size=90)
+    calls = [Call(tokens[:80], 0, scored=True), Call(tokens[80:], 80, decode=True, scored=True)]
+    feed = feed_of(calls, 64, sketch=1)
+    in_place = DecodingGraph(stepper).run(feed)[0]
+    stepper._in_place = False
+    apart = DecodingGraph(stepper).run(feed)[0]
+    assert all(np.array_equal(in_place[name], apart[name]) for name in ("log_probs", "cache"))
