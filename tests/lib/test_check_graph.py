@@ -240,4 +240,5 @@ def test_a_tflite_that_gives_an_input_back_is_no_bug():
     build.save("model.tflite", {"ids": ids}, {"rows": rows, "kept": ids})
     for kept, code in (([5, 3], 0), ([5, 2], 1)):
         np.savez("reference.npz", ids=[5, 3], rows=TABLE[[5, 3], 0], kept=kept)
-        assert check("--graph=model.tflite").returncode == code
+        done = check("--graph=model.tflite")
+        assert done.returncode == code and "No operator computes kept" in done.stderr

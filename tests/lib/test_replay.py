@@ -1,5 +1,7 @@
 """The runtime must compute each quantized operator as the proof reads it."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -29,6 +31,14 @@ def test_a_replay_that_finds_no_operator_proves_nothing():
     convert("qdq")
     code, finding, report = check_with(NOTHING_FOUND)
     assert (code, finding, report["proof"]["operators"]) == (0, "close", "open")
+
+
+def test_a_second_check_loads_no_graph():
+    convert("dynamic")
+    assert check("int8")[2]["proof"]["operators"] == "same"
+    loads = set(Path("cache").rglob("sessions/*"))
+    assert check("int8")[2]["proof"]["operators"] == "same"
+    assert loads and set(Path("cache").rglob("sessions/*")) == loads
 
 
 def test_an_operator_that_we_read_wrongly_is_named_and_proves_nothing():

@@ -98,7 +98,8 @@ class Cases(ABC):
 
     def title(self, case: str) -> str:
         samples = self.samples(case)
-        return f"case {case}" + (f" ({samples[0]!r})" if len(samples) == 1 else "")
+        has_a_name = len(samples) == 1 and samples[0] != f"row 0 of {case}"
+        return f"case {case}" + (f" ({samples[0]!r})" if has_a_name else "")
 
     def samples(self, case: str) -> Sequence[str]:
         """The user's own text or file for each sample of the batch, if that was recorded."""

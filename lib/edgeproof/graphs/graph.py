@@ -81,6 +81,11 @@ class Graph:
         return replace(self, path=copies[0], external_files=tuple(copies[1:]))
 
     @property
+    def outputs_given_back(self) -> list[str]:
+        """Those that no operator computes, as they are inputs or constants."""
+        return [name for name, tensor in self.outputs.items() if not tensor.made_by]
+
+    @property
     def is_large(self) -> bool:
         """Whether its weights in fp32, as XNNPACK may pack them, are too many to keep in memory."""
         widened = self.weights if self.widens_weights else ["float32"]

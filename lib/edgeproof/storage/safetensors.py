@@ -22,6 +22,8 @@ TYPES = {
     "BOOL": "?",
 }
 
+_FEWEST_TO_MAP = 1 << 14  # values; fewer are read sooner than mapped
+
 
 @dataclass(frozen=True)
 class StoredTensor:
@@ -33,8 +35,9 @@ class StoredTensor:
 
     def read(self, rows: Any = ...) -> np.ndarray:
         """A copy of some rows. The file is unmapped again, so that memory stays flat."""
-        if not (count := math.prod(self.shape)):
-            mapped = np.zeros(self.shape, TYPES[self.dtype])
+        count = math.prod(self.shape)
+        if count < _FEWEST_TO_MAP:
+            mapped = np.fromfile(self.file, TYPES[self.dtype], count, offset=self.offset)
         else:
             mapped = np.memmap(self.file, TYPES[self.dtype], "r", self.offset, count)
         values = mapped.reshape(self.shape)[rows]

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from edgeproof.backends.registry import SUFFIXES
 from edgeproof.errors import require
@@ -33,6 +32,8 @@ class FilesRead:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        from unittest.mock import patch  # slow to import, for a check that runs no user's code
+
         _listen_for_opened_files()
         library = require("safetensors.torch", "torch")
         native_open = library.safe_open

@@ -63,7 +63,8 @@ class Generation:
             self._form = type(encoded), encoded[0].shape[-1], "attention_mask" in encoded
         mask = encoded.get("attention_mask")
         mask = inputs.get("attention_mask") if "input_ids" in inputs else mask
-        masks = {} if mask is None else {MASK: mask.long() + 0}
+        # An operator must compute it, or LiteRT's CompiledModel would leave it unwritten.
+        masks = {} if mask is None else {MASK: (mask != 0).long()}
         if not self.has_cache:
             return {HIDDEN: encoded[0], **(masks if self._wanted.together else {})}
         # The exporter keeps only what these need of the decoder.

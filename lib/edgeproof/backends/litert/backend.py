@@ -92,6 +92,12 @@ class LiteRT(Backend):
     ) -> None:
         if options.on_cpu:
             judge_xnnpack(step, sessions, required=False)
+            if given_back := next((facts.get("given_back") for facts in sessions), None):
+                step.notes.append(
+                    f"No operator computes {', '.join(given_back)}, so the graph ran on LiteRT's "
+                    "Interpreter. Ship it with that: CompiledModel may leave such an output "
+                    "unwritten."
+                )
         else:
             judge_accelerator(step, self.target(options.provider), sessions)
 
@@ -124,7 +130,7 @@ class LiteRT(Backend):
 def _needs_interpreter(graph: Graph, options: RunOptions) -> bool:
     """CompiledModel cannot reset a graph's state, sizes its outputs before the run, and leaves an
     output unwritten that is also an input."""
-    if options.on_cpu and not all(tensor.made_by for tensor in graph.outputs.values()):
+    if options.on_cpu and graph.outputs_given_back:
         return True
     sized_by_values = {"NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "UNIQUE", "WHERE"}
     dynamic = any("?" in (tensor.shape or ()) for tensor in graph.outputs.values())

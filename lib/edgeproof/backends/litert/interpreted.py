@@ -22,7 +22,11 @@ class InterpretedGraph:
         verbose = enable_verbose_logging()
         started = time.perf_counter()
         self._interpreter: Any = self._load()
-        self.facts = {"load_seconds": time.perf_counter() - started, "logger": verbose}
+        self.facts: dict[str, Any] = {
+            "load_seconds": time.perf_counter() - started,
+            "logger": verbose,
+            "given_back": graph.outputs_given_back,
+        }
 
     def _load(self) -> Any:
         content = self._graph.read_section() if self._graph.section else None

@@ -41,13 +41,14 @@ class LiteRTReplay:
     def _chosen(self) -> Iterator[Any]:
         stored, tensors = self._stored, self._stored.subgraph.tensors
         kinds, exposed = set(), 0
+        most = 0 if _is_a_prefill(self._graph) else _MOST_FLOATS_EXPOSED
         for operator in self._quantized_operators():
             ends = [tensors[n] for n in (*operator.inputs, *operator.outputs) if n >= 0]
             floats = (t for t in ends if not is_scaled(t) and stored.data_of(t) is None)
             count = sum(math.prod(map(int, () if t.shape is None else t.shape)) for t in floats)
             kind = operator.opcodeIndex, *((t.type, str(t.shape)) for t in ends)
             is_static = any(is_scaled(tensors[n]) for n in operator.outputs)
-            if is_static or kind not in kinds or exposed + count <= _MOST_FLOATS_EXPOSED:
+            if is_static or kind not in kinds or exposed + count <= most:
                 kinds.add(kind)
                 exposed += count
                 yield operator
@@ -172,6 +173,12 @@ class LiteRTReplay:
 
     def close(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _is_a_prefill(graph: Graph) -> bool:
+    """Its weights are all replayed in the decoder's step."""
+    has_a_step = any(name.startswith("decode") for name in graph.other_signatures)
+    return has_a_step and (graph.signature or "").startswith("prefill")
 
 
 def _ends(editor: TfliteEditor, side: str) -> dict[str, int]:
