@@ -224,9 +224,9 @@ doctor: ## Show what can run on this machine and on each configured host
 
 test: ## Run the quick tests
 	$(install) dev
-	$(python) -m pytest -n 2 -m 'not slow' $(args)
+	$(python) -m pytest -n 2 --dist worksteal -m 'not slow' $(args)
 
-test-slow: ## Run the slow tests: exports, the browser, PowerShell, real providers
+test-slow: ## Run the slow tests: exports and their proofs, sshd, the browser, PowerShell, real providers
 	$(install) dev
 	$(python) -m pytest -n 2 --dist loadgroup -m 'slow and not long' $(args)
 

@@ -102,6 +102,7 @@ def test_a_copy_that_does_not_round_is_no_pass():
     assert "overflow planted" in read_report("r.json")["edgeproof"]["message"]
 
 
+@pytest.mark.slow
 def test_a_host_without_onnx_is_sent_the_copy_and_alone_says_what_to_install(tmp_path_factory):
     norm(300)
     with ssh_lab(tmp_path_factory.mktemp("lab")) as lab:

@@ -89,6 +89,7 @@ def test_the_gpu_is_judged_at_its_precision_bundled_and_replayed():
     assert run_make("verify", made[0], "PROVIDER=npu").returncode
 
 
+@pytest.mark.slow
 def test_weights_beside_a_tflite_are_hashed_and_bundled(public_data):
     for file in public_data("data/litert/external_buffer").iterdir():
         Path(file.name).write_bytes(file.read_bytes())

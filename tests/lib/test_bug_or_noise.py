@@ -155,6 +155,7 @@ def test_a_row_check_has_noise_runs_and_fails_a_fault_that_the_fixed_limit_passe
     assert min(row["worst_token_snr_db"] for row in read_report(rig.merged)["rows"]) > 90
 
 
+@pytest.mark.slow
 def test_an_inferred_precision_is_marked_from_the_probe_to_the_bundle():
     network("model.onnx", "int8")
     probe = "probe_placement.py", *FLAGS, "--provider=cpu"

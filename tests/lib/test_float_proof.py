@@ -9,6 +9,8 @@ from torch import nn
 from support.proving import blocks, check, convert, convolutions, edited, locate
 from support.webgpu import webgpu_env
 
+pytestmark = pytest.mark.slow
+
 
 def halved(fault=None, build=blocks):
     convert("dynamic", fault, build)
@@ -160,7 +162,6 @@ def test_two_swapped_axes_of_one_size_are_located():
     assert locate("fp32", graph="fp32.onnx")["modules"][0] == "0"
 
 
-@pytest.mark.slow
 def test_the_operator_that_overflows_only_on_an_accelerator_is_located():
     class Norm(nn.Module):
         def forward(self, x):

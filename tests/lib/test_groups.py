@@ -72,6 +72,7 @@ def many_cases():
     return torch.nn.Linear(16, 16), list(torch.randn(200, 1, 16))
 
 
+@pytest.mark.slow
 def test_packed_cases_are_found_again_and_a_damaged_pack_is_run_again():
     convert("dynamic", build=many_cases)
     first = check("int8", "--max-drop=5")[2]

@@ -23,6 +23,8 @@ from support.proving import (
 )
 from support.steps import read_report, run_make, run_script
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_sound_graph_is_proven(form):
@@ -282,7 +284,6 @@ def test_the_proof_is_stored_and_a_host_gets_it_in_place_of_the_weights():
     assert check("int8", f"--restored={restored}")[0] == 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "recipe", "name"),
     [

@@ -15,6 +15,8 @@ from support.bundles import readme_answer
 from support.proving import edited
 from support.steps import REPO, read_report, run_make, run_script
 
+pytestmark = pytest.mark.slow
+
 MODELS = """
 import torch
 from torch import nn
@@ -258,7 +260,6 @@ def test_a_static_recipe_keeps_the_state_in_sixteen_bits():
         assert stored["frame_zero_point"].dtype == "uint8"
 
 
-@pytest.mark.slow
 def test_a_stream_is_qualified_and_its_readme_runs_one():
     built("tracker")
     done = run_make("qualify", "MODEL=models.py:tracker", "NAME=t", "MAX_DROP=10", "VARIANT=int8")

@@ -12,6 +12,8 @@ from edgeproof.proof.numbers import likeliest_number
 from support.proving import after_a_convolution, check, convert, edited
 from support.steps import read_report, run_make
 
+pytestmark = pytest.mark.slow
+
 
 def separable(activation=nn.ReLU):
     def build():

@@ -46,6 +46,7 @@ def test_a_refusal_or_a_stricter_gate_disproves_no_bundle(bundled):
     assert BUNDLE.exists()
 
 
+@pytest.mark.slow
 def test_two_runs_of_make_bundle_at_once_both_pass(bundled):
     runs = [subprocess.Popen(make_command("bundle", *GIVEN)) for _ in range(3)]
     assert [run.wait() for run in runs] == [0] * 3
@@ -141,6 +142,7 @@ def test_a_folder_that_we_name_is_one_that_name_accepts(name):
     assert origin.folder(Path(), origin.folder(Path()).name).is_dir()
 
 
+@pytest.mark.slow
 def test_a_bundle_scores_only_the_samples_that_chose_nothing_and_names_its_recipe():
     ends = [value("x", "f4", ["n", 16])], [value("logits", "f4")]
     save_graph("g.onnx", [helper.make_node("MatMul", ["x", "w"], ["logits"])], *ends, {"w": FIRST})

@@ -29,6 +29,7 @@ def check(folder, *more):
     return run_make("check", f"GRAPH={folder}/model.onnx", "REFERENCE=ref.npz", *more)
 
 
+@pytest.mark.slow
 def test_a_pass_does_not_erase_the_failure_of_a_namesake():
     assert check("bad").returncode and not check("good").returncode
     assert sorted(map(verdict, Path("results").glob("*/check_fp32.json"))) == ["fail", "pass"]

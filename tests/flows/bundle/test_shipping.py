@@ -15,6 +15,8 @@ from support.graphs import random_values
 from support.networks import FIRST, SECOND, network, network_reference
 from support.steps import REPO, read_report, run_make, run_script
 
+pytestmark = pytest.mark.slow
+
 TINY = """
 import torch
 def build():
@@ -43,7 +45,6 @@ def in_node(bundle):
     return subprocess.check_output(["node", script], cwd=bundle, env=env, text=True).strip()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("rows", [8, 500], ids=["whole output", "sampled output"])
 def test_the_example_runs_under_onnxruntime_web(rows):
     x = random_values(rows, 32)
@@ -107,7 +108,6 @@ def test_quantize_and_bundle_give_the_table_and_the_page_opens_with_what_to_ship
     assert 'errors="0"' not in Path("results/junit.xml").read_text("utf-8")
 
 
-@pytest.mark.slow
 def test_a_variant_that_gains_nothing_is_bundled_only_if_it_is_asked_for(monkeypatch):
     Path("tiny.py").write_text(TINY)
     Path("sitecustomize.py").write_text(STEADY_CLOCK)

@@ -16,6 +16,8 @@ from support.heads import save_safetensors, seeded_head
 from support.proving import edited
 from support.steps import failed_checks, last_line, read_report, run_script
 
+pytestmark = pytest.mark.slow
+
 
 def run_rows(graph, rows, log):
     with Runner(read_graph(graph), RunOptions(session_config=CPU_SESSION), log) as runner:
@@ -183,7 +185,6 @@ def test_too_few_rows_are_no_evidence():
 
 
 @pytest.mark.long
-@pytest.mark.slow
 def test_a_head_of_sparks_size_exports_in_four_shards(tmp_path):
     head = seeded_head(tmp_path, 2048, 131072, rows=(64, 4))
 

@@ -14,6 +14,8 @@ from support.row_rig import LAYERS, LENGTHS, Rig, write_graph
 from support.ssh_host import bare_python, powershell_lab, ssh_lab, wait_until
 from support.steps import command, last_line, read_report, run_make, run_script, verdict
 
+pytestmark = pytest.mark.slow
+
 AWKWARD = 'it\'s "a" $HOME %PATH% `é` [*]'
 MERGED = Path("results/mac/cpu_check_L16.json")
 
@@ -35,7 +37,6 @@ def row_step(rig, remote, *more, host="mac"):
     return "run_remote.py", *remote, "--host", host, "--", "check_row.py", *rig.arguments, *more
 
 
-@pytest.mark.slow
 def test_a_check_runs_on_the_host_and_a_second_sends_nothing(remote, tmp_path):
     rig = Rig(tmp_path)
     assert run_script(*row_step(rig, remote, "--deadline-s=0.001")).returncode == 3
@@ -80,7 +81,6 @@ def test_awkward_names_arrive_intact(lab):
     check_with_awkward_names(lab)
 
 
-@pytest.mark.slow
 def test_through_powershell_names_and_a_deadline_arrive_intact(tmp_path, tmp_path_factory):
     with powershell_lab(tmp_path_factory.mktemp("lab")) as lab:
         check_with_awkward_names(lab)
@@ -149,7 +149,6 @@ def test_a_step_that_dies_with_code_1_is_no_failed_graph(remote, tmp_path):
     assert result.returncode == 2 and "no verdict" in last_line(result)
 
 
-@pytest.mark.slow
 def test_a_cut_upload_or_a_corrupted_copy_is_never_used(lab, remote, tmp_path):
     step = row_step(Rig(tmp_path), remote)
     lab.sftp_hook.write_text('dd bs=1 count=20000 2>/dev/null | "$1"')
@@ -167,7 +166,6 @@ def test_a_cut_upload_or_a_corrupted_copy_is_never_used(lab, remote, tmp_path):
     assert again.returncode == 0 and "sending 1 of" in again.stderr
 
 
-@pytest.mark.slow
 def test_a_killed_client_leaves_nothing_running_and_the_next_run_resumes(remote, tmp_path):
     rig = Rig(tmp_path, {**LENGTHS, **{f"r{n}": 12 for n in range(400)}})
     step, folder = row_step(rig, remote), remote[-1]

@@ -9,6 +9,8 @@ from edgeproof.errors import StepError
 from flows.models.own_labels import Labelled
 from support.steps import failed_checks, read_report, run_make
 
+pytestmark = pytest.mark.slow
+
 NET = """
 import torch
 from torch import nn
@@ -99,7 +101,6 @@ def test_labels_that_do_not_fit_are_refused(labels, said):
         Labelled.of({"0": labels}, {"y": np.zeros((2, 5), "f4")}, "f").of_each_row(labels, 2, "f")
 
 
-@pytest.mark.slow
 def test_a_labelled_model_becomes_a_litert_graph_with_no_float():
     Path("net.py").write_text(NET)
     wanted = "RUNTIME=litert", "VARIANT=int8 a16w8", "INTEGER_ONLY=1", "MAX_DROP=5"

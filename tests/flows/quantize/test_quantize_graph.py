@@ -12,6 +12,8 @@ from flows.quantize.trial import Trial, TrialOutcome
 from support.graphs import random_values, save_graph, value
 from support.steps import last_line, read_report, run_make, run_script
 
+pytestmark = pytest.mark.slow
+
 WIDTH = 48
 OUTPUT = Path("out/small.onnx")
 
@@ -82,7 +84,6 @@ def test_the_smallest_recipe_that_holds_is_published_and_not_searched_for_twice(
     assert run_script("check_graph.py", "--graph", OUTPUT, *check).returncode == 0
 
 
-@pytest.mark.slow
 def test_a_recipe_that_only_just_passes_is_passed_over():
     write_job(chain(3))
     assert quantize("--min-row-snr-db=36").returncode == 0
@@ -92,7 +93,6 @@ def test_a_recipe_that_only_just_passes_is_passed_over():
     assert 36 < snr["observed"] < 42 and report["recipe"] == "blocks-6"
 
 
-@pytest.mark.slow
 def test_for_speed_the_first_recipe_that_holds_is_taken_and_no_timing_decides():
     write_job(chain(3))
     assert quantize("--goal=speed").returncode == 0
@@ -104,7 +104,6 @@ def test_for_memory_only_a_difference_past_the_noise_changes_the_order():
     assert _leanest_first(trials) == [*trials[1:], trials[0]]
 
 
-@pytest.mark.slow
 def test_a_graph_that_needs_more_memory_than_fp32_is_not_chosen_for_speed():
     write_job(chain(1))
     Path("fp32.json").write_text('{"cost": {"peak_memory_bytes": 1, "latency_ms": 1, "bytes": 1}}')
@@ -121,7 +120,6 @@ def test_make_quantizes_a_graph_with_one_reference():
     assert read_graph(Path("results/float/float_int8.onnx")).precision == "int8"
 
 
-@pytest.mark.slow
 def test_only_the_fragile_layer_of_a_litert_graph_stays_in_float():
     import torch
 
@@ -138,7 +136,6 @@ def test_only_the_fragile_layer_of_a_litert_graph_stays_in_float():
     assert "Linear_2" in kept and 0.7 < read_graph(Path("q.tflite")).share("int8") < 0.8
 
 
-@pytest.mark.slow
 def test_a_recipe_is_taken_by_its_name_and_int4_has_its_own():
     write_job(chain(1))
     assert quantize("--goal=speed", "--recipe=blocks").returncode == 0
@@ -147,7 +144,6 @@ def test_a_recipe_is_taken_by_its_name_and_int4_has_its_own():
     assert quantize("--precision=int4").returncode == 0 and read_graph(OUTPUT).precision == "int4"
 
 
-@pytest.mark.slow
 def test_only_the_fragile_layers_stay_in_float():
     write_job(chain(7, fragile=[2, 5]))
     assert quantize().returncode == 0
@@ -158,7 +154,6 @@ def test_only_the_fragile_layers_stay_in_float():
     assert max(len(trial["float_layers"]) for trial in report["trials"]) <= 4
 
 
-@pytest.mark.slow
 def test_if_nothing_holds_nothing_is_published():
     write_job(chain(2, fragile=[0, 1]))
     result = quantize()
@@ -166,7 +161,6 @@ def test_if_nothing_holds_nothing_is_published():
     assert not OUTPUT.exists()
 
 
-@pytest.mark.slow
 def test_a_choice_that_fails_on_the_held_out_cases_gives_way_to_the_next_in_order():
     weights, unlike = chain(1), inputs(102)
     weights[0][1] *= 1e-2
@@ -179,7 +173,6 @@ def test_a_choice_that_fails_on_the_held_out_cases_gives_way_to_the_next_in_orde
     assert quantize("--recipe=dynamic").returncode == 1 and OUTPUT.read_bytes() == published
 
 
-@pytest.mark.slow
 def test_a_float_graph_that_misses_the_reference_is_blamed_itself():
     write_job(chain(2))
     sound = Path("float.onnx").read_bytes()
