@@ -111,9 +111,9 @@ def run(folder):
     bare_loop = [sys.executable, "-c", BARE_LOOP, graph, model, machine.default_threads(8)]
     packed, bare = check(folder, graph), cost(bare_loop, folder, env=paths)
     yield Result("Prefill check, speed-up on a bare loop", packed.wall_s, bare.wall_s, "s", ">=", 5)
-    before = released_check(folder)
-    name = f"Prefill check, time / {LAST_RELEASE}"
-    yield Result(name, packed.wall_s, before.wall_s, "s", "<=", 1)
+    rounds = [(released_check(folder).wall_s, check(folder, graph).wall_s) for _ in range(2)]
+    before, now = map(min, zip(*rounds, strict=True))
+    yield Result(f"Prefill check, time / {LAST_RELEASE}", now, before, "s", "<=", 1)
     single = check(folder, graph, "--pack=0")
     yield Result(
         "Prefill check with PACK=0, time / bare loop", single.wall_s, bare.wall_s, "s", "<=", 1.25

@@ -148,3 +148,27 @@ def test_an_index_that_is_computed_in_floats_stays_exact():
         kept = write_fp16(step, Path("full.onnx"), Path("half.onnx"), [], RunOptions())
     assert kept == ["to_float", "divide", "to_index"]
     assert run_script("check_graph.py", *FLAGS).returncode == 0
+
+
+ONE_LOUD_CASE = """
+import torch
+class Normed(torch.nn.Linear):
+    def forward(self, x):
+        hidden = super().forward(x)
+        return hidden / (hidden * hidden).mean(-1, keepdim=True).sqrt()
+def build():
+    cases = list(torch.randn(9, 4, 32))
+    cases[LOUD] *= 2000
+    return Normed(32, 32), cases
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.sweep("held out")
+@pytest.mark.parametrize("loud", [0, 1], ids=["held out", "searched"])
+def test_qualify_keeps_in_fp32_what_overflows_on_any_one_input(loud):
+    Path("model.py").write_text(ONE_LOUD_CASE.replace("LOUD", str(loud)))
+    assert run_make("qualify", "MODEL=model.py:build", "VARIANT=fp16").returncode == 0
+    (report,) = Path("results").glob("*/qualify.json")
+    fp16 = read_report(report)["variants"][1]
+    assert fp16["verdict"] == "pass" and fp16["recipe"].endswith("nodes in fp32")

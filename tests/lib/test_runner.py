@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from onnx import helper
 
 from edgeproof.backends.options import RunOptions
 from edgeproof.backends.registry import read_graph
@@ -12,8 +13,9 @@ from edgeproof.errors import StepError
 from edgeproof.running import workers
 from edgeproof.running.runner import Runner, RunRefused
 from edgeproof.running.runtime_process import SpareProcess
-from edgeproof.running.workers import LocalWorker, Run, Schedule, Session
-from support.graphs import random_values, table_graph
+from edgeproof.running.workers import Follows, LocalWorker, Run, Schedule, Session
+from edgeproof.storage.store import CaseKey
+from support.graphs import random_values, save_graph, table_graph, value
 from support.row_rig import write_graph
 
 FEED = {name: np.ones((1, 16, 8), "f4") for name in ("embeds", "cos", "sin")}
@@ -89,3 +91,23 @@ def test_a_process_that_has_grown_is_not_kept(monkeypatch):
     monkeypatch.setattr("edgeproof.running.runner._MOST_IDLE_BYTES", 1 << 20)
     with SpareProcess() as spare:
         assert not psutil.pid_exists(process_that_ran(spare, 1))
+
+
+@pytest.mark.parametrize("state", [{"y": "x"}, {}], ids=["in the child", "converted between"])
+def test_a_stream_in_batches_carries_its_state_also_past_a_step_that_is_stored(state, monkeypatch):
+    add = helper.make_node("Add", ["x", "step"], ["y"])
+    ends = [value("x", "f4"), value("step", "f4")], [value("y", "f4")]
+    graph = read_graph(save_graph("sum.onnx", [add], *ends))
+    monkeypatch.setattr(workers, "_QUICK_S", 1)
+    stored = {-1: np.float32([0]), 100: np.float32([-7])}
+
+    def run_of(n):
+        given = {"step": np.float32([n])}
+        follows = Follows(CaseKey(str(n - 1), ""), state, given.copy)
+        return Run([CaseKey(str(n), "")], lambda: given | {"x": stored[n - 1]}, follows=follows)
+
+    runs = [run_of(n) for n in range(200) if n not in stored]
+    with closing(LocalWorker(graph, RunOptions(), Schedule(), Path())) as worker:
+        for run, result, _ in worker.compute(runs, lambda: Session(1, Path("run.log"), {})):
+            stored[int(run.keys[0].id)] = result.outputs["y"]
+    assert (stored[99], stored[199]) == (sum(range(100)), sum(range(101, 200)) - 7)

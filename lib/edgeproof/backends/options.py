@@ -46,6 +46,7 @@ class RunOptions:
     emulator: str = ""  # the folder in which that is set up
     settings: Mapping[str, float] = field(default_factory=dict)  # of a restored graph
     replays: str = ""  # compare each quantized operator with our reading, which has this key
+    replays_step_too: bool = False  # of the decoder whose prefill this is, and so its weights
     weights_in_place: bool = False  # they are read from files, and not copied into memory
 
     @classmethod

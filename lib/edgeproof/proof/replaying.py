@@ -1,7 +1,7 @@
 """Does the runtime compute each quantized operator as the restored graph reads it?"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -71,7 +71,8 @@ class Replayer:
         tensors, outputs = [], Arrays()
         for graph, run in self._calls(case):
             files = list(map(self._step.input, graph.files))
-            with CheckLoop(self._step, graph, self._options, self._schedule, aside=files) as loop:
+            options = replace(self._options, replays_step_too=graph is not self._work.graph)
+            with CheckLoop(self._step, graph, options, self._schedule, aside=files) as loop:
                 loop.run([run] if loop.missing(run.keys) else [], "replay")
                 if (stored := loop.store.read(run.keys[0])) is None:
                     raise Incomplete("the replay of its operators is still to be run.")

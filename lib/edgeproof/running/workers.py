@@ -3,7 +3,6 @@
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -169,30 +168,36 @@ def _is_quick(result: Result | RunRefused) -> bool:
 def _while_they_are_quick(
     runner: Runner, runs: Iterator[Run], session: Session
 ) -> Iterator[Outcome]:
-    waiting: list[Run] = []
+    waiting: list[Run] = []  # drawn from `runs`, and not yet done
     are_quick = True
-    while waiting := waiting + list(islice(runs, (_BATCH_RUNS - len(waiting)) * are_quick)):
+    while batch := _next_batch(waiting, runs if are_quick else iter(())):
         try:
-            results: Sequence[Result | RunRefused] = runner.run_some(_batch_of(waiting))
+            results: Sequence[Result | RunRefused] = runner.run_some(batch)
         except RunRefused as refusal:
             results = [refusal]
         for run, result in zip(waiting, results, strict=False):
             yield run, result, session
-        waiting = waiting[len(results) :]
+        del waiting[: len(results)]
         are_quick = 2 * sum(map(_is_quick, results)) >= len(results)
 
 
-def _batch_of(runs: Sequence[Run]) -> list[BatchedFeed]:
-    """Of the first run, and of as many after it as can go with it."""
-    batch: list[BatchedFeed] = [(runs[0].feed(), {})]
+def _next_batch(waiting: list[Run], runs: Iterator[Run]) -> list[BatchedFeed]:
+    """Of the first runs that are `waiting`, to which it adds those that it draws."""
+    batch: list[BatchedFeed] = []
     size = 0
-    for before, run in pairwise(runs):
-        size += sum(values.nbytes for values in batch[-1][0].values())
-        follows = run.follows
-        is_chained = follows and follows.state and follows.before in before.keys
-        if size > _BATCH_BYTES or (follows and not is_chained):
+    while len(batch) < _BATCH_RUNS and size <= _BATCH_BYTES:
+        if len(batch) == len(waiting):
+            if not (drawn := next(runs, None)):
+                break
+            waiting.append(drawn)
+        run = waiting[len(batch)]
+        if not (batch and run.follows):
+            batch.append((run.feed(), {}))
+        elif run.follows.state and run.follows.before in waiting[len(batch) - 1].keys:
+            batch.append((run.follows.other_inputs(), run.follows.state))
+        else:  # its feed is known only once the runs before it are stored
             break
-        batch.append((follows.other_inputs(), follows.state) if follows else (run.feed(), {}))
+        size += sum(values.nbytes for values in batch[-1][0].values())
     return batch
 
 

@@ -75,7 +75,9 @@ class LiteRT(Backend):
             from edgeproof.backends.litert.replay import LiteRTReplay
 
             plain = replace(options, replays="", weights_in_place=bool(graph.other_signatures))
-            return LiteRTReplay(graph, lambda copy: self.load(copy, plain, log))
+            return LiteRTReplay(
+                graph, lambda copy: self.load(copy, plain, log), options.replays_step_too
+            )
         if _needs_interpreter(graph, options) and not options.decoder:
             from edgeproof.backends.litert.interpreted import InterpretedGraph
 

@@ -29,26 +29,37 @@ _MOST_FLOATS_EXPOSED = 1 << 25
 
 
 class LiteRTReplay:
-    def __init__(self, graph: Graph, load: Callable[[Graph], LoadedGraph]) -> None:
+    def __init__(self, graph: Graph, load: Callable[[Graph], LoadedGraph], step_too: bool) -> None:
+        """With `step_too`, it is the prefill of a decoder whose step is replayed as well."""
         self._graph, self._load, self._folder = graph, load, Path(tempfile.mkdtemp())
         self._stored = stored = TfliteEditor(graph)
-        self._operators = list(self._chosen())
+        self._operators = list(self._chosen(self._weights_of_the_step() if step_too else set()))
         self._results = [n for operator in self._operators for n in operator.outputs]
         self._varying = {*stored.subgraph.inputs}
         self._varying.update(*(op.outputs for op in varying_operators(stored.subgraph)))
         self.facts: dict[str, Any] = {"provider": CPU_PROVIDER}
 
-    def _chosen(self) -> Iterator[Any]:
+    def _weights_of_the_step(self) -> set[int]:
+        """Their buffers. If there are several such signatures, those that all of them share."""
+        model = self._stored.model
+        steps = (s for s in model.signatureDefs if s.signatureKey.startswith(b"decode"))
+        return set.intersection(
+            *({tensor.buffer for tensor in model.subgraphs[s.subgraphIndex].tensors} for s in steps)
+        )
+
+    def _chosen(self, replayed_weights: set[int]) -> Iterator[Any]:
         stored, tensors = self._stored, self._stored.subgraph.tensors
         kinds, exposed = set(), 0
-        most = 0 if _is_a_prefill(self._graph) else _MOST_FLOATS_EXPOSED
         for operator in self._quantized_operators():
             ends = [tensors[n] for n in (*operator.inputs, *operator.outputs) if n >= 0]
             floats = (t for t in ends if not is_scaled(t) and stored.data_of(t) is None)
             count = sum(math.prod(map(int, () if t.shape is None else t.shape)) for t in floats)
             kind = operator.opcodeIndex, *((t.type, str(t.shape)) for t in ends)
             is_static = any(is_scaled(tensors[n]) for n in operator.outputs)
-            if is_static or kind not in kinds or exposed + count <= most:
+            weights = {t.buffer for t in ends if is_scaled(t) and stored.data_of(t) is not None}
+            is_in_the_step = bool(weights) and weights <= replayed_weights
+            has_room = exposed + count <= _MOST_FLOATS_EXPOSED
+            if is_static or kind not in kinds or (has_room and not is_in_the_step):
                 kinds.add(kind)
                 exposed += count
                 yield operator
@@ -173,12 +184,6 @@ class LiteRTReplay:
 
     def close(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
-
-
-def _is_a_prefill(graph: Graph) -> bool:
-    """Its weights are all replayed in the decoder's step."""
-    has_a_step = any(name.startswith("decode") for name in graph.other_signatures)
-    return has_a_step and (graph.signature or "").startswith("prefill")
 
 
 def _ends(editor: TfliteEditor, side: str) -> dict[str, int]:
