@@ -23,7 +23,7 @@ BARE_LOOP = """
 import json, sys, numpy as np
 from pathlib import Path
 from ai_edge_litert import compiled_model as litert
-from edgeproof.graphs import read_graph
+from edgeproof.backends.registry import read_graph
 from flows.row.model_io import ModelIO, PrefillShape
 graph, folder, threads = Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
 host, shape = ModelIO(folder), PrefillShape.of(read_graph(graph))
